@@ -1,0 +1,38 @@
+"""Ascend's fused LLM operators, without the Ascend.
+
+Importing the package loads nothing heavy, not even torch. Each name loads its module on first use.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from uncann import models as models
+    from uncann.mx.norm import add_rms_norm, rms_norm
+    from uncann.mx.norm_quant import add_rms_norm_mx_quant, rms_norm_mx_quant
+    from uncann.mx.quantize import mx_quantize
+    from uncann.mx.swiglu import swiglu_mx_quant
+    from uncann.mx.tensor import MXTensor
+
+__all__ = [
+    "MXTensor",
+    "add_rms_norm",
+    "add_rms_norm_mx_quant",
+    "mx_quantize",
+    "rms_norm",
+    "rms_norm_mx_quant",
+    "swiglu_mx_quant",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("models", "ops"):
+        return importlib.import_module(f"uncann.{name}")
+    if name not in __all__:
+        raise AttributeError(f"module 'uncann' has no attribute {name!r}")
+    value = globals()[name] = getattr(importlib.import_module("uncann.ops"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "models", "ops"]

@@ -1,0 +1,1 @@
+"""Microscaling: the formats, `MXTensor`, and the operators that produce and consume it."""

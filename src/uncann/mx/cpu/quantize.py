@@ -1,0 +1,71 @@
+"""`mx_quantize` on the CPU."""
+
+import numpy as np
+from torch import Tensor
+
+from uncann.mx.cpu.axis import along_axis, locate_rows, locate_tile
+from uncann.mx.cpu.codec import Codec, make_codec, seek_codes, store_codes
+from uncann.mx.cpu.encode import (
+    choose_scales,
+    encode_exact,
+    encode_fp4,
+    encode_fp8,
+    load_keys,
+    magnitude_bits,
+    underflow_limit,
+)
+from uncann.mx.cpu.tile import TILE, quantize_tile
+from uncann.runtime.cpu.blocks import LANES, Block, block_at, blockwise, zeros
+from uncann.runtime.cpu.kernel import Kernel
+from uncann.runtime.cpu.pointer import Ptr, cached, prefetch, retype, seek, stack
+from uncann.runtime.cpu.vector import cast, maximum, reduce_max
+from uncann.runtime.definition import Run
+
+
+@Kernel
+def _rows(start: int, stop: int, x: Ptr, codes: Ptr, scales: Ptr, width: int, codec: Codec) -> None:
+    for item in range(start, stop):
+        row, column, size = locate_tile(item, width)
+        next_row, next_column, _ = locate_tile(item + 2, width)
+        quantize_tile(seek(x, row, column), size, codes, scales, row, column, codec, seek(x, next_row, next_column))
+
+
+@blockwise
+def _raise_maxima(at: Block, x: Ptr, maxima: Ptr) -> None:
+    bits, mask = magnitude_bits(x)
+    prefetch(seek(x, 2, 0), at.start, LANES)
+    retype(maxima, bits)[at] = maximum(retype(maxima, bits)[at], bits[at] & mask)
+
+
+@Kernel
+def _columns(start: int, stop: int, x: Ptr, codes: Ptr, scales: Ptr, length: int, width: int, codec: Codec) -> None:
+    """Each lane follows a block of its own down the rows, so nothing is reduced across lanes."""
+    maxima, origins = stack(x, TILE), stack("uint16", TILE)
+    for item in range(start, stop):
+        scale_row, column, size = locate_tile(item, width)
+        first, count = locate_rows(scale_row, length)
+        tile_scales = cached(seek(scales, scale_row, column))
+
+        for offset in range(0, size, LANES):
+            maxima[Block(offset, LANES)] = zeros()
+        for row in range(first, first + count):
+            _raise_maxima(size, seek(x, row, column), maxima)
+        for offset in range(0, size, LANES):
+            whole = Block(offset, LANES)
+            tile_scales[block_at(offset, size)], origins[whole] = choose_scales(maxima[whole], codec)
+
+        for row in range(first, first + count):
+            values = seek(x, row, column)
+            for offset in range(0, size, LANES):
+                at, origin = block_at(offset, size), origins[Block(offset, LANES)]
+                if codec.bits == 8:
+                    encoded, right = encode_fp8(load_keys(values, at), origin, codec)
+                else:
+                    encoded, right = encode_fp4(load_keys(values, at), origin, codec), True
+                if not right or reduce_max(origin == 0):
+                    encoded = encode_exact(values[at], cast(tile_scales[at], np.int32), underflow_limit(x), codec)
+                store_codes(seek_codes(codes, row, column, codec), at, encoded, codec)
+
+
+def mx_quantize(x: Tensor, codes: Tensor, scales: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int) -> Run:
+    return along_axis(_rows, _columns, x, codes, scales, axis, make_codec(fmt, scale_rule, rounding), encode=True)

@@ -1,0 +1,41 @@
+"""`swiglu_mx_quant` on the CPU."""
+
+from torch import Tensor
+
+from uncann.mx.cpu.axis import locate_tile
+from uncann.mx.cpu.codec import Codec, make_codec, mx_operands
+from uncann.mx.cpu.tile import TILE, quantize_tile
+from uncann.runtime.cpu.blocks import LANES, Block, blockwise
+from uncann.runtime.cpu.elementary import exp
+from uncann.runtime.cpu.kernel import Kernel
+from uncann.runtime.cpu.pointer import Ptr, prefetch, seek, stack
+from uncann.runtime.cpu.slabs import Operand, in_slabs
+from uncann.runtime.definition import Run
+
+
+@blockwise
+def _activate(at: Block, gate: Ptr, up: Ptr, y: Ptr, upcoming: Ptr) -> None:
+    prefetch(upcoming, at.start, LANES)
+    a = gate[at]
+    y[at] = a / (1.0 + exp(0.0 - a)) * up[at]
+
+
+@Kernel
+def _swiglu(start: int, stop: int, gate: Ptr, up: Ptr, codes: Ptr, scales: Ptr, width: int, codec: Codec) -> None:
+    y = stack(gate, TILE)
+    for item in range(start, stop):
+        row, column, size = locate_tile(item, width)
+        next_row, next_column, _ = locate_tile(item + 2, width)
+        _activate(size, seek(gate, row, column), seek(up, row, column), y, seek(gate, next_row, next_column))
+        quantize_tile(y, size, codes, scales, row, column, codec, seek(up, next_row, next_column))
+
+
+def swiglu_mx_quant(gate: Tensor, up: Tensor, codes: Tensor, scales: Tensor, *options: str) -> Run:
+    codec = make_codec(*options)
+
+    def prepare(_: int, gate: Tensor, *others: Tensor) -> Run:
+        width = gate.shape[-1]
+        return _swiglu.prepare(gate.numel() // width * -(-width // TILE), gate, *others, width, codec)
+
+    operands = [Operand(gate), Operand(up), *mx_operands(codes, scales, codec, -1, written=True)]
+    return in_slabs(prepare, gate.shape, operands)

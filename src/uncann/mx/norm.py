@@ -1,0 +1,140 @@
+"""`rms_norm` and `add_rms_norm`, with their gradients."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from uncann.mx import reference
+from uncann.runtime.checks import FLOATS, check_fields, check_number, check_tensor
+from uncann.runtime.definition import Definition, Gradient, Spec
+from uncann.runtime.operator import Operator
+
+
+class RMSNormResult(NamedTuple):
+    y: Tensor
+    rstd: Tensor
+
+
+class AddRMSNormResult(NamedTuple):
+    y: Tensor
+    residual: Tensor
+    rstd: Tensor
+
+
+def plan_rms_norm(x: Tensor, gamma: Tensor, eps: float) -> list[Spec]:
+    check_tensor("x", x, FLOATS)
+    check_tensor("gamma", gamma, FLOATS, x.shape[-1:], x.device)
+    check_number("eps", eps)
+    return [Spec(x.shape, x.dtype), Spec((*x.shape[:-1], 1), torch.float32)]
+
+
+def plan_add_rms_norm(x: Tensor, residual: Tensor, gamma: Tensor, eps: float) -> list[Spec]:
+    y, rstd = plan_rms_norm(x, gamma, eps)
+    check_tensor("residual", residual, (x.dtype,), x.shape, x.device)
+    return [y, y, rstd]
+
+
+def _plan_backward(
+    x: Tensor, residual: Tensor | None, gamma: Tensor, rstd: Tensor, grad_y: Tensor, grad_residual: Tensor | None
+) -> list[Spec]:
+    y, statistic = plan_rms_norm(x, gamma, 0.0)
+    check_tensor("rstd", rstd, (statistic.dtype,), statistic.shape, x.device)
+    check_tensor("grad_y", grad_y, (x.dtype,), x.shape, x.device)
+    for name, optional in (("residual", residual), ("grad_residual", grad_residual)):
+        if optional is not None:
+            check_tensor(name, optional, (x.dtype,), x.shape, x.device)
+    return [y, Spec(gamma.shape, gamma.dtype)]
+
+
+_backward = Operator(
+    Definition(
+        name="rms_norm_backward",
+        tensors="Tensor x, Tensor? residual, Tensor gamma, Tensor rstd, Tensor grad_y, Tensor? grad_residual",
+        options="",
+        outputs=["out.grad_x", "out.grad_gamma"],
+        plan=_plan_backward,
+        reference=reference.rms_norm_backward,
+        kernels={"cpu": "uncann.mx.cpu.norm_backward:rms_norm_backward"},
+    )
+)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    # x and residual, not their rounded sum: the forward pass normalises the unrounded one.
+    ctx.save_for_backward(*inputs[:-1], output[-1])
+    ctx.mark_non_differentiable(output[-1])
+
+
+@once_differentiable
+def _rms_norm_gradient(ctx: Any, grad_y: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    x, gamma, rstd = ctx.saved_tensors
+    return *_backward((x, None, gamma, rstd, grad_y, None), ()), None
+
+
+@once_differentiable
+def _add_rms_norm_gradient(ctx: Any, grad_y: Tensor, grad_residual: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    grad_sum, grad_gamma = _backward((*ctx.saved_tensors, grad_y, grad_residual), ())
+    return grad_sum, grad_sum, grad_gamma, None
+
+
+_rms_norm = Operator(
+    Definition(
+        name="rms_norm",
+        tensors="Tensor x, Tensor gamma",
+        options="float eps",
+        outputs=["out.y", "out.rstd"],
+        plan=plan_rms_norm,
+        reference=reference.rms_norm,
+        kernels={"cpu": "uncann.mx.cpu.norm:rms_norm"},
+        gradient=Gradient(("x", "gamma"), _save, _rms_norm_gradient),
+    )
+)
+
+_add_rms_norm = Operator(
+    Definition(
+        name="add_rms_norm",
+        tensors="Tensor x, Tensor residual, Tensor gamma",
+        options="float eps",
+        outputs=["out.y", "out.residual", "out.rstd"],
+        plan=plan_add_rms_norm,
+        reference=reference.add_rms_norm,
+        kernels={"cpu": "uncann.mx.cpu.norm:add_rms_norm"},
+        in_place={"out.residual": ("x", "residual")},
+        gradient=Gradient(("x", "residual", "gamma"), _save, _add_rms_norm_gradient),
+    )
+)
+
+
+def rms_norm(x: Tensor, gamma: Tensor, *, eps: float = 1e-6, out: RMSNormResult | None = None) -> RMSNormResult:
+    """`y = x * rstd * gamma`, with `rstd = 1 / sqrt(mean(x^2) + eps)` over the last dimension.
+
+    Computed in float32 and rounded once to the dtype of `x`. `y` has a gradient for `x` and `gamma`.
+
+    Args:
+        x: `[..., N]`, bfloat16, float16 or float32.
+        gamma: `[N]`, of any of those dtypes.
+        out: An earlier result, to refill and return.
+
+    Returns:
+        `y`, like `x`, and `rstd`, float32 `[..., 1]`.
+    """
+    given = None if out is None else check_fields("out", out, RMSNormResult)
+    results = _rms_norm((x, gamma), (eps,), given)
+    return given or RMSNormResult(*results)
+
+
+def add_rms_norm(
+    x: Tensor, residual: Tensor, gamma: Tensor, *, eps: float = 1e-6, out: AddRMSNormResult | None = None
+) -> AddRMSNormResult:
+    """`rms_norm` of `x + residual`, which is normalised as float32, before it is rounded.
+
+    `residual` has the shape and dtype of `x`. `out.residual` may be exactly `x` or `residual`.
+
+    Returns:
+        `y`; `residual`, the sum in the dtype of `x`; and `rstd`. The first two have gradients.
+    """
+    given = None if out is None else check_fields("out", out, AddRMSNormResult)
+    results = _add_rms_norm((x, residual, gamma), (eps,), given)
+    return given or AddRMSNormResult(*results)

@@ -1,0 +1,154 @@
+"""The MX operators in plain PyTorch: the definition that every kernel is tested against.
+
+Codes are found by searching the list of a format's values, so nothing here shares a bit trick with a kernel.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from uncann.mx.formats import BLOCK, FORMATS, Format
+
+
+def _power_of_two(exponent: Tensor) -> Tensor:
+    """Exactly 2^exponent in float32, from -127 to 127."""
+    return torch.tensor([2.0**e for e in range(-127, 128)], dtype=torch.float32, device=exponent.device)[exponent + 127]
+
+
+def _magnitudes(form: Format, count: int, device: torch.device) -> Tensor:
+    return torch.tensor([form.magnitude(code) for code in range(count)], dtype=torch.float32, device=device)
+
+
+def _fields(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The biased exponent and the 23-bit fraction of non-negative float32 values."""
+    bits = x.view(torch.int32)
+    return bits // 2**23, bits % 2**23
+
+
+def _scale_bytes(amax: Tensor, form: Format, scale_rule: str) -> Tensor:
+    if scale_rule == "rceil":
+        exponent, fraction = _fields(amax * amax.new_tensor(1 / form.largest))
+        return exponent + torch.where(exponent == 0, fraction > 2**22, (exponent < 254) & (fraction > 0))
+    exponent, fraction = _fields(amax)
+    if scale_rule == "even":
+        exponent = exponent + (fraction >= 2**23 - 2 ** (22 - form.mantissa_bits))
+    return (exponent - form.emax).clamp(0, 254)
+
+
+def _round(p: Tensor, form: Format, rounding: str) -> Tensor:
+    """The code of each float32 value, saturating."""
+    values = _magnitudes(form, form.largest_code + 1, p.device)
+    size = p.abs().contiguous()
+    below = (torch.searchsorted(values, size, right=True) - 1).clamp(max=form.largest_code - 1)
+    middle = (values[below] + values[below + 1]) / 2
+    if rounding == "rint":
+        up = (size > middle) | ((size == middle) & (below % 2 == 1))
+    elif rounding == "round":
+        up = size >= middle
+    else:
+        up = torch.where(p < 0, size > values[below], size >= values[below + 1])
+    return below + up + p.signbit() * 2 ** (form.bits - 1)
+
+
+def mx_quantize(x: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int) -> tuple[Tensor, Tensor]:
+    form, length = FORMATS[fmt], x.shape[axis]
+    padded = F.pad(x.float().movedim(axis, -1), (0, -length % BLOCK))
+    blocks = padded.unflatten(-1, (padded.shape[-1] // BLOCK, BLOCK))
+    finite = blocks.isfinite().all(-1, keepdim=True)
+    blocks = torch.where(finite, blocks, 0)
+
+    scales = _scale_bytes(blocks.abs().amax(-1, keepdim=True), form, scale_rule)
+    multiplier = _power_of_two(127 - scales)
+    if scale_rule != "rceil":
+        multiplier = torch.where(scales == 0, 0, multiplier)
+    p = blocks * multiplier
+    if x.dtype == torch.bfloat16:
+        p = p.bfloat16().float()  # changes only products that underflow
+
+    codes = _round(p, form, rounding).flatten(-2)[..., :length].movedim(-1, axis)
+    if form.bits == 4:
+        codes = codes[..., 0::2] + 16 * codes[..., 1::2]
+    scales = torch.where(finite, scales, 255).squeeze(-1).movedim(-1, axis)
+    return codes.to(torch.uint8).view(form.dtype), scales.to(torch.uint8)
+
+
+def mx_dequantize(codes: Tensor, scales: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> tuple[Tensor]:
+    form = FORMATS[fmt]
+    index = codes.view(torch.uint8).int()
+    if form.bits == 4:
+        index = torch.stack([index % 16, index // 16], -1).flatten(-2)
+    magnitudes = _magnitudes(form, 2 ** (form.bits - 1), codes.device)
+    scale = torch.where(scales == 255, math.nan, _power_of_two(scales.int().clamp(max=254) - 127))
+    y = torch.cat([magnitudes, -magnitudes])[index] * scale.repeat_interleave(BLOCK, axis).narrow(axis, 0, index.shape[axis])
+
+    if dtype == torch.float32 or (dtype == torch.bfloat16 and form.bits == 4):
+        return (y.to(dtype),)
+    # The Ascend 950's saturating cast. From FP8 it also loses the sign of zero.
+    y = torch.where(y.isnan(), 0, y).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+    return (torch.where(y == 0, 0, y) if form.bits == 8 else y,)
+
+
+def _row_sum(terms: Tensor) -> Tensor:
+    """The sum over the last dimension, in the Ascend 950's order."""
+    width = max(128, 2 ** (terms.shape[-1] - 1).bit_length())
+    sums = F.pad(terms, (0, width - terms.shape[-1]))
+    while (count := sums.shape[-1]) > 1:
+        if count == width or (width == 16384 and count == 128):
+            sums = sums[..., : count // 2] + sums[..., count // 2 :]
+        else:
+            sums = sums[..., 0::2] + sums[..., 1::2]
+    return sums
+
+
+def _norm(s: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
+    """y and rstd of the float32 rows `s`, with every operation rounded to float32."""
+    inverse_width, epsilon = torch.tensor([1 / s.shape[-1] if s.shape[-1] else math.inf, eps], dtype=s.dtype, device=s.device)
+    variance = _row_sum(s * s) * inverse_width + epsilon
+    rstd = (1 / variance.double().sqrt()).float()
+    y = s * rstd * gamma.float()
+    return y if beta is None else y + beta.float(), rstd
+
+
+def rms_norm(x: Tensor, gamma: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    y, rstd = _norm(x.float(), gamma, None, eps)
+    return y.to(x.dtype), rstd
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, gamma: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
+    s = x.float() + residual.float()
+    y, rstd = _norm(s, gamma, None, eps)
+    return y.to(x.dtype), s.to(x.dtype), rstd
+
+
+def rms_norm_backward(
+    x: Tensor, residual: Tensor | None, gamma: Tensor, rstd: Tensor, grad_y: Tensor, grad_residual: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    normed = (x.float() if residual is None else x.float() + residual.float()) * rstd
+    grad_normed = grad_y.float() * gamma.float()
+    grad_s = (grad_normed - normed * (grad_normed * normed).mean(-1, keepdim=True)) * rstd
+    if grad_residual is not None:
+        grad_s = grad_s + grad_residual.float()
+    return grad_s.to(x.dtype), (grad_y.float() * normed).sum_to_size(gamma.shape).to(gamma.dtype)
+
+
+def rms_norm_mx_quant(
+    x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, fmt: str, scale_rule: str, rounding: str
+) -> tuple[Tensor, Tensor, Tensor]:
+    y, rstd = _norm(x.float(), gamma, beta, eps)
+    return *mx_quantize(y.to(x.dtype), fmt, scale_rule, rounding, -1), rstd
+
+
+def add_rms_norm_mx_quant(
+    x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, fmt: str, scale_rule: str, rounding: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    s = x.float() + residual.float()
+    y, rstd = _norm(s, gamma, beta, eps)
+    return *mx_quantize(y.to(x.dtype), fmt, scale_rule, rounding, -1), s.to(x.dtype), rstd
+
+
+def swiglu_mx_quant(gate: Tensor, up: Tensor, fmt: str, scale_rule: str, rounding: str) -> tuple[Tensor, Tensor]:
+    a = gate.float()
+    y = a / (1 + torch.exp(-a.double()).float()) * up.float()  # exp is correctly rounded, whatever the device
+    return mx_quantize(y.to(gate.dtype), fmt, scale_rule, rounding, -1)

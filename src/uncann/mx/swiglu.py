@@ -1,0 +1,47 @@
+"""`swiglu_mx_quant`."""
+
+from torch import Tensor
+
+from uncann.mx import reference
+from uncann.mx.formats import FormatName, Rounding, ScaleRule, plan_codes
+from uncann.mx.tensor import MXTensor, unwrap, wrap
+from uncann.runtime.checks import FLOATS, check_tensor
+from uncann.runtime.definition import Definition, Spec
+from uncann.runtime.operator import Operator
+
+
+def _plan(gate: Tensor, up: Tensor, fmt: str, scale_rule: str, rounding: str) -> list[Spec]:
+    check_tensor("gate", gate, FLOATS)
+    check_tensor("up", up, (gate.dtype,), gate.shape, gate.device)
+    return plan_codes("gate", gate.shape, -1, fmt, scale_rule, rounding)
+
+
+_swiglu = Operator(
+    Definition(
+        name="swiglu_mx_quant",
+        tensors="Tensor gate, Tensor up",
+        options="str fmt, str scale_rule, str rounding",
+        outputs=["out.codes", "out.scales"],
+        plan=_plan,
+        reference=reference.swiglu_mx_quant,
+        kernels={"cpu": "uncann.mx.cpu.swiglu:swiglu_mx_quant"},
+    )
+)
+
+
+def swiglu_mx_quant(
+    gate: Tensor,
+    up: Tensor,
+    *,
+    fmt: FormatName = "e4m3",
+    scale_rule: ScaleRule = "floor",
+    rounding: Rounding = "rint",
+    out: MXTensor | None = None,
+) -> MXTensor:
+    """`mx_quantize` of `silu(gate) * up`, which is computed in float32 and rounded once to the inputs' dtype.
+
+    `gate` and `up` have one shape and dtype, and may be the two halves of one tensor. The result carries no gradient.
+    """
+    given = None if out is None else unwrap("out", out, fmt)
+    codes, scales = _swiglu((gate, up), (fmt, scale_rule, rounding), given)
+    return wrap(codes, scales, fmt) if out is None else out

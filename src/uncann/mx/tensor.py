@@ -1,0 +1,131 @@
+"""`MXTensor`: codes and scales, and the operator that decodes them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+from uncann.mx import reference
+from uncann.mx.formats import FORMATS, FormatName, logical_shape, scales_shape
+from uncann.runtime.checks import FLOATS, check_axis, check_choice, check_tensor
+from uncann.runtime.definition import Definition, Spec
+from uncann.runtime.operator import Operator
+
+
+def _check(codes: Tensor, scales: Tensor, fmt: str, axis: int) -> None:
+    check_choice("fmt", fmt, FORMATS)
+    check_tensor("codes", codes, (FORMATS[fmt].dtype,))
+    expected = scales_shape(logical_shape(codes.shape, fmt), check_axis("axis", axis, codes.ndim))
+    check_tensor("scales", scales, (torch.uint8,), expected, codes.device)
+
+
+def _plan_dequantize(codes: Tensor, scales: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> list[Spec]:
+    _check(codes, scales, fmt, axis)
+    check_choice("dtype", dtype, FLOATS)
+    return [Spec(logical_shape(codes.shape, fmt), dtype)]
+
+
+_dequantize = Operator(
+    Definition(
+        name="mx_dequantize",
+        tensors="Tensor codes, Tensor scales",
+        options="str fmt, int axis, ScalarType dtype",
+        outputs=["out"],
+        plan=_plan_dequantize,
+        reference=reference.mx_dequantize,
+        kernels={"cpu": "uncann.mx.cpu.dequantize:mx_dequantize"},
+    )
+)
+
+
+@dataclass(init=False, eq=False, repr=False)
+class MXTensor:
+    """A tensor in an MX format. Each run of 32 values along `axis` is `value(code) * 2^(scale - 127)`.
+
+    Attributes:
+        codes: float8, or uint8 with two FP4 codes a byte: the even element of the last dimension in the low nibble.
+        scales: uint8, of the logical shape with `ceil(N / 32)` in place of `axis`. 255 marks a block that held a NaN
+            or an Inf.
+        fmt: "e4m3", "e5m2", "e2m1" or "e1m2".
+        axis: The dimension that blocks run along.
+    """
+
+    # Saved files name the class by this path, so it must not follow the source's layout.
+    __module__ = "uncann"
+
+    codes: Tensor
+    scales: Tensor
+    fmt: FormatName
+    axis: int
+
+    def __init__(self, codes: Tensor, scales: Tensor, fmt: FormatName, *, axis: int = -1) -> None:
+        _check(codes, scales, fmt, axis)
+        self.codes, self.scales, self.fmt, self.axis = codes, scales, fmt, axis
+
+    @property
+    def shape(self) -> torch.Size:
+        """The shape of the values. For FP4, its last dimension is twice that of `codes`."""
+        return logical_shape(self.codes.shape, self.fmt)
+
+    @property
+    def device(self) -> torch.device:
+        return self.codes.device
+
+    def dequantize(self, dtype: torch.dtype = torch.float32, *, out: Tensor | None = None) -> Tensor:
+        """The values, as float32, bfloat16 or float16.
+
+        In float32 they are exact, and a block of scale 255 is NaN. The 16-bit dtypes follow the Ascend 950's cast,
+        which, except from FP4 to bfloat16, turns NaN into 0 and saturates; from FP8 it also turns -0 into 0.
+        """
+        return _dequantize((self.codes, self.scales), (self.fmt, self.axis, dtype), None if out is None else (out,))[0]
+
+    def to(self, device: torch.device | str | int) -> "MXTensor":
+        """The same bytes on `device`."""
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(f"device must be a torch.device, a str or an int, got {device!r}; see dequantize for dtypes")
+        return wrap(self.codes.to(device), self.scales.to(device), self.fmt, self.axis)
+
+    def __repr__(self) -> str:
+        return f"MXTensor(shape={tuple(self.shape)}, fmt={self.fmt!r}, axis={self.axis}, device='{self.device}')"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        MXTensor.__init__(self, **state)  # a file is checked like any other source
+
+
+def wrap(codes: Tensor, scales: Tensor, fmt: FormatName, axis: int = -1) -> MXTensor:
+    """An `MXTensor` of parts that are known to fit. Operators check their inputs again, so a misfit reaches no kernel."""
+    result = object.__new__(MXTensor)
+    result.codes, result.scales, result.fmt, result.axis = codes, scales, fmt, axis
+    return result
+
+
+def unwrap(name: str, value: Any, fmt: str, axis: int = -1) -> tuple[Tensor, Tensor]:
+    """The codes and scales of the argument `name`, which must be an `MXTensor` of this format and axis."""
+    if not isinstance(value, MXTensor):
+        raise TypeError(f"{name} must be an MXTensor, got {type(value).__name__}")
+    if value.fmt != fmt:
+        raise ValueError(f"{name} must have the format that fmt asks for, {fmt!r}, got {value.fmt!r}")
+    if value.axis != axis and (value.axis - check_axis("axis", axis, value.codes.ndim)) % value.codes.ndim:
+        raise ValueError(f"{name} must be quantised along axis {axis}, got axis {value.axis}")
+    return value.codes, value.scales
+
+
+def _unflatten(parts: Iterable[Tensor], context: Any) -> MXTensor:
+    codes, scales = parts
+    return wrap(codes, scales, *context)
+
+
+_pytree.register_pytree_node(
+    MXTensor,
+    lambda q: ([q.codes, q.scales], [q.fmt, q.axis]),
+    _unflatten,
+    serialized_type_name="uncann.MXTensor",
+    flatten_with_keys_fn=lambda q: (
+        [(_pytree.GetAttrKey("codes"), q.codes), (_pytree.GetAttrKey("scales"), q.scales)],
+        [q.fmt, q.axis],
+    ),
+)
+torch.serialization.add_safe_globals([MXTensor])

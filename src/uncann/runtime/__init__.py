@@ -1,0 +1,1 @@
+"""Operator registration, and what kernels stand on."""

@@ -1,0 +1,115 @@
+"""`Call`: an operator, checked and prepared once for one layout of its arguments, and then cheap to repeat."""
+
+import functools
+import pkgutil
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uncann.runtime import aliasing
+from uncann.runtime.checks import check_choice
+from uncann.runtime.cpu import pages
+from uncann.runtime.definition import Definition, Run, Spec, Tensors
+
+BACKENDS = ("reference", "cpu")
+
+
+def _choose_backend(forced: str | None, device: torch.device) -> str:
+    if not forced:
+        return "cpu" if device.type == "cpu" else "reference"
+    check_choice("UNCANN_BACKEND", forced, BACKENDS)
+    if forced == "cpu" and device.type != "cpu":
+        raise ValueError(f"UNCANN_BACKEND=cpu needs CPU tensors, got tensors on {device}")
+    return forced
+
+
+def _allocator(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
+    if device.type == "cpu":
+        return pages.allocator(tuple(spec.shape), spec.dtype)
+    return functools.partial(torch.empty, spec.shape, dtype=spec.dtype, device=device)
+
+
+def _prepare_reference(definition: Definition, tensors: Tensors, options: tuple[Any, ...]) -> Run:
+    given = [tensor is not None for tensor in tensors]
+
+    @torch.no_grad()
+    def run(*tensors: Tensor) -> None:
+        rest = iter(tensors)
+        results = definition.reference(*[next(rest) if present else None for present in given], *options)
+        for output, result in zip(rest, results, strict=True):
+            output.copy_(result)
+
+    return run
+
+
+def _resolving_negation(run: Run) -> Run:
+    """A lazily negated view, such as `z.conj().imag`, holds other values in memory than it shows."""
+    return lambda *tensors: run(*(tensor.resolve_neg() for tensor in tensors))
+
+
+class Call:
+    """Holds for all arguments with the same options, shapes, strides, dtypes, devices and negation flags."""
+
+    def __init__(
+        self, definition: Definition, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None, forced: str | None
+    ) -> None:
+        specs = definition.check(tensors, options, out)
+        device = tensors[0].device
+        named = definition.named(tensors, out)
+        for name, tensor in named:
+            if name in definition.outputs and aliasing.overlaps_itself(tensor):
+                raise ValueError(f"{name} must not overlap itself, got strides {tensor.stride()}")
+            if name in definition.outputs and tensor.is_neg():
+                raise ValueError(f"{name} must be a plain tensor, got a negated view")
+
+        self._definition = definition
+        self._names = [name for name, _ in named]
+        self._itemsizes = [tensor.itemsize for _, tensor in named]
+        self._extents = [0 if tensor.is_meta else aliasing.extent(tensor) for _, tensor in named]
+        self._allocators = [_allocator(spec, device) for spec in specs] if out is None else []
+        backend = _choose_backend(forced, device)
+        if backend == "reference" or tensors[0].numel() == 0:
+            self._run = _prepare_reference(definition, tensors, options)
+        elif any(tensor.is_neg() for _, tensor in named):
+            resolved = tuple(tensor if tensor is None else tensor.resolve_neg() for tensor in tensors)
+            self._run = _resolving_negation(Call(definition, resolved, options, out, forced)._run)
+        else:
+            outputs = out or [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in specs]
+            self._run = pkgutil.resolve_name(definition.kernels[backend])(*tensors, *outputs, *options)
+
+    def __call__(self, given: Tensors, out: Tensors | None) -> Sequence[Tensor]:
+        """`given` is the inputs, followed by `out` if there is one."""
+        present = [tensor for tensor in given if tensor is not None]
+        # A tensor can outlive its memory: FSDP, for one, resizes storages to nothing.
+        for tensor, itemsize, extent, name in zip(present, self._itemsizes, self._extents, self._names):  # noqa: B905
+            needed = tensor.storage_offset() * itemsize + extent
+            if extent and (tensor.untyped_storage().nbytes() < needed or not tensor.data_ptr()):
+                raise ValueError(f"{name} needs {needed} bytes of storage, but its storage was freed or shrunk")
+        if out is None:
+            results = [allocate() for allocate in self._allocators]
+            self._run(*present, *results)
+            return results
+        self._check_overlap(present, len(present) - len(out))
+        self._run(*present)
+        torch.autograd.graph.increment_version(out)
+        return out
+
+    def _check_overlap(self, tensors: list[Tensor], inputs: int) -> None:
+        """Sweep the tensors' address ranges in order. Only where two meet is a closer look needed."""
+        spans = sorted([(tensor.data_ptr(), index) for index, tensor in enumerate(tensors) if self._extents[index]])
+        for position, (start, index) in enumerate(spans):
+            end = start + self._extents[index]
+            for other_start, other in spans[position + 1 :]:
+                if other_start >= end:
+                    break
+                first, last = sorted((index, other))
+                if last >= inputs:
+                    self._check_pair(self._names[last], tensors[last], self._names[first], tensors[first])
+
+    def _check_pair(self, name: str, output: Tensor, other_name: str, other: Tensor) -> None:
+        may_be = other_name in self._definition.in_place.get(name, ())
+        if not (may_be and aliasing.same_elements(output, other)) and aliasing.share_memory(output, other):
+            expected = f"be exactly {other_name} or not overlap it" if may_be else f"not overlap {other_name}"
+            raise ValueError(f"{name} must {expected}, but they share memory")

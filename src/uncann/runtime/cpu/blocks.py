@@ -1,0 +1,109 @@
+"""Rows as blocks of 32 lanes, with conversions and tails hidden.
+
+`p[at]` reads the block `at` and `p[at] = v` writes it. Floats of any dtype arrive as float32 and are rounded to nearest
+even on the way back; integers pass as they are. Lanes past the end of a row read as zero and are not written.
+"""
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numba.core import types
+from numba.extending import overload
+
+from uncann.runtime.cpu.floats import from_bfloat16, from_float16, to_bfloat16, to_float16
+from uncann.runtime.cpu.inlining import INLINED, inline
+from uncann.runtime.cpu.pointer import PointerType, Ptr, load, retype, store
+from uncann.runtime.cpu.vector import Vec, ordered_like, splat
+
+LANES = 32
+
+WEIGHT_KINDS = {torch.bfloat16: 0, torch.float16: 1, torch.float32: 2}
+
+
+class Block(NamedTuple):
+    """Elements `start` to `start + size` of a row, with `0 < size <= LANES`."""
+
+    start: int
+    size: int
+
+
+class Weights(NamedTuple):
+    """A row of floats whose dtype is looked at as the kernel runs, so that it does not multiply the compiled variants."""
+
+    data: Ptr
+    kind: int
+
+
+@inline
+def block_at(start: int, end: int) -> Block:
+    """The block from `start` of a row that ends at `end`."""
+    return Block(start, min(end - start, LANES))
+
+
+def blockwise(step: Callable[..., None]) -> Callable[..., None]:
+    """Turn `step(at, *args)` into `loop(length, *args)`, which calls it for each block of a row.
+
+    The step is inlined twice. In the loop over whole blocks the size is a constant, so all tail handling folds away.
+    """
+    step = inline(step)
+
+    @inline
+    def loop(length: int, *args: Any) -> None:
+        whole = length & -LANES
+        for start in range(0, whole, LANES):
+            step(Block(start, LANES), *args)
+        if whole < length:
+            step(Block(whole, length - whole), *args)
+
+    return loop
+
+
+def by_element(**cases: Callable[..., Any]) -> Callable[..., Any]:
+    """A function `f(p, ...)` for kernels, which is the case named by the dtype that `p` points to."""
+
+    def function(*args: Any) -> Any:
+        raise NotImplementedError("only kernels can call this function")
+
+    overload(function, jit_options=INLINED, strict=False)(lambda p, *args: cases[p.element])
+    return function
+
+
+def _is_block(p: types.Type, at: types.Type) -> bool:
+    return isinstance(p, PointerType) and getattr(at, "instance_class", None) is Block
+
+
+@overload(operator.getitem, jit_options=INLINED, strict=False)
+def _load_block(p: Any, at: Any) -> Any:
+    if not _is_block(p, at):
+        return None
+    if widen := {"bfloat16": from_bfloat16, "float16": from_float16}.get(p.element):
+        return lambda p, at: widen(load(p, at.start, at.size, LANES))
+    return lambda p, at: load(p, at.start, at.size, LANES)
+
+
+@overload(operator.setitem, jit_options=INLINED, strict=False)
+def _store_block(p: Any, at: Any, v: Any) -> Any:
+    if not _is_block(p, at):
+        return None
+    if narrow := {"bfloat16": to_bfloat16, "float16": to_float16}.get(p.element):
+        return lambda p, at, v: store(p, at.start, at.size, narrow(v))
+    return lambda p, at, v: store(p, at.start, at.size, v)
+
+
+@inline
+def zeros() -> Vec:
+    return splat(0.0, np.float32, LANES)
+
+
+@inline
+def load_weights(weights: Weights, start: int, at: Block, partner: Vec) -> Vec:
+    """The block `at` of the weights from `start` on, laid out to be combined with `partner`."""
+    at = Block(start + at.start, at.size)
+    if weights.kind == 0:
+        return ordered_like(retype(weights.data, "bfloat16")[at], partner)
+    if weights.kind == 1:
+        return ordered_like(retype(weights.data, "float16")[at], partner)
+    return ordered_like(retype(weights.data, "float32")[at], partner)

@@ -1,0 +1,59 @@
+"""Machine code on disk, so that a kernel is compiled once per machine.
+
+An entry is an object file behind its SHA-256, named by the kernel, its variant, the instruction set, the compiler's
+version and every kernel source of the package. (Numba's own cache watches one source file per function, and so would
+run old code after an edit to a helper.) Entries are replaced atomically, and a damaged one is compiled again.
+"""
+
+import hashlib
+import os
+import tempfile
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+
+import llvmlite
+import numba
+
+from uncann.runtime.cpu import target
+
+_PACKAGE = Path(__file__).parents[2]
+
+
+def directory() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "uncann")
+    return Path(os.environ.get("UNCANN_CACHE_DIR") or default)
+
+
+def _fingerprint() -> bytes:
+    """Kernel sources are the files in the package's `cpu` folders. Constants from elsewhere arrive as arguments."""
+    toolchain = (numba.__version__, llvmlite.__version__, target.TRIPLE, target.CPU, target.FEATURES)
+    sources = [path.read_bytes() for path in sorted(_PACKAGE.glob("*/cpu/*.py"))]
+    return hashlib.sha256(b"\0".join([repr(toolchain).encode(), *sources])).digest()
+
+
+# Taken as the sources are imported: files that change later are not what this process compiles.
+_FINGERPRINT = _fingerprint()
+
+
+def cached(name: str, variant: str, build: Callable[[], bytes]) -> bytes:
+    """The object file of this variant of the kernel `name`: from the disk if it is there, or else from `build`."""
+    path = directory() / f"{name}-{hashlib.sha256(_FINGERPRINT + variant.encode()).hexdigest()[:32]}.kernel"
+    try:
+        entry = path.read_bytes()
+    except OSError:
+        entry = b""
+    digest, code = entry[:32], entry[32:]
+    if hashlib.sha256(code).digest() == digest:
+        return code
+    code = build()
+    try:
+        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            draft = Path(folder, path.name)
+            draft.write_bytes(hashlib.sha256(code).digest() + code)
+            draft.replace(path)
+    except OSError as error:
+        advice = "each process will compile its own. Set UNCANN_CACHE_DIR to a writable folder"
+        warnings.warn(f"cannot store kernels in {path.parent} ({error.strerror}), so {advice}.", stacklevel=1)
+    return code

@@ -1,0 +1,44 @@
+"""How a kernel's helper functions are compiled: to LLVM IR only, which is optimised once, as part of each kernel."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import numba
+from numba.core.codegen import JITCodeLibrary
+from numba.core.compiler import Compiler
+
+
+class _LinkOnlyLibrary(JITCodeLibrary):
+    """Numba optimises and assembles each function with all that it calls, which is most of a kernel's compile time."""
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+    @property
+    def codegen(self) -> Any:
+        return SimpleNamespace(set_env=lambda name, env: None)  # there is no machine code to patch
+
+
+class _LinkOnlyCompiler(Compiler):
+    def __init__(self, typing: Any, target: Any, library: None, *rest: Any) -> None:
+        super().__init__(typing, target, _LinkOnlyLibrary(target.codegen(), "uncann"), *rest)
+
+
+# Kernels raise nothing and allocate nothing, so their machine code needs neither Python nor Numba's runtime.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+
+INLINED: dict[str, Any] = _OPTIONS | {"forceinline": True, "pipeline_class": _LinkOnlyCompiler}
+
+
+def inline(function: Callable[..., Any]) -> Any:
+    """Make `function` callable from kernels. It is compiled for the types that it gets, and inlined into its caller."""
+    return numba.njit(function, **INLINED)
+
+
+def outline(function: Callable[..., Any]) -> Any:
+    """Like `inline`, for a rare path: LLVM may leave it a call, out of the hot loop's way."""
+    return numba.njit(function, **INLINED | {"forceinline": False})

@@ -1,0 +1,40 @@
+"""Allocation of outputs on the CPU."""
+
+import ctypes
+import functools
+import math
+import mmap
+import sys
+from collections.abc import Callable
+
+import torch
+
+_HUGE_PAGE = 2 << 20
+
+
+def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
+    """A function that makes an uninitialised contiguous tensor.
+
+    A large one asks for huge pages: faulting in fresh memory 4 KiB at a time costs more than any kernel that fills it.
+    """
+    strides = torch.empty(shape, device="meta").stride()
+    # Inductor's allocator: `torch.empty` without the argument parser and the dispatcher, at a quarter of the cost.
+    empty = functools.partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, dtype)  # type: ignore[attr-defined]
+    size = math.prod(shape) * dtype.itemsize
+    if size < 2 * _HUGE_PAGE or sys.platform != "linux":
+        return empty
+
+    def empty_on_huge_pages() -> torch.Tensor:
+        tensor = empty()
+        skip = -tensor.data_ptr() % _HUGE_PAGE
+        start, length = tensor.data_ptr() + skip, (size - skip) & -_HUGE_PAGE
+        # Only advice: where the kernel declines it, the pages stay small.
+        _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
+        return tensor
+
+    return empty_on_huge_pages
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

@@ -1,0 +1,13 @@
+"""The instruction set that kernels are compiled for: the host's, unless Numba's settings name another."""
+
+import llvmlite.binding as llvm
+from numba.core import codegen, config
+
+TRIPLE: str = llvm.get_process_triple()
+CPU: str = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_NAME
+FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+
+X86 = TRIPLE.startswith("x86_64")
+
+# Without these instructions LLVM would call `__extendhfsf2`, which no loaded library need provide.
+CONVERTS_FLOAT16 = "+f16c" in FEATURES.split(",") or TRIPLE.startswith(("aarch64", "arm64"))

@@ -1,0 +1,52 @@
+"""Runs machine code on several threads: PyTorch's own where it uses OpenMP, so that no second pool competes with it."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch  # noqa: F401  (loads the OpenMP runtime, with its symbols global)
+
+Entry = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+"""A kernel's entry point. It takes parts of a job until none is left, so any number of threads may call it."""
+
+
+@functools.cache
+def _openmp() -> Callable[..., None] | None:
+    parallel = getattr(ctypes.CDLL(None), "GOMP_parallel", None) if os.name == "posix" else None
+    if parallel is not None:
+        parallel.argtypes, parallel.restype = (Entry, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
+    return parallel
+
+
+@functools.cache
+def _pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="uncann")
+
+
+def run_parallel(entry: Any, job: Any, threads: int) -> None:
+    """Call `entry(job)` on up to `threads` threads, this one among them, and wait for all of them."""
+    if not _forked and (parallel := _openmp()):
+        parallel(entry, job, threads, 0)
+        return
+    helpers = [_pool().submit(entry, job) for _ in range(threads - 1)]
+    try:
+        entry(job)
+    finally:
+        for helper in helpers:  # they write to tensors that the caller may free
+            if not helper.cancel():
+                helper.result()
+
+
+def _after_fork() -> None:
+    """A child inherits no threads, and OpenMP would wait for its parent's for ever."""
+    global _forked
+    _forked = True
+    _pool.cache_clear()
+
+
+_forked = False
+if os.name == "posix":
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,129 @@
+"""`Operator`: the one way to register an operator with its checks, reference, kernels and gradient."""
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from uncann.runtime.call import Call
+from uncann.runtime.definition import Definition, Tensors
+
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+_MAX_PREPARED_CALLS = 1024
+
+# `Library.impl` adds a fifth of the time per call that `torch.library.custom_op` does.
+_LIBRARY = torch.library.Library("uncann", "FRAGMENT")
+
+
+def _observed() -> bool:
+    """Whether a mode, a transform, a tracer or the profiler must see this thread's operator calls."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._profiler_enabled()
+        or torch._C._is_tracing()
+        or forward_ad._current_level >= 0
+    )
+
+
+class Operator:
+    """Registers `torch.ops.uncann.<name>`, and `<name>_out`, which takes the outputs as further arguments."""
+
+    def __init__(self, definition: Definition) -> None:
+        self.definition = definition
+        self._calls: dict[tuple[Any, ...], Call] = {}
+        self._functional = self._register_functional()
+        self._mutating = self._register_mutating()
+
+    def __call__(self, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None = None) -> Sequence[Tensor]:
+        """Call the operator. Where nothing could tell, this skips the dispatcher, which costs more than a row does."""
+        if not torch.compiler.is_compiling():
+            if not _observed():
+                recording = torch.is_grad_enabled()
+                for t in tensors if out is None else tensors + out:
+                    if t is not None and (type(t) not in _PLAIN_TENSORS or (recording and t.requires_grad)):
+                        break
+                else:
+                    return self._run(tensors, options, out)
+            self.definition.check(tensors, options, out)  # the dispatcher's own complaints would be RuntimeErrors
+            self._refuse_tangents(tensors)
+        if out is not None:
+            self.definition.check_needs_no_gradient(tensors, out)
+            self._mutating(*tensors, *options, *out)
+            return out
+        result = self._functional(*tensors, *options)
+        return (result,) if isinstance(result, Tensor) else result
+
+    def _run(self, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None) -> Sequence[Tensor]:
+        """Every path to a kernel leads through here."""
+        given = tensors if out is None else tensors + out
+        forced = os.environ.get("UNCANN_BACKEND")
+        try:
+            layout = [t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.layout, t.is_neg()) for t in given]
+            key = (forced, *options, *map(type, options), *layout)
+            call = self._calls.get(key)
+        except (RuntimeError, TypeError):  # a tensor without strides, or an option that cannot be hashed
+            self.definition.check(tensors, options, out)
+            raise
+        if call is None:
+            if len(self._calls) >= _MAX_PREPARED_CALLS:
+                self._calls.clear()
+            call = self._calls[key] = Call(self.definition, tensors, options, out, forced)
+        return call(given, out)
+
+    def _refuse_tangents(self, tensors: Tensors) -> None:
+        """The dispatcher would drop them in silence."""
+        if forward_ad._current_level >= 0 and (gradient := self.definition.gradient):
+            for name, tensor in self.definition.named(tensors, None):
+                if name in gradient.inputs and forward_ad.unpack_dual(tensor).tangent is not None:
+                    raise NotImplementedError(f"{self.definition.name} has no forward-mode derivative for {name}")
+
+    def _register_functional(self) -> Any:
+        definition, count = self.definition, len(self.definition.inputs)
+
+        def returned(results: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
+            return results[0] if len(results) == 1 else tuple(results)
+
+        def real(*args: Any) -> Any:
+            return returned(self._run(args[:count], args[count:], None))
+
+        def fake(*args: Any) -> Any:
+            return returned([args[0].new_empty(shape, dtype=dtype) for shape, dtype in definition.plan(*args)])
+
+        results = ", ".join(["Tensor"] * len(definition.outputs))
+        return self._register(definition.name, [], f"({results})", real, fake)
+
+    def _register_mutating(self) -> Any:
+        definition, count, outputs = self.definition, len(self.definition.inputs), len(self.definition.outputs)
+
+        def split(args: tuple[Any, ...]) -> tuple[Tensors, tuple[Any, ...], Tensors]:
+            return args[:count], args[count:-outputs], args[-outputs:]
+
+        def real(*args: Any) -> None:
+            tensors, options, out = split(args)
+            definition.check_needs_no_gradient(tensors, out)
+            self._run(tensors, options, out)
+
+        def fake(*args: Any) -> None:
+            definition.check(*split(args))
+
+        mutated = [f"Tensor(a{index}!) {name.replace('.', '_')}" for index, name in enumerate(definition.outputs)]
+        return self._register(f"{definition.name}_out", mutated, "()", real, fake)
+
+    def _register(self, name: str, mutated: list[str], results: str, real: Any, fake: Any) -> Any:
+        arguments = ", ".join(filter(None, [self.definition.tensors, self.definition.options, *mutated]))
+        _LIBRARY.define(f"{name}({arguments}) -> {results}", tags=[torch.Tag.pt2_compliant_tag])
+        _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+        _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Negative")  # `Call` sees to negated views
+        torch.library.register_fake(f"uncann::{name}", fake, lib=_LIBRARY)
+        if (gradient := self.definition.gradient) and not mutated:
+            torch.library.register_autograd(
+                f"uncann::{name}", gradient.backward, setup_context=gradient.setup_context, lib=_LIBRARY
+            )
+        else:
+            _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Autograd")
+        return getattr(torch.ops.uncann, name).default
