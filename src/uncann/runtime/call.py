@@ -66,7 +66,6 @@ class Call:
 
         self._definition = definition
         self._names = [name for name, _ in named]
-        self._itemsizes = [tensor.itemsize for _, tensor in named]
         self._extents = [0 if tensor.is_meta else aliasing.extent(tensor) for _, tensor in named]
         self._allocators = [_allocator(spec, device) for spec in specs] if out is None else []
         backend = _choose_backend(forced, device)
@@ -82,33 +81,35 @@ class Call:
     def __call__(self, given: Tensors, out: Tensors | None) -> Sequence[Tensor]:
         """`given` is the inputs, followed by `out` if there is one."""
         present = [tensor for tensor in given if tensor is not None]
-        # A tensor can outlive its memory: FSDP, for one, resizes storages to nothing.
-        for tensor, itemsize, extent, name in zip(present, self._itemsizes, self._extents, self._names):  # noqa: B905
-            needed = tensor.storage_offset() * itemsize + extent
-            if extent and (tensor.untyped_storage().nbytes() < needed or not tensor.data_ptr()):
-                raise ValueError(f"{name} needs {needed} bytes of storage, but its storage was freed or shrunk")
+        spans = []
+        for index, extent in enumerate(self._extents):
+            if extent:
+                # A tensor can outlive its memory: FSDP, for one, resizes storages to nothing.
+                start, storage = present[index].data_ptr(), present[index].untyped_storage()
+                if not start or start + extent > storage.data_ptr() + storage.nbytes():
+                    raise ValueError(f"{self._names[index]} must lie within its storage, which was freed or shrunk")
+                spans.append((start, start + extent, index))
         if out is None:
             results = [allocate() for allocate in self._allocators]
             self._run(*present, *results)
             return results
-        self._check_overlap(present, len(present) - len(out))
+
+        # Sweep the address ranges in order. Only where two meet is a closer look needed.
+        spans.sort()
+        reach = 0
+        for position, (start, end, index) in enumerate(spans):
+            if start < reach:
+                for _, other_end, other in spans[:position]:
+                    if start < other_end and max(index, other) >= len(present) - len(out):
+                        self._check_overlap(present, *sorted((index, other)))
+            if end > reach:
+                reach = end
         self._run(*present)
-        torch.autograd.graph.increment_version(out)
+        torch._C._increment_version(out)
         return out
 
-    def _check_overlap(self, tensors: list[Tensor], inputs: int) -> None:
-        """Sweep the tensors' address ranges in order. Only where two meet is a closer look needed."""
-        spans = sorted([(tensor.data_ptr(), index) for index, tensor in enumerate(tensors) if self._extents[index]])
-        for position, (start, index) in enumerate(spans):
-            end = start + self._extents[index]
-            for other_start, other in spans[position + 1 :]:
-                if other_start >= end:
-                    break
-                first, last = sorted((index, other))
-                if last >= inputs:
-                    self._check_pair(self._names[last], tensors[last], self._names[first], tensors[first])
-
-    def _check_pair(self, name: str, output: Tensor, other_name: str, other: Tensor) -> None:
+    def _check_overlap(self, tensors: list[Tensor], earlier: int, later: int) -> None:
+        other, other_name, output, name = tensors[earlier], self._names[earlier], tensors[later], self._names[later]
         may_be = other_name in self._definition.in_place.get(name, ())
         if not (may_be and aliasing.same_elements(output, other)) and aliasing.share_memory(output, other):
             expected = f"be exactly {other_name} or not overlap it" if may_be else f"not overlap {other_name}"

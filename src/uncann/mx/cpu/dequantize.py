@@ -6,26 +6,34 @@ from torch import Tensor
 
 from uncann.mx.cpu.axis import along_axis, locate_rows, locate_tile
 from uncann.mx.cpu.codec import Codec, load_codes, make_codec, seek_codes
-from uncann.runtime.cpu.blocks import LANES, Block, blockwise, by_element
-from uncann.runtime.cpu.floats import from_float16
+from uncann.mx.cpu.tile import TILE
+from uncann.runtime.cpu.blocks import LANES, Block, blockwise, by_element, fold
+from uncann.runtime.cpu.floats import from_float16, split_words, to_float16
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.kernel import Kernel
-from uncann.runtime.cpu.pointer import Ptr, seek, stack
-from uncann.runtime.cpu.vector import Vec, cast, maximum, minimum, splat, view, where
+from uncann.runtime.cpu.pointer import Ptr, prefetch, retype, seek, stack
+from uncann.runtime.cpu.vector import Vec, cast, maximum, minimum, reduce_max, reduce_sum, splat, view, where
 from uncann.runtime.definition import Run
 
 _BFLOAT16_MAX, _FLOAT16_MAX = torch.finfo(torch.bfloat16).max, torch.finfo(torch.float16).max
 
 
 @inline
+def _as_float16(codes: Vec, codec: Codec) -> Vec:
+    """Codes, one to a byte, with their fields moved onto float16's. That is their value over 2^(15 - bias)."""
+    # The arithmetic shift smears the sign over the spare exponent bits, and the mask wipes them.
+    spare = 6 - codec.bits + codec.mantissa_bits
+    moved = view(cast(codes, np.uint16) << (16 - codec.bits), np.int16) >> spare
+    return view(moved, np.uint16) & (0x8000 | (0x7FFF >> spare))
+
+
+@inline
 def decode(codes: Vec, codec: Codec) -> Vec:
     """The float32 values of codes, given one to a byte."""
-    # Align the fields with float16's, whose subnormals are then the format's. Only the bias differs, by 15 - bias.
-    wide = cast(codes, np.uint16) << (16 - codec.bits)
-    half = (wide & 0x7FFF) >> (6 - codec.bits + codec.mantissa_bits)
+    half = _as_float16(codes, codec)
     # E5M2 is float16 cut short, Inf and NaN included. E4M3's NaN would be finite, so fill its exponent.
-    half = where(half > codec.largest_code << (10 - codec.mantissa_bits), half | 0x7C00, half)
-    return from_float16(half | (wide & 0x8000)) * (1 << (15 - codec.bias))
+    special = (half & 0x7FFF) > codec.largest_code << (10 - codec.mantissa_bits)
+    return from_float16(where(special, half | 0x7C00, half)) * (1 << (15 - codec.bias))
 
 
 @inline
@@ -50,17 +58,68 @@ _narrowable = by_element(
 
 
 @blockwise
-def _decode_row(at: Block, codes: Ptr, scales: Ptr, y: Ptr, codec: Codec) -> None:
-    y[at] = _narrowable(y, decode(load_codes(codes, at, codec), codec) * scales[at.start >> 5], codec)
+def _decode_any(at: Block, codes: Ptr, factors: Ptr, y: Ptr, codec: Codec) -> None:
+    y[at] = _narrowable(y, decode(load_codes(codes, at, codec), codec) * factors[at.start >> 5], codec)
+
+
+def _store_float16(y: Ptr, at: Block, v: Vec, negative_zero: int) -> None:
+    bits = to_float16(v)
+    retype(y, "uint16")[at] = where(bits == 0x8000, negative_zero, bits)
+
+
+def _store_bfloat16(y: Ptr, at: Block, v: Vec, negative_zero: int) -> None:
+    bits = split_words(v)[0]  # exact: a code has at most four significant bits
+    retype(y, "uint16")[at] = where(bits == 0x8000, negative_zero, bits)
+
+
+def _store_float32(y: Ptr, at: Block, v: Vec, negative_zero: int) -> None:
+    y[at] = v
+
+
+_store_in_range = by_element(float32=_store_float32, float16=_store_float16, bfloat16=_store_bfloat16)
+
+# Between these scale bytes, every finite code is zero or a normal float32, as is 2^(15 - bias) times the scale.
+_LEAST_SCALE, _GREATEST_SCALE = 1 + 16, 254 - 15
+_greatest_scale = by_element(
+    float32=lambda y, codec: _GREATEST_SCALE,
+    bfloat16=lambda y, codec: _GREATEST_SCALE,
+    float16=lambda y, codec: 127 + 15 - codec.emax,
+)
+
+
+@fold
+def _largest_codes(at: Block, largest: Vec, codes: Ptr) -> Vec:
+    return maximum(largest, codes[at] & 0x7F)
+
+
+@blockwise
+def _decode_in_range(at: Block, codes: Ptr, factors: Ptr, y: Ptr, codec: Codec) -> None:
+    """`_decode_any` where nothing is NaN and nothing overflows, in half the instructions."""
+    prefetch(codes, at.start + 2 * TILE, LANES)
+    v = from_float16(_as_float16(load_codes(codes, at, codec), codec)) * factors[at.start >> 5]
+    _store_in_range(y, at, v, 0 if codec.bits == 8 else 0x8000)
 
 
 @Kernel
 def _rows(start: int, stop: int, codes: Ptr, scales: Ptr, y: Ptr, width: int, codec: Codec) -> None:
-    factors = stack("float32", LANES)
+    factors, every = stack("float32", LANES), Block(0, LANES)
     for item in range(start, stop):
         row, column, size = locate_tile(item, width)
-        factors[Block(0, LANES)] = scale_values(seek(scales, row, column >> 5)[Block(0, (size + LANES - 1) >> 5)])
-        _decode_row(size, seek_codes(codes, row, column, codec), factors, seek(y, row, column), codec)
+        source, target = seek_codes(codes, row, column, codec), seek(y, row, column)
+        used = Block(0, (size + LANES - 1) >> 5)
+        tile_scales = seek(scales, row, column >> 5)[used]
+
+        # Counting the scales that are in range leaves out the lanes past the tile, which read as 0.
+        usual = (tile_scales >= _LEAST_SCALE) & (tile_scales <= _greatest_scale(y, codec))
+        in_range = reduce_sum(cast(usual, np.uint8)) == used.size
+        if in_range and codec.bits == 8:
+            in_range = reduce_max(_largest_codes(size, splat(0, np.uint8, LANES), source)) <= codec.largest_code
+        if in_range:
+            factors[every] = scale_values(tile_scales + (15 - codec.bias))
+            _decode_in_range(size, source, factors, target, codec)
+        else:
+            factors[every] = scale_values(tile_scales)
+            _decode_any(size, source, factors, target, codec)
 
 
 @blockwise

@@ -1,49 +1,63 @@
 """The block quantiser, which every kernel that writes codes inlines.
 
 `encode_exact` is the definition, in float32 lanes. `encode_fp8` and `encode_fp4` give the same codes from 16-bit and
-8-bit lanes, in a third of the instructions, and hand back the rare blocks that they cannot do.
+8-bit lanes, in a third of the instructions, for all but rare blocks.
 
-They work on *keys*: values cut to bfloat16, with the lowest bit set if anything was cut off. A key keeps four more
-bits than any code, so it lies on the same side of every rounding boundary as its value, and on one only if that does.
+They work on *keys*, which are 16-bit floats. A bfloat16 or float16 value is its own key. A float32 value is cut to
+bfloat16, and the lowest bit set if anything was cut off: with four more bits than any code, that key lies on the same
+side of every rounding boundary as the value, and on one only if the value does.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from uncann.mx.cpu.codec import DOWN, EVEN, RCEIL, TIES_AWAY, TIES_EVEN, Codec
-from uncann.runtime.cpu.blocks import Block, by_element
+from uncann.runtime.cpu.blocks import LANES, Block, by_element
 from uncann.runtime.cpu.floats import split_words
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.pointer import Ptr, retype
-from uncann.runtime.cpu.vector import Vec, add_saturating, cast, maximum, minimum, reduce_max, sub_saturating, view, where
+from uncann.runtime.cpu.vector import Vec, add_saturating, cast, maximum, minimum, splat, sub_saturating, view, where
 
 _INF = 0x7F800000
+_EVERY_KEY = 0x7FFF
 
 
-def _rounded_keys(x: Ptr, at: Block) -> Vec:
+class _Input(NamedTuple):
+    mantissa_bits: int  # of a key
+    bias: int  # of a key
+    underflow: float  # the largest product that is zero in the dtype that the vendor multiplies in
+
+
+_describe = by_element(
+    bfloat16=lambda x: _Input(7, 127, 2.0**-134),
+    float16=lambda x: _Input(10, 15, 0.0),
+    float32=lambda x: _Input(7, 127, 0.0),
+)
+
+
+def _own_keys(x: Ptr, at: Block) -> Vec:
+    return retype(x, "uint16")[at]
+
+
+def _cut_keys(x: Ptr, at: Block) -> Vec:
     high, low = split_words(x[at])
     return high | minimum(low, 1)
 
 
-load_keys = by_element(bfloat16=lambda x, at: retype(x, "uint16")[at], float16=_rounded_keys, float32=_rounded_keys)
+_load_keys = by_element(bfloat16=_own_keys, float16=_own_keys, float32=_cut_keys)
 
-# Floats order by magnitude as their bits do without the sign, and NaN comes out on top.
+# `x` as integers, and a mask. Without the sign, floats order as their bits do, and NaN comes out on top.
 magnitude_bits = by_element(
     bfloat16=lambda x: (retype(x, "uint16"), 0x7FFF),
     float16=lambda x: (retype(x, "uint16"), 0x7FFF),
     float32=lambda x: (retype(x, "uint32"), 0x7FFFFFFF),
 )
 
-# The largest product that underflows to zero: half the least subnormal of the dtype that the vendor multiplies in.
-underflow_limit = by_element(bfloat16=lambda x: 2.0**-134, float16=lambda x: 0.0, float32=lambda x: 0.0)
-
 
 @inline
-def choose_scales(amax: Vec, codec: Codec) -> tuple[Vec, Vec]:
-    """The scale byte and the *origin* of 32 blocks, from their largest magnitudes.
-
-    The origin is the key of a quarter of the block's smallest step. It is 0 for a block that needs `encode_exact`.
-    """
-    bits = view(amax, np.int32) & 0x7FFFFFFF
+def _scale_bytes(amax: Vec, codec: Codec) -> Vec:
+    bits = view(amax, np.int32)
     if codec.scale_rule == RCEIL:
         # ceil(log2(amax / largest)): any fraction carries into the exponent. 0x400000 is 2^-127, the least scale.
         ratio = view(amax * codec.inverse_largest, np.int32)
@@ -52,12 +66,31 @@ def choose_scales(amax: Vec, codec: Codec) -> tuple[Vec, Vec]:
         # floor(log2(amax)) - emax; "even" first adds half a unit of the format's last mantissa bit
         half = 1 << (22 - codec.mantissa_bits) if codec.scale_rule == EVEN else 0
         scale = maximum(((bits + half) >> 23) - codec.emax, 0)
-    scale = where(bits >= _INF, 255, minimum(scale, 254))
+    return where(bits >= _INF, 255, minimum(scale, 254))
 
-    # The smallest step is 2^(1 - bias - mantissa_bits) * 2^(scale - 127). Keys are logarithmic only among normal numbers.
-    exponent = scale - (codec.bias + codec.mantissa_bits + 1)
-    origin = where(bits == 0, 1, where(bits >= _INF, 0, maximum(exponent, 0))) << 7  # any origin encodes zeros
-    return cast(scale, np.uint8), cast(origin * (codec.rounding != DOWN), np.uint16)
+
+@inline
+def choose_scales(x: Ptr, amax: Vec, codec: Codec) -> tuple[Vec, Vec, Vec]:
+    """For 32 blocks of `x` with these largest magnitudes: their scale bytes, offsets and limits.
+
+    The offset takes a key to the scaled value. A block needs `encode_exact` if it has a non-zero key up to its limit.
+    """
+    key, m = _describe(x), codec.mantissa_bits
+    scale = cast(_scale_bytes(amax, codec), np.int16)
+    # The exponent field of the key of the format's first normal value, 2^(1 - bias) * 2^(scale - 127)
+    normal = scale + (1 - codec.bias - 127 + key.bias)
+    if codec.bits == 8:
+        # That binade becomes the field 1. Half a unit of the code's last bit, less one, comes along for the rounding.
+        offset = (1 << (key.mantissa_bits - m - 1)) - 1 - ((normal - 1) << key.mantissa_bits)
+        subnormals = (maximum(normal, 1) << key.mantissa_bits) - 1  # whether as codes or as keys
+        limit = where((scale == 0) | (scale == 255), _EVERY_KEY, subnormals)
+    else:
+        quarter_step = normal - (m + 2)
+        offset = maximum(quarter_step, 0) << key.mantissa_bits
+        usual = (quarter_step >= 0) & (scale != 255) & (codec.rounding != DOWN)
+        limit = where(usual, 0, splat(_EVERY_KEY, np.int16, LANES))
+    limit = where(amax == 0, 0, limit)
+    return cast(scale, np.uint8), view(offset, np.uint16), view(limit, np.uint16)
 
 
 @inline
@@ -68,30 +101,34 @@ def _signs(keys: Vec) -> Vec:
 
 @inline
 def _to_bytes(words: Vec) -> Vec:
-    return cast(minimum(maximum(view(words, np.int16), 0), 255), np.uint8)
+    return cast(minimum(words, 255), np.uint8)
 
 
 @inline
-def encode_fp8(keys: Vec, origin: Vec, codec: Codec) -> tuple[Vec, bool]:
-    """The codes, and whether they are right: they are unless a value lands among the subnormals."""
-    m = codec.mantissa_bits
-    # Above the origin, a key is a binade count and a mantissa. Round away all but m bits of that, ties to even.
-    above = sub_saturating(keys & 0x7FFF, origin)
-    dropped = 7 - m
-    rounded = _to_bytes((above + ((above >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) >> dropped)
-    # The first normal binade is m + 2 above the origin, and has the exponent field 1. The origin itself rounds to zero.
-    subnormal = reduce_max(rounded - 1 < ((m + 2) << m) - 1)
-    return minimum(sub_saturating(rounded, (m + 1) << m), codec.largest_code) | _signs(keys), not subnormal
+def doubts(x: Ptr, at: Block, limit: Vec) -> Vec:
+    """Not zero in the lanes that only `encode_exact` gets right."""
+    return sub_saturating(limit, (_load_keys(x, at) & 0x7FFF) - 1)
 
 
 @inline
-def encode_fp4(keys: Vec, origin: Vec, codec: Codec) -> Vec:
-    """The codes, for rounding to nearest."""
-    # 16 to a binade, in a byte: three mantissa bits, and a last one that is set if any below them is.
-    above = sub_saturating(keys & 0x7FFF, origin)
-    u = _to_bytes((above | ((above & 7) + 7)) >> 3)
-    # From logarithmic to 32 * code. A quarter step is at 0 and half a step at 16, as they should be. From one step
-    # (32) up to the first normal number (64 for E2M1, 128 for E1M2), each binade is twice as wide as the one before.
+def encode_fp8(x: Ptr, at: Block, offset: Vec, codec: Codec) -> Vec:
+    keys, dropped = _load_keys(x, at), _describe(x).mantissa_bits - codec.mantissa_bits
+    size = keys & 0x7FFF
+    # Among normal numbers, scaling is an addition and rounding a shift. The last bit that stays breaks ties to even.
+    code = (size + offset + ((size >> dropped) & 1)) >> dropped
+    # Every key past the limit is greater than any code, so the minimum with it changes only zeros.
+    return minimum(_to_bytes(minimum(code, size)), codec.largest_code) | _signs(keys)
+
+
+@inline
+def encode_fp4(x: Ptr, at: Block, offset: Vec, codec: Codec) -> Vec:
+    """Rounds to nearest only."""
+    keys, dropped = _load_keys(x, at), _describe(x).mantissa_bits - 4
+    # Count from a quarter step, in a byte, 16 to a binade: three mantissa bits, and one that is set if any lower one is.
+    above, lower = sub_saturating(keys & 0x7FFF, offset), (1 << dropped) - 1
+    u = _to_bytes((above | ((above & lower) + lower)) >> dropped)
+    # From logarithmic to 32 * code. Half a step is at 16, as it should be. From one step (32) up to the first normal
+    # value (64 for E2M1, 128 for E1M2), each binade is twice as wide as the one before.
     u = add_saturating(u, sub_saturating(u, 32))
     u = add_saturating(u, sub_saturating(u, 64))
     u = add_saturating(u, sub_saturating(u, 128 if codec.mantissa_bits == 2 else 255))
@@ -101,11 +138,11 @@ def encode_fp4(keys: Vec, origin: Vec, codec: Codec) -> Vec:
 
 
 @inline
-def encode_exact(v: Vec, scale: Vec, underflow: float, codec: Codec) -> Vec:
-    """The codes of any float32 values under these int32 scale bytes."""
+def encode_exact(x: Ptr, at: Block, scale: Vec, codec: Codec) -> Vec:
+    """The codes of any values, under these int32 scale bytes."""
     # p = |v| * 2^(127 - scale). 2^-127 is the subnormal 0x400000, and only "rceil" multiplies under the scale 0.
     multiplier = where(scale == 0, 0 if codec.scale_rule != RCEIL else 254 << 23, maximum((254 - scale) << 23, 0x400000))
-    bits = view(v, np.int32)
+    bits = view(x[at], np.int32)
     p = view(where(scale == 255, 0, bits & 0x7FFFFFFF), np.float32) * view(multiplier, np.float32)
 
     # steps = p / (the spacing of the format's values around p), exactly
@@ -119,7 +156,7 @@ def encode_exact(v: Vec, scale: Vec, underflow: float, codec: Codec) -> Vec:
     elif codec.rounding == TIES_AWAY:
         up = rest >= 0.5
     else:
-        up = (rest > 0) & (bits < 0) & (p > underflow)
+        up = (rest > 0) & (bits < 0) & (p > _describe(x).underflow)
 
     code = ((exponent - first_normal) << codec.mantissa_bits) + whole + cast(up, np.int32)
     signed = minimum(code, codec.largest_code) | ((bits >> 31) & (1 << (codec.bits - 1)))

@@ -5,20 +5,12 @@ from torch import Tensor
 
 from uncann.mx.cpu.axis import along_axis, locate_rows, locate_tile
 from uncann.mx.cpu.codec import Codec, make_codec, seek_codes, store_codes
-from uncann.mx.cpu.encode import (
-    choose_scales,
-    encode_exact,
-    encode_fp4,
-    encode_fp8,
-    load_keys,
-    magnitude_bits,
-    underflow_limit,
-)
+from uncann.mx.cpu.encode import choose_scales, doubts, encode_exact, encode_fp4, encode_fp8, magnitude_bits
 from uncann.mx.cpu.tile import TILE, quantize_tile
 from uncann.runtime.cpu.blocks import LANES, Block, block_at, blockwise, zeros
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.pointer import Ptr, cached, prefetch, retype, seek, stack
-from uncann.runtime.cpu.vector import cast, maximum, reduce_max
+from uncann.runtime.cpu.vector import cast, maximum, any_set
 from uncann.runtime.definition import Run
 
 
@@ -37,34 +29,36 @@ def _raise_maxima(at: Block, x: Ptr, maxima: Ptr) -> None:
     retype(maxima, bits)[at] = maximum(retype(maxima, bits)[at], bits[at] & mask)
 
 
+@blockwise
+def _encode_across(at: Block, x: Ptr, scales: Ptr, offsets: Ptr, limits: Ptr, codes: Ptr, codec: Codec) -> None:
+    if any_set(doubts(x, at, limits[at])):
+        encoded = encode_exact(x, at, cast(scales[at], np.int32), codec)
+    elif codec.bits == 8:
+        encoded = encode_fp8(x, at, offsets[at], codec)
+    else:
+        encoded = encode_fp4(x, at, offsets[at], codec)
+    store_codes(codes, at, encoded, codec)
+
+
 @Kernel
 def _columns(start: int, stop: int, x: Ptr, codes: Ptr, scales: Ptr, length: int, width: int, codec: Codec) -> None:
     """Each lane follows a block of its own down the rows, so nothing is reduced across lanes."""
-    maxima, origins = stack(x, TILE), stack("uint16", TILE)
+    maxima, offsets, limits = stack(x, TILE), stack("uint16", TILE), stack("uint16", TILE)
     for item in range(start, stop):
         scale_row, column, size = locate_tile(item, width)
         first, count = locate_rows(scale_row, length)
         tile_scales = cached(seek(scales, scale_row, column))
 
-        for offset in range(0, size, LANES):
-            maxima[Block(offset, LANES)] = zeros()
+        for lane in range(0, size, LANES):
+            maxima[Block(lane, LANES)] = zeros()
         for row in range(first, first + count):
             _raise_maxima(size, seek(x, row, column), maxima)
-        for offset in range(0, size, LANES):
-            whole = Block(offset, LANES)
-            tile_scales[block_at(offset, size)], origins[whole] = choose_scales(maxima[whole], codec)
-
+        for lane in range(0, size, LANES):
+            whole = Block(lane, LANES)
+            tile_scales[block_at(lane, size)], offsets[whole], limits[whole] = choose_scales(x, maxima[whole], codec)
         for row in range(first, first + count):
-            values = seek(x, row, column)
-            for offset in range(0, size, LANES):
-                at, origin = block_at(offset, size), origins[Block(offset, LANES)]
-                if codec.bits == 8:
-                    encoded, right = encode_fp8(load_keys(values, at), origin, codec)
-                else:
-                    encoded, right = encode_fp4(load_keys(values, at), origin, codec), True
-                if not right or reduce_max(origin == 0):
-                    encoded = encode_exact(values[at], cast(tile_scales[at], np.int32), underflow_limit(x), codec)
-                store_codes(seek_codes(codes, row, column, codec), at, encoded, codec)
+            target = seek_codes(codes, row, column, codec)
+            _encode_across(size, seek(x, row, column), tile_scales, offsets, limits, target, codec)
 
 
 def mx_quantize(x: Tensor, codes: Tensor, scales: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int) -> Run:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from uncann.runtime.cpu.blocks import LANES, Block, zeros
-from uncann.runtime.cpu.inlining import inline
+from uncann.runtime.cpu.inlining import inline, keep_out_of_line
 from uncann.runtime.cpu.pointer import Ptr, stack, store
 from uncann.runtime.cpu.vector import Vec, evens_odds, reduce_sum
 
@@ -43,6 +43,7 @@ def row_sum(term: Callable[..., Vec]) -> Callable[..., float]:
 
     @inline
     def total(length: int, *args: Any) -> float:
+        keep_out_of_line()
         sums, pending = stack("float32", _BUFFER), stack("float32", _LEVELS)
         half = 64
         while 2 * half < length:

@@ -7,19 +7,11 @@ to `quantize_tile`. That rounds twice, as the vendor does, and gives the bytes o
 import numpy as np
 
 from uncann.mx.cpu.codec import Codec, seek_codes, store_codes, store_nibbles
-from uncann.mx.cpu.encode import (
-    choose_scales,
-    encode_exact,
-    encode_fp4,
-    encode_fp8,
-    load_keys,
-    magnitude_bits,
-    underflow_limit,
-)
-from uncann.runtime.cpu.blocks import LANES, Block, blockwise
-from uncann.runtime.cpu.inlining import inline, outline
+from uncann.mx.cpu.encode import choose_scales, doubts, encode_exact, encode_fp4, encode_fp8, magnitude_bits
+from uncann.runtime.cpu.blocks import LANES, Block, block_at, blockwise, fold, zeros
+from uncann.runtime.cpu.inlining import inline, keep_out_of_line
 from uncann.runtime.cpu.pointer import Ptr, cached, prefetch, retype, seek, stack
-from uncann.runtime.cpu.vector import reduce_max, splat
+from uncann.runtime.cpu.vector import Vec, any_set, reduce_max, splat
 
 TILE = LANES * LANES
 
@@ -30,43 +22,43 @@ def _find_maxima(at: Block, x: Ptr, maxima: Ptr) -> None:
     retype(maxima, bits)[at.start >> 5] = reduce_max(bits[at] & mask)
 
 
-@outline
-def _encode_exactly(at: Block, x: Ptr, scale: int, codes: Ptr, codec: Codec) -> None:
-    store_codes(codes, at, encode_exact(x[at], splat(scale, np.int32, LANES), underflow_limit(x), codec), codec)
+@fold
+def _encode_fp8(at: Block, doubt: Vec, x: Ptr, offsets: Ptr, limits: Ptr, codes: Ptr, codec: Codec, upcoming: Ptr) -> Vec:
+    prefetch(upcoming, at.start, LANES)
+    doubt |= doubts(x, at, limits[at.start >> 5])
+    codes[at] = encode_fp8(x, at, offsets[at.start >> 5], codec)
+    return doubt
 
 
 @blockwise
-def _encode_fp8(at: Block, x: Ptr, scales: Ptr, origins: Ptr, codes: Ptr, codec: Codec, upcoming: Ptr) -> None:
+def _encode_fp4(at: Block, x: Ptr, offsets: Ptr, codes: Ptr, codec: Codec, upcoming: Ptr) -> None:
     prefetch(upcoming, at.start, LANES)
-    origin = origins[at.start >> 5]
-    encoded, right = encode_fp8(load_keys(x, at), origin, codec)
-    if right and origin:
-        codes[at] = encoded
-    else:
-        _encode_exactly(at, x, scales[at.start >> 5], codes, codec)
+    store_nibbles(codes, at, encode_fp4(x, at, offsets[at.start >> 5], codec))
 
 
-@blockwise
-def _encode_fp4(at: Block, x: Ptr, scales: Ptr, origins: Ptr, codes: Ptr, codec: Codec, upcoming: Ptr) -> None:
-    prefetch(upcoming, at.start, LANES)
-    origin = origins[at.start >> 5]
-    if origin:
-        store_nibbles(codes, at, encode_fp4(load_keys(x, at), origin, codec))
-    else:
-        _encode_exactly(at, x, scales[at.start >> 5], codes, codec)
+@inline
+def _redo_exactly(size: int, x: Ptr, scales: Ptr, limits: Ptr, codes: Ptr, codec: Codec) -> None:
+    keep_out_of_line()
+    for start in range(0, size, LANES):
+        at = block_at(start, size)
+        if any_set(doubts(x, at, limits[start >> 5])):
+            store_codes(codes, at, encode_exact(x, at, splat(scales[start >> 5], np.int32, LANES), codec), codec)
 
 
 @inline
 def quantize_tile(x: Ptr, size: int, codes: Ptr, scales: Ptr, row: int, column: int, codec: Codec, upcoming: Ptr) -> None:
     """Quantise `size` values at `x` into this row and column of the output, and meanwhile prefetch as many `upcoming`."""
-    maxima, origins = stack(x, LANES), stack("uint16", LANES)
+    maxima, offsets, limits = stack(x, LANES), stack("uint16", LANES), stack("uint16", LANES)
     codes, scales = seek_codes(codes, row, column, codec), cached(seek(scales, row, column >> 5))
-    every = Block(0, LANES)
+    every, used = Block(0, LANES), Block(0, (size + LANES - 1) >> 5)
 
-    maxima[every] = splat(0.0, np.float32, LANES)
+    maxima[every] = zeros()
     _find_maxima(size, x, maxima)
-    scales[Block(0, (size + LANES - 1) >> 5)], origins[every] = choose_scales(maxima[every], codec)
+    scales[used], offsets[every], limits[every] = choose_scales(x, maxima[every], codec)
     if codec.bits == 8:
-        _encode_fp8(size, x, scales, origins, codes, codec, upcoming)
+        doubt = _encode_fp8(size, splat(0, np.uint16, LANES), x, offsets, limits, codes, codec, upcoming)
     else:
-        _encode_fp4(size, x, scales, origins, codes, codec, upcoming)
+        _encode_fp4(size, x, offsets, codes, codec, upcoming)
+        doubt = limits[every]  # all or nothing, for FP4
+    if any_set(doubt):
+        _redo_exactly(size, x, scales, limits, codes, codec)

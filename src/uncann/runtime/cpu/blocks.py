@@ -14,7 +14,7 @@ from numba.core import types
 from numba.extending import overload
 
 from uncann.runtime.cpu.floats import from_bfloat16, from_float16, to_bfloat16, to_float16
-from uncann.runtime.cpu.inlining import INLINED, inline
+from uncann.runtime.cpu.inlining import INLINED, inline, keep_out_of_line
 from uncann.runtime.cpu.pointer import PointerType, Ptr, load, retype, store
 from uncann.runtime.cpu.vector import Vec, ordered_like, splat
 
@@ -43,22 +43,32 @@ def block_at(start: int, end: int) -> Block:
     return Block(start, min(end - start, LANES))
 
 
-def blockwise(step: Callable[..., None]) -> Callable[..., None]:
-    """Turn `step(at, *args)` into `loop(length, *args)`, which calls it for each block of a row.
+def fold(step: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn `state = step(at, state, *args)` into `state = loop(length, state, *args)`, over each block of a row.
 
     The step is inlined twice. In the loop over whole blocks the size is a constant, so all tail handling folds away.
     """
     step = inline(step)
 
     @inline
-    def loop(length: int, *args: Any) -> None:
-        whole = length & -LANES
-        for start in range(0, whole, LANES):
-            step(Block(start, LANES), *args)
+    def loop(length: int, state: Any, *args: Any) -> Any:
+        keep_out_of_line()
+        start, whole = 0, length & -LANES
+        while start < whole:  # `range` would keep a second counter
+            state = step(Block(start, LANES), state, *args)
+            start += LANES
         if whole < length:
-            step(Block(whole, length - whole), *args)
+            state = step(Block(whole, length - whole), state, *args)
+        return state
 
     return loop
+
+
+def blockwise(step: Callable[..., None]) -> Callable[..., None]:
+    """`fold` without a state: turn `step(at, *args)` into `loop(length, *args)`."""
+    step = inline(step)
+    loop = fold(lambda at, state, *args: step(at, *args))
+    return inline(lambda length, *args: loop(length, None, *args))
 
 
 def by_element(**cases: Callable[..., Any]) -> Callable[..., Any]:

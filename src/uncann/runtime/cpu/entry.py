@@ -5,6 +5,7 @@ A pointer's is its row stride, `Weights`' their kind, and a number's its value.
 """
 
 import itertools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -105,13 +106,17 @@ def _unpacker(parameters: tuple[types.Type, ...]) -> Any:
 
 def _machine() -> llvm.TargetMachine:
     host = llvm.Target.from_triple(target.TRIPLE)
-    return host.create_target_machine(target.CPU, target.FEATURES, opt=3, codemodel="jitdefault", jit=True)
+    # The JIT's default on x86 is the large code model, which spends an instruction and a register on each constant.
+    model = {"reloc": "pic", "codemodel": "small"} if target.X86 and sys.platform == "linux" else {}
+    return host.create_target_machine(target.CPU, target.FEATURES, opt=3, jit=True, **model)
 
 
 def _c_wrapper(compiled: Any) -> llvm.ModuleRef:
     """A module with `void uncann_kernel(int64 *job)`, which calls the compiled function in Numba's convention."""
     context, description = compiled.target_context, compiled.fndesc
     module = context.create_module(_SYMBOL)
+    # Call memcpy through the GOT. The loader reserves no room for the stub of a PLT call, and aborts on one.
+    module.add_named_metadata("llvm.module.flags", [_I32(7), "RtLibUseGOT", _I32(1)])
     wrapper = ir.Function(module, ir.FunctionType(ir.VoidType(), [_I64.as_pointer()]), _SYMBOL)
     builder = ir.IRBuilder(wrapper.append_basic_block())
     callee = context.declare_function(module, description)
@@ -162,7 +167,8 @@ def link(code: bytes) -> Any:
     """The entry point in an object file, ready to call. It keeps its machine code alive."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+    # llvmlite's memory manager keeps code and constants together, which the small code model relies on.
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     entry: Any = Entry(engine.get_function_address(_SYMBOL))

@@ -32,7 +32,16 @@ def split_words(typing: Any, v: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
         both = builder.bitcast(args[0], VectorType(types.uint16, 2 * v.lanes).llvm)
-        parts = [shuffle(builder, (2 * v.order.index(lane) + high for lane in range(v.lanes)), both) for high in (1, 0)]
+        if v.paired:
+            # Shift one half and blend the other into it. Left to itself, LLVM uses half as many shuffles again.
+            evens, odds = (shuffle(builder, range(first, first + v.lanes), both) for first in (0, v.lanes))
+            pairs = VectorType(types.uint32, v.lanes // 2).llvm
+            down = builder.bitcast(builder.lshr(builder.bitcast(evens, pairs), pairs([16] * pairs.count)), words.llvm)
+            up = builder.bitcast(builder.shl(builder.bitcast(odds, pairs), pairs([16] * pairs.count)), words.llvm)
+            blend = [lane + v.lanes * (lane % 2) for lane in range(v.lanes)]
+            parts = [shuffle(builder, blend, down, odds), shuffle(builder, blend, evens, up)]
+        else:
+            parts = [shuffle(builder, range(high, 2 * v.lanes, 2), both) for high in (1, 0)]
         return context.make_tuple(builder, result, parts)
 
     return result(v), emit

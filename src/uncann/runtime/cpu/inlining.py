@@ -5,8 +5,10 @@ from types import SimpleNamespace
 from typing import Any
 
 import numba
+from numba.core import types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
+from numba.extending import intrinsic
 
 
 class _LinkOnlyLibrary(JITCodeLibrary):
@@ -39,6 +41,12 @@ def inline(function: Callable[..., Any]) -> Any:
     return numba.njit(function, **INLINED)
 
 
-def outline(function: Callable[..., Any]) -> Any:
-    """Like `inline`, for a rare path: LLVM may leave it a call, out of the hot loop's way."""
-    return numba.njit(function, **INLINED | {"forceinline": False})
+@intrinsic
+def keep_out_of_line(typing: Any) -> Any:
+    """Leave the calling function a call. A hot loop then has the registers to itself, and a cold one is out of the way."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.function.attributes.discard("alwaysinline")
+        builder.function.attributes.add("noinline")
+
+    return types.none(), emit

@@ -174,7 +174,7 @@ def _load_scalar(context: Any, builder: ir.IRBuilder, signature: Any, args: Any)
     return builder.load(_scalar(context, builder, signature, args), align=1)
 
 
-@lower_builtin(operator.setitem, PointerType, types.Integer, types.Number)
+@lower_builtin(operator.setitem, PointerType, types.Integer, types.Any)
 def _store_scalar(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> None:
     value = context.cast(builder, args[2], signature.args[2], signature.args[0].lane)
     builder.store(value, _scalar(context, builder, signature, args), align=1)

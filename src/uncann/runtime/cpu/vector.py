@@ -279,9 +279,11 @@ def interleave(typing: Any, evens: Any, odds: Any) -> Any:
 
 @intrinsic
 def reduce_sum(typing: Any, v: Any) -> Any:
-    """The sum of a float vector's lanes, by adding logical neighbours level by level."""
+    """The sum of the lanes. Floats are added to their logical neighbours, level by level."""
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        if v.kind != "f":
+            return call_llvm(builder, f"vector.reduce.add.{_suffix(v.llvm)}", v.llvm.element, args[0])
         sums = coerce(context, builder, v, v.natural, args[0])
         while (count := sums.type.count) > 1:
             sums = builder.fadd(*(shuffle(builder, range(first, count, 2), sums) for first in (0, 1)))
@@ -292,6 +294,17 @@ def reduce_sum(typing: Any, v: Any) -> Any:
 
 @intrinsic
 def reduce_max(typing: Any, v: Any) -> Any:
-    """The largest lane of an integer vector. For a mask: whether any lane holds."""
+    """The largest lane of an integer vector."""
     name = f"vector.reduce.{v.kind}max.{_suffix(v.llvm)}"
     return v.lane(v), lambda context, builder, _, args: call_llvm(builder, name, v.llvm.element, args[0])
+
+
+@intrinsic
+def any_set(typing: Any, v: Any) -> Any:
+    """Whether any lane of an integer vector is not zero."""
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        union = call_llvm(builder, f"vector.reduce.or.{_suffix(v.llvm)}", v.llvm.element, args[0])
+        return builder.icmp_unsigned("!=", union, v.llvm.element(0))
+
+    return types.boolean(v), emit
