@@ -79,4 +79,7 @@ def plan_codes(name: str, shape: Sequence[int], axis: int, fmt: Any, scale_rule:
     per_byte = 8 // FORMATS[fmt].bits
     if shape[-1] % per_byte:
         raise ValueError(f"{name} must have an even last dimension to pack {fmt!r} codes in pairs, got {shape[-1]}")
-    return [Spec((*shape[:-1], shape[-1] // per_byte), FORMATS[fmt].dtype), Spec(scales_shape(shape, axis), torch.uint8)]
+    return [
+        Spec((*shape[:-1], shape[-1] // per_byte), FORMATS[fmt].dtype),
+        Spec(scales_shape(shape, axis), torch.uint8),
+    ]

@@ -35,7 +35,9 @@ def _plan(x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, *quantizer:
     return [*_plan_y(x, beta, *quantizer), rstd]
 
 
-def _plan_add(x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, *quantizer: str) -> list[Spec]:
+def _plan_add(
+    x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, *quantizer: str
+) -> list[Spec]:
     _, total, rstd = plan_add_rms_norm(x, residual, gamma, eps)
     return [*_plan_y(x, beta, *quantizer), total, rstd]
 

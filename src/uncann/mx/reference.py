@@ -81,7 +81,9 @@ def mx_dequantize(codes: Tensor, scales: Tensor, fmt: str, axis: int, dtype: tor
         index = torch.stack([index % 16, index // 16], -1).flatten(-2)
     magnitudes = _magnitudes(form, 2 ** (form.bits - 1), codes.device)
     scale = torch.where(scales == 255, math.nan, _power_of_two(scales.int().clamp(max=254) - 127))
-    y = torch.cat([magnitudes, -magnitudes])[index] * scale.repeat_interleave(BLOCK, axis).narrow(axis, 0, index.shape[axis])
+    y = torch.cat([magnitudes, -magnitudes])[index] * scale.repeat_interleave(BLOCK, axis).narrow(
+        axis, 0, index.shape[axis]
+    )
 
     if dtype == torch.float32 or (dtype == torch.bfloat16 and form.bits == 4):
         return (y.to(dtype),)
@@ -104,7 +106,9 @@ def _row_sum(terms: Tensor) -> Tensor:
 
 def _norm(s: Tensor, gamma: Tensor, beta: Tensor | None, eps: float) -> tuple[Tensor, Tensor]:
     """y and rstd of the float32 rows `s`, with every operation rounded to float32."""
-    inverse_width, epsilon = torch.tensor([1 / s.shape[-1] if s.shape[-1] else math.inf, eps], dtype=s.dtype, device=s.device)
+    inverse_width, epsilon = torch.tensor(
+        [1 / s.shape[-1] if s.shape[-1] else math.inf, eps], dtype=s.dtype, device=s.device
+    )
     variance = _row_sum(s * s) * inverse_width + epsilon
     rstd = (1 / variance.double().sqrt()).float()
     y = s * rstd * gamma.float()
@@ -141,7 +145,14 @@ def rms_norm_mx_quant(
 
 
 def add_rms_norm_mx_quant(
-    x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, fmt: str, scale_rule: str, rounding: str
+    x: Tensor,
+    residual: Tensor,
+    gamma: Tensor,
+    beta: Tensor | None,
+    eps: float,
+    fmt: str,
+    scale_rule: str,
+    rounding: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     s = x.float() + residual.float()
     y, rstd = _norm(s, gamma, beta, eps)

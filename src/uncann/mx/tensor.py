@@ -85,7 +85,9 @@ class MXTensor:
     def to(self, device: torch.device | str | int) -> "MXTensor":
         """The same bytes on `device`."""
         if not isinstance(device, (torch.device, str, int)):
-            raise TypeError(f"device must be a torch.device, a str or an int, got {device!r}; see dequantize for dtypes")
+            raise TypeError(
+                f"device must be a torch.device, a str or an int, got {device!r}; see dequantize for dtypes"
+            )
         return wrap(self.codes.to(device), self.scales.to(device), self.fmt, self.axis)
 
     def __repr__(self) -> str:

@@ -53,7 +53,12 @@ class Call:
     """Holds for all arguments with the same options, shapes, strides, dtypes, devices and negation flags."""
 
     def __init__(
-        self, definition: Definition, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None, forced: str | None
+        self,
+        definition: Definition,
+        tensors: Tensors,
+        options: tuple[Any, ...],
+        out: Tensors | None,
+        forced: str | None,
     ) -> None:
         specs = definition.check(tensors, options, out)
         device = tensors[0].device

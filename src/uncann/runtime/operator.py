@@ -63,7 +63,9 @@ class Operator:
         given = tensors if out is None else tensors + out
         forced = os.environ.get("UNCANN_BACKEND")
         try:
-            layout = [(t.shape, t.stride(), t.dtype, t.is_cpu or t.device, t.is_neg()) if t is not None else t for t in given]
+            layout = [
+                (t.shape, t.stride(), t.dtype, t.is_cpu or t.device, t.is_neg()) if t is not None else t for t in given
+            ]
             key = (forced, options, *map(type, options), *layout)  # with the types, or `True` would pass for `1`
             call = self._calls.get(key)
         except (RuntimeError, TypeError):  # a tensor without strides, or an option that cannot be hashed

@@ -15,7 +15,15 @@ from uncann.runtime.definition import Run
 
 
 def along_axis(
-    rows: Kernel, columns: Kernel, values: Tensor, codes: Tensor, scales: Tensor, axis: int, codec: Codec, *, encode: bool
+    rows: Kernel,
+    columns: Kernel,
+    values: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    axis: int,
+    codec: Codec,
+    *,
+    encode: bool,
 ) -> Run:
     """Prepare whichever kernel suits `axis`. Both take the tensors that they read, then those that they write.
 

@@ -141,7 +141,9 @@ def encode_fp4(x: Ptr, at: Block, offset: Vec, codec: Codec) -> Vec:
 def encode_exact(x: Ptr, at: Block, scale: Vec, codec: Codec) -> Vec:
     """The codes of any values, under these int32 scale bytes."""
     # p = |v| * 2^(127 - scale). 2^-127 is the subnormal 0x400000, and only "rceil" multiplies under the scale 0.
-    multiplier = where(scale == 0, 0 if codec.scale_rule != RCEIL else 254 << 23, maximum((254 - scale) << 23, 0x400000))
+    multiplier = where(
+        scale == 0, 0 if codec.scale_rule != RCEIL else 254 << 23, maximum((254 - scale) << 23, 0x400000)
+    )
     bits = view(x[at], np.int32)
     p = view(where(scale == 255, 0, bits & 0x7FFFFFFF), np.float32) * view(multiplier, np.float32)
 

@@ -74,7 +74,13 @@ def _backward(
     for partial in range(start, stop):
         for run in range(partial * _RUN - first % cycle, rows, cycle):
             for row in range(max(run, 0), min(run + _RUN, rows)):
-                operands = (seek(x, row, 0), seek(residual, row, 0), seek(rstds, row, 0)[0], gamma, seek(grad_y, row, 0))
+                operands = (
+                    seek(x, row, 0),
+                    seek(residual, row, 0),
+                    seek(rstds, row, 0)[0],
+                    gamma,
+                    seek(grad_y, row, 0),
+                )
                 mean = _correlation(width, *operands) * inverse_width
                 sums = cached(seek(partials, partial, 0))
                 _differentiate(width, *operands, mean, seek(grad_total, row, 0), seek(grad_x, row, 0), sums)

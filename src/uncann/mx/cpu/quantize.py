@@ -10,7 +10,7 @@ from uncann.mx.cpu.tile import TILE, quantize_tile
 from uncann.runtime.cpu.blocks import LANES, Block, block_at, blockwise, zeros
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.pointer import Ptr, cached, prefetch, retype, seek, stack
-from uncann.runtime.cpu.vector import cast, maximum, any_set
+from uncann.runtime.cpu.vector import any_set, cast, maximum
 from uncann.runtime.definition import Run
 
 

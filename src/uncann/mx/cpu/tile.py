@@ -23,7 +23,9 @@ def _find_maxima(at: Block, x: Ptr, maxima: Ptr) -> None:
 
 
 @fold
-def _encode_fp8(at: Block, doubt: Vec, x: Ptr, offsets: Ptr, limits: Ptr, codes: Ptr, codec: Codec, upcoming: Ptr) -> Vec:
+def _encode_fp8(
+    at: Block, doubt: Vec, x: Ptr, offsets: Ptr, limits: Ptr, codes: Ptr, codec: Codec, upcoming: Ptr
+) -> Vec:
     prefetch(upcoming, at.start, LANES)
     doubt |= doubts(x, at, limits[at.start >> 5])
     codes[at] = encode_fp8(x, at, offsets[at.start >> 5], codec)
@@ -46,7 +48,9 @@ def _redo_exactly(size: int, x: Ptr, scales: Ptr, limits: Ptr, codes: Ptr, codec
 
 
 @inline
-def quantize_tile(x: Ptr, size: int, codes: Ptr, scales: Ptr, row: int, column: int, codec: Codec, upcoming: Ptr) -> None:
+def quantize_tile(
+    x: Ptr, size: int, codes: Ptr, scales: Ptr, row: int, column: int, codec: Codec, upcoming: Ptr
+) -> None:
     """Quantise `size` values at `x` into this row and column of the output, and meanwhile prefetch as many `upcoming`."""
     maxima, offsets, limits = stack(x, LANES), stack("uint16", LANES), stack("uint16", LANES)
     codes, scales = seek_codes(codes, row, column, codec), cached(seek(scales, row, column >> 5))

@@ -93,7 +93,11 @@ def _unpacker(parameters: tuple[types.Type, ...]) -> Any:
             value = word(next(constants))
             if isinstance(kind, PointerType):
                 return pointer(value)
-            return builder.fptrunc(builder.bitcast(value, ir.DoubleType()), ir.FloatType()) if kind == types.float32 else value
+            return (
+                builder.fptrunc(builder.bitcast(value, ir.DoubleType()), ir.FloatType())
+                if kind == types.float32
+                else value
+            )
 
         return read(signature.return_type)
 

@@ -158,7 +158,9 @@ def prefetch(typing: Any, p: Any, start: Any, count: Any) -> Any:
 
 def _scalar(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
     pointer, index = signature.args[0], context.cast(builder, args[1], signature.args[1], types.int64)
-    return builder.bitcast(_address(builder, pointer, args[0], index), context.get_value_type(pointer.lane).as_pointer())
+    return builder.bitcast(
+        _address(builder, pointer, args[0], index), context.get_value_type(pointer.lane).as_pointer()
+    )
 
 
 def _is_scalar(p: types.Type, index: types.Type) -> bool:

@@ -117,7 +117,12 @@ def _binary(function: Any, emit: Callable[..., ir.Value], *, mask: bool = False)
         return emit(builder, vector.kind, *_operands(context, builder, vector, signature.args, args))
 
     type_callable(function)(lambda context: typer)
-    for pair in ((VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType), (VectorType, types.Boolean)):
+    for pair in (
+        (VectorType, VectorType),
+        (VectorType, types.Number),
+        (types.Number, VectorType),
+        (VectorType, types.Boolean),
+    ):
         lower_builtin(function, *pair)(lower)
 
 
@@ -190,7 +195,9 @@ _binary(sub_saturating, _integer_intrinsic("sub.sat"))
 def splat(typing: Any, value: Any, lane: Any, lanes: Any) -> Any:
     """`lanes` copies of `value`, as the NumPy type `lane`. Keep `lanes` a power of two: others spill."""
     vector = VectorType(lane.instance_type, lanes.literal_value)
-    return vector(value, lane, lanes), lambda context, builder, _, args: coerce(context, builder, value, vector, args[0])
+    return vector(value, lane, lanes), lambda context, builder, _, args: coerce(
+        context, builder, value, vector, args[0]
+    )
 
 
 @intrinsic

@@ -1,0 +1,5 @@
+import sys
+
+from uncann.cli import main
+
+sys.exit(main())

@@ -1,0 +1,53 @@
+"""Comparing results, by their bits."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils import _pytree
+
+SWIGLU_TOLERANCE = 1e-4
+"""The share of SwiGLU's bytes that may differ from the reference's.
+
+The contract leaves exp open. Ours is within 1.5 ulp, which moves a product across a boundary between codes a few
+times in a million.
+"""
+
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+
+
+def leaves(result: Any) -> list[Tensor]:
+    """The tensors of a result, in the order of the operator's outputs."""
+    return _pytree.tree_leaves(result)
+
+
+def differing(actual: Tensor, expected: Tensor) -> Tensor:
+    """Where the bits differ. In 16 and 32 bits, any NaN is as good as another."""
+    if actual.shape != expected.shape or actual.dtype != expected.dtype:
+        raise AssertionError(
+            f"expected {expected.dtype} {tuple(expected.shape)}, got {actual.dtype} {tuple(actual.shape)}"
+        )
+    differs = actual.view(_BITS[actual.itemsize]) != expected.view(_BITS[actual.itemsize])
+    return differs if actual.itemsize == 1 else differs & ~(actual.isnan() & expected.isnan())
+
+
+def assert_same_bits(actual: Any, expected: Sequence[Tensor] | Any, tolerance: float = 0.0) -> None:
+    """At most the share `tolerance` of each output's elements may differ."""
+    for index, (ours, theirs) in enumerate(zip(leaves(actual), leaves(expected), strict=True)):
+        differs = differing(ours, theirs)
+        if differs.sum() > tolerance * differs.numel():
+            first = tuple(differs.nonzero()[0].tolist())
+            raise AssertionError(
+                f"output {index} differs in {int(differs.sum())} of {differs.numel()} elements; "
+                f"at {first}, expected {theirs[first].item()!r}, got {ours[first].item()!r}"
+            )
+
+
+def assert_same_gradients(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+    """Within float32 summation error, 1e-5 of the largest entry, and one rounding to the gradient's dtype."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        largest = float(theirs.abs().max()) if theirs.numel() else 0.0
+        torch.testing.assert_close(
+            ours.double(), theirs.double(), rtol=torch.finfo(ours.dtype).eps, atol=1e-5 * largest
+        )

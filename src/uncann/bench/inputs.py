@@ -1,0 +1,43 @@
+"""Seeded inputs for the benchmark, the self-check and the tests."""
+
+import torch
+from torch import Tensor
+
+
+def normal(*shape: int, dtype: torch.dtype, seed: int = 0) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def norm_weight(width: int, dtype: torch.dtype, seed: int = 2) -> Tensor:
+    return (1 + 0.1 * normal(width, dtype=torch.float32, seed=seed)).to(dtype)
+
+
+def every_pattern(dtype: torch.dtype) -> Tensor:
+    """All 65536 values of a 16-bit dtype. For float32: those of bfloat16, and the two neighbours of each."""
+    patterns = torch.arange(-(2**15), 2**15, dtype=torch.int32)
+    if dtype == torch.float32:
+        return torch.cat([patterns * 2**16 + step for step in (0, 1, 2**16 - 1)]).view(dtype)
+    return patterns.to(torch.int16).view(dtype)
+
+
+def hard_blocks(dtype: torch.dtype, seed: int = 0) -> Tensor:
+    """Rows of 32 in which every pattern meets its neighbours, values from nearby binades, and any value at all."""
+    values = every_pattern(dtype)
+    generator = torch.Generator().manual_seed(seed)
+    octaves = values.float().abs().log2().nan_to_num(nan=200, posinf=200, neginf=-200)
+    noise = torch.rand(len(values), generator=generator)
+    return torch.cat([values, *(values[(octaves + spread * noise).argsort()] for spread in (3, 8, 24, 400))]).view(
+        -1, 32
+    )
+
+
+def hard_rows(rows: int, width: int, dtype: torch.dtype, seed: int = 0) -> Tensor:
+    """Normal rows of many sizes, with outliers. The first five hold a NaN, an Inf, zeros, tiny values and huge ones."""
+    x = normal(rows, width, dtype=torch.float32, seed=seed)
+    x *= (2 * normal(rows, 1, dtype=torch.float32, seed=seed + 1)).exp()
+    x[:, 5::97] *= 300
+    limits = torch.finfo(dtype)
+    x[0:1, -1], x[1:2, 0], x[2:3] = torch.nan, -torch.inf, -0.0
+    x[3:4] = x[3:4].sign() * limits.smallest_normal / 4
+    x[4:5] = x[4:5].sign() * limits.max
+    return x.to(dtype)

@@ -1,0 +1,38 @@
+"""The `uncann` command. Each subcommand imports torch only when it runs, so that `--help` is quick."""
+
+import sys
+
+import typer
+
+from uncann.cli.bench import bench
+from uncann.cli.check import check
+from uncann.cli.eval import evaluate
+
+_EXTRAS = {"transformers": "models", "huggingface_hub": "models", "matplotlib": "plot"}
+
+app = typer.Typer(
+    help="Ascend's fused LLM operators, without the Ascend.",
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("eval")(evaluate)
+app.command()(bench)
+app.command()(check)
+
+
+def main(args: list[str] | None = None) -> int:
+    """A user's mistake is one line on standard error, and the exit status 2."""
+    args = sys.argv[1:] if args is None else args
+    try:
+        return app(args or ["--help"], prog_name="uncann", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        message = error.format_message()
+    except (ValueError, OSError) as error:
+        message = str(error)
+    except ModuleNotFoundError as error:
+        if not (extra := _EXTRAS.get((error.name or "").partition(".")[0])):
+            raise
+        message = f"this needs {error.name}; in uncann's folder, run: pip install '.[{extra}]'"
+    print("uncann:", " ".join("".join(c if c.isprintable() else " " for c in message).split()), file=sys.stderr)
+    return 2

@@ -1,0 +1,93 @@
+"""`uncann bench`"""
+
+import dataclasses
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from uncann.cli.output import JsonFlag, print_json, print_table, progress
+
+if TYPE_CHECKING:
+    from uncann.bench.measure import Measurement
+
+_DERIVED = ("gigabytes_per_second", "fastest_peer", "speedup", "share_of_copy", "float16_ratio", "missed_targets")
+
+
+def _time(seconds: float | None) -> str:
+    if seconds is None:
+        return "-"
+    return f"{seconds * 1e3:.1f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
+
+
+def _record(measurement: "Measurement") -> dict[str, Any]:
+    seconds = dataclasses.asdict(measurement)
+    case, traffic = seconds.pop("case"), seconds.pop("bytes")
+    derived = {name: getattr(measurement, name) for name in _DERIVED}
+    return {"name": measurement.case.name, **case, "bytes": traffic, "seconds": seconds, **derived}
+
+
+def _print(measurements: "list[Measurement]") -> None:
+    peers = list(dict.fromkeys(name for m in measurements for name in m.peers))
+    print("Each call allocates its outputs:")
+    print_table(
+        ["Case, bfloat16", "uncann", *peers, "Speed-up"],
+        [
+            [m.case.name, _time(m.allocating), *(_time(m.peers.get(name)) for name in peers), f"{m.speedup:.1f}x"]
+            for m in measurements
+        ],
+    )
+    print("\nWith out=, beside a copy of as many bytes:")
+    print_table(
+        ["Case, bfloat16", "uncann", "GB/s", "copy_", "Share", "float16"],
+        [
+            [
+                m.case.name,
+                _time(m.with_out),
+                f"{m.gigabytes_per_second:.1f}",
+                _time(m.copy),
+                f"{m.share_of_copy:.2f}",
+                f"{m.float16_ratio:.2f}x",
+            ]
+            for m in measurements
+        ],
+    )
+    missed = [f"Missed: {m.case.name}, {target}" for m in measurements for target in m.missed_targets]
+    print("", *missed or ["Every target is met."], sep="\n")
+
+
+def bench(
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="WORDS", help="Run the cases with all of these words, as in 'mx_quantize e2m1'. Repeatable."
+        ),
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="How many samples to take the median of.")] = 31,
+    plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a chart: .png, .svg or .pdf.")] = None,
+    json: JsonFlag = False,
+) -> None:
+    """Time each operator beside its peers and the machine's limit."""
+    from uncann.bench import machine
+    from uncann.bench.cases import CASES
+    from uncann.bench.measure import Benchmark
+
+    chosen = set()
+    for words in only or [""]:
+        if not (found := [case for case in CASES if set(words.split()) <= set(case.name.split())]):
+            raise ValueError(f"--only must have words of a case, such as {CASES[0].name!r}, got {words!r}")
+        chosen.update(found)
+    if plot:
+        from uncann.bench import plot as chart
+
+        chart.check_destination(plot)
+
+    benchmark, description = Benchmark(rounds), machine.describe()
+    measurements = [benchmark.measure(case) for case in progress([c for c in CASES if c in chosen], "Measuring")]
+    if json:
+        print_json({"machine": description, "notes": benchmark.notes, "cases": [_record(m) for m in measurements]})
+    else:
+        print(machine.summary(description), *benchmark.notes, "", sep="\n")
+        _print(measurements)
+    if plot:
+        chart.plot(measurements, machine.summary(description), plot)

@@ -1,0 +1,52 @@
+"""How commands print: results on standard output, progress on standard error."""
+
+import json
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, TypeVar
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.progress import Progress
+from rich.table import Table
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
+
+_Item = TypeVar("_Item")
+
+
+def progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
+    """The bar is redrawn between items only: a thread that animated it would disturb timings."""
+    console = Console(stderr=True)
+    with Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(description, total=len(items))
+        for done, item in enumerate(items, 1):
+            bar.refresh()
+            if not console.is_terminal:
+                console.print(f"{description} {done}/{len(items)}", highlight=False)
+            yield item
+            bar.advance(task)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, labels: int = 1) -> None:
+    """The first `labels` columns are aligned left. Cells are plain text, and are never cut to fit a terminal."""
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    for index, header in enumerate(headers):
+        table.add_column(header, justify="left" if index < labels else "right")
+    for row in rows:
+        table.add_row(*row)
+    Console(markup=False, highlight=False, emoji=False, width=1000).print(table)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(_finite(value), indent=2))
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or Inf, so they become null."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,131 @@
+"""The modules that `patch` puts into a model."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uncann.models.recipe import Recipe
+from uncann.mx.formats import FORMATS
+from uncann.mx.norm import add_rms_norm, rms_norm
+from uncann.mx.norm_quant import add_rms_norm_mx_quant, rms_norm_mx_quant
+from uncann.mx.quantize import mx_quantize
+from uncann.mx.swiglu import swiglu_mx_quant
+from uncann.mx.tensor import MXTensor, wrap
+
+
+def _activation_options(recipe: Recipe | None) -> dict[str, Any] | None:
+    if recipe is None or recipe.activations is None:
+        return None
+    return {"fmt": recipe.activations, "scale_rule": recipe.scale_rule, "rounding": recipe.activation_rounding}
+
+
+class MXLinear(nn.Module):
+    """A linear layer that keeps its weight as codes, and multiplies the decoded operands in float32."""
+
+    codes: Tensor
+    scales: Tensor
+    like_output: Tensor
+
+    def __init__(self, linear: nn.Linear, recipe: Recipe) -> None:
+        super().__init__()
+        self.in_features, self.out_features = linear.in_features, linear.out_features
+        self.fmt, self.quantizer = recipe.weights, _activation_options(recipe)
+        weight = mx_quantize(linear.weight, self.fmt, scale_rule=recipe.scale_rule, rounding=recipe.rounding)
+        # `Module.to(dtype)` converts every floating buffer. It must leave FP8 codes alone, and tell us the new dtype.
+        self.register_buffer("codes", weight.codes.view(torch.uint8))
+        self.register_buffer("scales", weight.scales)
+        self.register_buffer("like_output", linear.weight.new_empty(0), persistent=False)
+        self.bias = linear.bias
+
+    def forward(self, x: Tensor | MXTensor) -> Tensor:
+        if isinstance(x, Tensor) and self.quantizer:
+            x = mx_quantize(x, **self.quantizer)
+        weight = wrap(self.codes.view(FORMATS[self.fmt].dtype), self.scales, self.fmt).dequantize()
+        values = x.float() if isinstance(x, Tensor) else x.dequantize()
+        return F.linear(values, weight, None if self.bias is None else self.bias.float()).to(self.like_output.dtype)
+
+    def extra_repr(self) -> str:
+        activations = self.quantizer and self.quantizer["fmt"]
+        return f"{self.in_features}, {self.out_features}, weights={self.fmt}, activations={activations}"
+
+
+class _Prepared(NamedTuple):
+    """A norm's output, computed ahead of its call, and what it is valid for."""
+
+    norm: nn.Module
+    version: int
+    y: Tensor | MXTensor
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if torch.compiler.is_compiling() else tensor._version
+
+
+class RMSNorm(nn.Module):
+    """RMSNorm, with a residual add before it and, given a recipe with activations, a quantiser behind it."""
+
+    def __init__(self, norm: Any, recipe: Recipe | None) -> None:
+        super().__init__()
+        self.weight, self.variance_epsilon = norm.weight, norm.variance_epsilon
+        self.quantizer = _activation_options(recipe)
+
+    def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
+        """`norm(x)`, or with a residual, `(norm(x + residual), x + residual)`."""
+        if residual is not None:
+            return self._add(x, residual)
+        prepared = getattr(x, "_uncann_prepared", None)
+        if prepared is not None:
+            x._uncann_prepared = None  # type: ignore[attr-defined]
+            if prepared.norm is self and prepared.version == _version(x):
+                return prepared.y
+        if self.quantizer:
+            return rms_norm_mx_quant(x, self.weight, eps=self.variance_epsilon, **self.quantizer).y
+        return rms_norm(x, self.weight, eps=self.variance_epsilon).y
+
+    def add_ahead(self, x: Tensor, residual: Tensor) -> Tensor:
+        """`x + residual`, carrying its own norm, which `forward` picks up if the sum reaches it unchanged.
+
+        A decoder layer's last add meets the next layer's norm. This fuses the two while each layer still takes and
+        returns one plain tensor, so hooks, `output_hidden_states` and pruned layers work as before.
+        """
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            with torch.inference_mode(False), torch.no_grad():  # inference tensors do not count writes
+                return self.add_ahead(x, residual)
+        y, total = self._add(x, residual)
+        total._uncann_prepared = _Prepared(self, _version(total), y)  # type: ignore[attr-defined]
+        return total
+
+    def _add(self, x: Tensor, residual: Tensor) -> tuple[Tensor | MXTensor, Tensor]:
+        x = x.to(residual.dtype)  # they differ under autocast
+        if self.quantizer:
+            return add_rms_norm_mx_quant(x, residual, self.weight, eps=self.variance_epsilon, **self.quantizer)[:2]
+        return add_rms_norm(x, residual, self.weight, eps=self.variance_epsilon)[:2]
+
+    def extra_repr(self) -> str:
+        return f"{len(self.weight)}, eps={self.variance_epsilon}, fmt={self.quantizer and self.quantizer['fmt']}"
+
+
+def mlp_forward(mlp: Any, x: Tensor | MXTensor) -> Tensor:
+    """The forward pass of a SwiGLU MLP whose `down_proj` takes quantised activations."""
+    return mlp.down_proj(swiglu_mx_quant(mlp.gate_proj(x), mlp.up_proj(x), **mlp.down_proj.quantizer))
+
+
+def layer_forward(
+    layer: Any,
+    next_norm: RMSNorm,
+    hidden_states: Tensor,
+    attention_mask: Tensor | None = None,
+    position_ids: Tensor | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    """The forward pass of a decoder layer, with both residual adds fused into the norms that follow them."""
+    normed = layer.input_layernorm(hidden_states)
+    attended, _ = layer.self_attn(
+        hidden_states=normed, attention_mask=attention_mask, position_ids=position_ids, **kwargs
+    )
+    normed, residual = layer.post_attention_layernorm(attended, hidden_states)
+    if layer.training and layer.gradient_checkpointing:
+        return layer.mlp(normed) + residual  # a layer that is run again must depend on its arguments alone
+    return next_norm.add_ahead(layer.mlp(normed), residual)

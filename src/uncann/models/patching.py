@@ -1,0 +1,106 @@
+"""`patch`: swap a Hugging Face decoder's norms and linear layers for ours."""
+
+from functools import partial
+from typing import Any, TypeVar
+
+from torch import nn
+
+from uncann.models.modules import MXLinear, RMSNorm, layer_forward, mlp_forward
+from uncann.models.recipe import Recipe, matches
+from uncann.runtime.checks import FLOATS, check_tensor
+
+ARCHITECTURES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+"""The prefix of the class names, by `config.model_type`."""
+
+# Each norm of a layer, and the linear layers that read it. The last two are Qwen3's, per head.
+_NORMS = {
+    "input_layernorm": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+    "post_attention_layernorm": ("mlp.gate_proj", "mlp.up_proj"),
+    "self_attn.q_norm": (),
+    "self_attn.k_norm": (),
+}
+_LINEARS = (*_NORMS["input_layernorm"], "self_attn.o_proj", *_NORMS["post_attention_layernorm"], "mlp.down_proj")
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def check_architecture(model_type: Any, name: str) -> None:
+    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
+        supported = ", ".join(ARCHITECTURES.values())
+        raise ValueError(f"model must be one of {supported}, got {name} (model_type {model_type!r})")
+
+
+def _layers(model: Any) -> dict[str, Any]:
+    """The decoder layers by name, once it is certain that their forward pass is the one that ours stands for."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a Hugging Face model, got {type(model).__name__}")
+    model_type: Any = getattr(getattr(model, "config", None), "model_type", None)
+    check_architecture(model_type, type(model).__name__)
+    if any(isinstance(module, MXLinear) for module in model.modules()):
+        raise ValueError("model must not be quantised already, but an earlier patch gave it MX weights")
+    names = {module: name for name, module in model.named_modules()}
+    layers = {names[layer]: layer for layer in model.base_model.layers}  # type: ignore[union-attr]
+    for name, layer in layers.items():
+        expected = f"{ARCHITECTURES[model_type]}DecoderLayer"
+        if type(layer).__name__ != expected:
+            raise ValueError(f"model's {name} must be a {expected}, got {type(layer).__name__}")
+        if "forward" in vars(layer) and getattr(layer.forward, "func", None) is not layer_forward:
+            raise ValueError(f"model's {name} must have its own forward, got a replacement, as from offloading")
+    return layers
+
+
+def linear_layers(model: nn.Module) -> dict[str, Any]:
+    """The layers that a recipe can quantise, by name."""
+    return {f"{name}.{part}": layer.get_submodule(part) for name, layer in _layers(model).items() for part in _LINEARS}
+
+
+def _quantise_linears(model: nn.Module, recipe: Recipe) -> dict[str, nn.Module]:
+    names = [name for name, _ in model.named_modules()]
+    for pattern in recipe.skip:
+        if not any(matches(pattern, name) for name in names):
+            raise ValueError(f"skip must name layers of the model, such as 'down_proj' or 'layers.0', got {pattern!r}")
+    quantised: dict[str, nn.Module] = {}
+    for name, linear in linear_layers(model).items():
+        if any(matches(pattern, name) for pattern in recipe.skip):
+            continue
+        if type(linear) is not nn.Linear:
+            raise ValueError(f"model's {name} must be a torch.nn.Linear or be skipped, got {type(linear).__name__}")
+        check_tensor(f"model's {name}.weight", linear.weight, FLOATS)
+        if linear.in_features % 2 and {recipe.weights, recipe.activations} & {"e2m1", "e1m2"}:
+            raise ValueError(f"model's {name} must have an even width for FP4 or be skipped, got {linear.in_features}")
+        quantised[name] = MXLinear(linear, recipe)
+    return quantised
+
+
+def patch(model: _Model, recipe: Recipe | None = None) -> _Model:
+    """Make a Hugging Face Llama, Mistral, Qwen2 or Qwen3 run on uncann's operators, in place, and return it.
+
+    Every residual add is fused with the norm that follows it. With a recipe, the decoder's linear layers keep MX
+    weights. If the recipe has activations, the norms and SwiGLU quantise as well, and no gradient passes those layers.
+    Without a recipe nothing is quantised, and the state dict stays the same. On any error the model is left as it was.
+    """
+    if recipe is not None and not isinstance(recipe, Recipe):
+        raise TypeError(f"recipe must be a Recipe or None, got {type(recipe).__name__}")
+    layers = _layers(model)
+    decoder: Any = model.base_model
+    modules = dict(model.named_modules())
+    swaps = _quantise_linears(model, recipe) if recipe else {}
+
+    norms = {name: () for name, module in modules.items() if module is decoder.norm}
+    readers = {
+        f"{name}.{norm}": [f"{name}.{part}" for part in parts] for name in layers for norm, parts in _NORMS.items()
+    }
+    for name, linears in {**norms, **readers}.items():
+        if name in modules:
+            check_tensor(f"model's {name}.weight", modules[name].weight, FLOATS)
+            # Where one reader is skipped, the norm gives floats, and the other readers quantise for themselves.
+            swaps[name] = RMSNorm(modules[name], recipe if linears and all(part in swaps for part in linears) else None)
+
+    for name, module in swaps.items():  # nothing can fail from here on
+        model.set_submodule(name, module.train(modules[name].training))
+    following = [layer.input_layernorm for layer in layers.values()][1:] + [decoder.norm]
+    for layer, next_norm in zip(layers.values(), following, strict=False):
+        layer.forward = partial(layer_forward, layer, next_norm)
+        if getattr(layer.mlp.down_proj, "quantizer", None) and layer.mlp.config.hidden_act in ("silu", "swish"):
+            layer.mlp.forward = partial(mlp_forward, layer.mlp)
+    return model
