@@ -77,7 +77,7 @@ def _checked_result(case: Case, workload: Workload) -> Any:
 
 
 def _check_peer(name: str, theirs: Sequence[Tensor], ours: Sequence[Tensor]) -> None:
-    """A peer must do the same job, if not to the bit: Inductor skips the rounding before the quantiser, which moves 3% of codes."""
+    """A peer must do the same job, if not to the bit: Inductor skips a rounding, which moves 3% of the codes."""
     for index, (a, b) in enumerate(zip(theirs, ours, strict=True)):
         close = a.view(torch.uint8) == b.view(torch.uint8) if b.itemsize == 1 else a.isclose(b, rtol=2**-6)
         if (share := float(close.float().mean())) < 0.9:

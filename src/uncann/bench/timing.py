@@ -21,7 +21,7 @@ def _sample(function: Callable[[], object]) -> float:
 def race(candidates: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """The median seconds per call of each candidate, which must have been called before.
 
-    They take turns, so that a slow spell of the machine falls on all alike. One that takes seconds sits out some rounds.
+    They take turns, so that a slow spell of the machine falls on all alike. A very slow one sits out some rounds.
     """
     samples: dict[str, list[float]] = {name: [] for name in candidates}
     for done in range(rounds):

@@ -1,5 +1,6 @@
 """The `uncann` command. Each subcommand imports torch only when it runs, so that `--help` is quick."""
 
+import logging
 import sys
 
 import typer
@@ -24,6 +25,7 @@ app.command()(check)
 def main(args: list[str] | None = None) -> int:
     """A user's mistake is one line on standard error, and the exit status 2."""
     args = sys.argv[1:] if args is None else args
+    logging.disable(logging.WARNING)  # torchao and transformers report on their own start-up
     try:
         return app(args or ["--help"], prog_name="uncann", standalone_mode=False) or 0
     except typer.TyperException as error:

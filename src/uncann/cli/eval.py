@@ -110,7 +110,6 @@ def evaluate(
     from uncann.models import evaluation
     from uncann.models.loading import load_pretrained
 
-    transformers.logging.set_verbosity_error()
     if not sys.stderr.isatty():
         transformers.logging.disable_progress_bar()
     checkpoint = load_pretrained(model, getattr(torch, dtype), place)

@@ -98,8 +98,8 @@ def patch(model: _Model, recipe: Recipe | None = None) -> _Model:
 
     for name, module in swaps.items():  # nothing can fail from here on
         model.set_submodule(name, module.train(modules[name].training))
-    following = [layer.input_layernorm for layer in layers.values()][1:] + [decoder.norm]
-    for layer, next_norm in zip(layers.values(), following, strict=False):
+    following = [*(layer.input_layernorm for layer in layers.values()), decoder.norm][1:]
+    for layer, next_norm in zip(layers.values(), following, strict=True):
         layer.forward = partial(layer_forward, layer, next_norm)
         if getattr(layer.mlp.down_proj, "quantizer", None) and layer.mlp.config.hidden_act in ("silu", "swish"):
             layer.mlp.forward = partial(mlp_forward, layer.mlp)

@@ -33,7 +33,7 @@ def read_text(path: Path | None) -> str:
 def token_windows(tokenizer: Any, text: str, context: int, max_tokens: int | None = None) -> list[Tensor]:
     """Runs of at most `context` tokens. All but the first of each are to be predicted, and none of the text twice.
 
-    Each run starts with the tokenizer's start token if it uses one, and otherwise with the last token of the run before.
+    Each starts with the tokenizer's start token if it uses one, and otherwise with the last token of the run before.
     """
     tokens = tokenizer(text, add_special_tokens=False, split_special_tokens=True, verbose=False)["input_ids"]
     if tokenizer.bos_token_id in tokenizer("")["input_ids"]:

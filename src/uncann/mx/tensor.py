@@ -98,7 +98,7 @@ class MXTensor:
 
 
 def wrap(codes: Tensor, scales: Tensor, fmt: FormatName, axis: int = -1) -> MXTensor:
-    """An `MXTensor` of parts that are known to fit. Operators check their inputs again, so a misfit reaches no kernel."""
+    """An `MXTensor` of parts that are known to fit. Operators check again, so a misfit reaches no kernel."""
     result = object.__new__(MXTensor)
     result.codes, result.scales, result.fmt, result.axis = codes, scales, fmt, axis
     return result

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 
-# NumPy's solver decides interleaved slices in a few steps. A layout that it cannot decide in this many counts as shared.
+# NumPy's solver decides interleaved slices in a few steps. A layout that takes more than this counts as shared.
 _MAX_WORK = 100_000
 
 

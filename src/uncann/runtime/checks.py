@@ -46,7 +46,7 @@ def check_tensor(
     shape: Sequence[int] | None = None,
     device: torch.device | None = None,
 ) -> None:
-    """`value` must be a dense tensor of one of these dtypes. Where no shape is asked for, any of rank 1 or more does."""
+    """`value` must be a dense tensor of one of these dtypes. Without `shape`, any of rank 1 or more will do."""
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:

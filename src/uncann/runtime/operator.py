@@ -14,6 +14,10 @@ from uncann.runtime.definition import Definition, Tensors
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _MAX_PREPARED_CALLS = 1024
 
+# The dict behind `os.environ`, whose own `get` raises and catches a KeyError: a twentieth of a small call's time.
+_ENVIRONMENT: dict[Any, Any] = os.environ._data  # type: ignore[attr-defined]
+_BACKEND_KEY = os.environ.encodekey("UNCANN_BACKEND")
+
 # `Library.impl` adds a fifth of the time per call that `torch.library.custom_op` does.
 _LIBRARY = torch.library.Library("uncann", "FRAGMENT")
 
@@ -61,7 +65,7 @@ class Operator:
     def _run(self, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None) -> Sequence[Tensor]:
         """Every path to a kernel leads through here."""
         given = tensors if out is None else tensors + out
-        forced = os.environ.get("UNCANN_BACKEND")
+        forced = _ENVIRONMENT.get(_BACKEND_KEY)
         try:
             layout = [
                 (t.shape, t.stride(), t.dtype, t.is_cpu or t.device, t.is_neg()) if t is not None else t for t in given
@@ -74,7 +78,7 @@ class Operator:
         if call is None:
             if len(self._calls) >= _MAX_PREPARED_CALLS:
                 self._calls.clear()
-            call = self._calls[key] = Call(self.definition, tensors, options, out, forced)
+            call = self._calls[key] = Call(self.definition, tensors, options, out, os.environ.get("UNCANN_BACKEND"))
         return call(given, out)
 
     def _refuse_tangents(self, tensors: Tensors) -> None:

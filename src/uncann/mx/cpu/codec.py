@@ -8,9 +8,10 @@ from torch import Tensor
 from uncann.mx.formats import BLOCK, FORMATS
 from uncann.runtime.cpu.blocks import LANES, Block
 from uncann.runtime.cpu.inlining import inline
+from uncann.runtime.cpu.lanes import cast, view
 from uncann.runtime.cpu.pointer import Ptr, load, seek, store
 from uncann.runtime.cpu.slabs import Operand
-from uncann.runtime.cpu.vector import Vec, cast, view
+from uncann.runtime.cpu.vector import Vec
 
 assert BLOCK == LANES, "the kernels hold one MX block in one vector"
 

@@ -11,8 +11,9 @@ from uncann.runtime.cpu.blocks import LANES, Block, blockwise, by_element, fold
 from uncann.runtime.cpu.floats import from_float16, split_words, to_float16
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.kernel import Kernel
+from uncann.runtime.cpu.lanes import cast, reduce_max, reduce_sum, view
 from uncann.runtime.cpu.pointer import Ptr, prefetch, retype, seek, stack
-from uncann.runtime.cpu.vector import Vec, cast, maximum, minimum, reduce_max, reduce_sum, splat, view, where
+from uncann.runtime.cpu.vector import Vec, maximum, minimum, splat, where
 from uncann.runtime.definition import Run
 
 _BFLOAT16_MAX, _FLOAT16_MAX = torch.finfo(torch.bfloat16).max, torch.finfo(torch.float16).max
@@ -45,7 +46,7 @@ def scale_values(scales: Vec) -> Vec:
 
 @inline
 def _saturate(v: Vec, largest: float, least: float, codec: Codec) -> Vec:
-    """The vendor's cast: NaN is 0, Inf is `largest`, and from FP8 nothing becomes -0, as what is at most `least` would."""
+    """The vendor's cast: NaN is 0, and Inf is `largest`. From FP8, what rounds to zero (up to `least`) is +0."""
     size = view(view(v, np.int32) & 0x7FFFFFFF, np.float32)
     return where(size > (least if codec.bits == 8 else -1.0), maximum(minimum(v, largest), -largest), 0.0)
 

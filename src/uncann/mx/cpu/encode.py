@@ -16,8 +16,9 @@ from uncann.mx.cpu.codec import DOWN, EVEN, RCEIL, TIES_AWAY, TIES_EVEN, Codec
 from uncann.runtime.cpu.blocks import LANES, Block, by_element
 from uncann.runtime.cpu.floats import split_words
 from uncann.runtime.cpu.inlining import inline
+from uncann.runtime.cpu.lanes import cast, saturate, view
 from uncann.runtime.cpu.pointer import Ptr, retype
-from uncann.runtime.cpu.vector import Vec, add_saturating, cast, maximum, minimum, splat, sub_saturating, view, where
+from uncann.runtime.cpu.vector import Vec, add_saturating, maximum, minimum, splat, sub_saturating, where
 
 _INF = 0x7F800000
 _EVERY_KEY = 0x7FFF
@@ -96,12 +97,7 @@ def choose_scales(x: Ptr, amax: Vec, codec: Codec) -> tuple[Vec, Vec, Vec]:
 @inline
 def _signs(keys: Vec) -> Vec:
     """0x80 where the key is negative. Narrowing with saturation keeps the sign, and is one instruction."""
-    return cast(minimum(maximum(view(keys, np.int16), -128), 127), np.uint8) & 0x80
-
-
-@inline
-def _to_bytes(words: Vec) -> Vec:
-    return cast(minimum(words, 255), np.uint8)
+    return view(saturate(keys, np.int8), np.uint8) & 0x80
 
 
 @inline
@@ -117,16 +113,16 @@ def encode_fp8(x: Ptr, at: Block, offset: Vec, codec: Codec) -> Vec:
     # Among normal numbers, scaling is an addition and rounding a shift. The last bit that stays breaks ties to even.
     code = (size + offset + ((size >> dropped) & 1)) >> dropped
     # Every key past the limit is greater than any code, so the minimum with it changes only zeros.
-    return minimum(_to_bytes(minimum(code, size)), codec.largest_code) | _signs(keys)
+    return minimum(saturate(minimum(code, size), np.uint8), codec.largest_code) | _signs(keys)
 
 
 @inline
 def encode_fp4(x: Ptr, at: Block, offset: Vec, codec: Codec) -> Vec:
     """Rounds to nearest only."""
     keys, dropped = _load_keys(x, at), _describe(x).mantissa_bits - 4
-    # Count from a quarter step, in a byte, 16 to a binade: three mantissa bits, and one that is set if any lower one is.
-    above, lower = sub_saturating(keys & 0x7FFF, offset), (1 << dropped) - 1
-    u = _to_bytes((above | ((above & lower) + lower)) >> dropped)
+    # Count from a quarter step, 16 to a binade: three mantissa bits, and a fourth that is set if any lower one is.
+    above = sub_saturating(keys & 0x7FFF, offset)
+    u = saturate(above >> dropped, np.uint8) | minimum(saturate(above & ((1 << dropped) - 1), np.uint8), 1)
     # From logarithmic to 32 * code. Half a step is at 16, as it should be. From one step (32) up to the first normal
     # value (64 for E2M1, 128 for E1M2), each binade is twice as wide as the one before.
     u = add_saturating(u, sub_saturating(u, 32))

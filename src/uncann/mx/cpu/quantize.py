@@ -9,8 +9,9 @@ from uncann.mx.cpu.encode import choose_scales, doubts, encode_exact, encode_fp4
 from uncann.mx.cpu.tile import TILE, quantize_tile
 from uncann.runtime.cpu.blocks import LANES, Block, block_at, blockwise, zeros
 from uncann.runtime.cpu.kernel import Kernel
+from uncann.runtime.cpu.lanes import any_set, cast
 from uncann.runtime.cpu.pointer import Ptr, cached, prefetch, retype, seek, stack
-from uncann.runtime.cpu.vector import any_set, cast, maximum
+from uncann.runtime.cpu.vector import maximum
 from uncann.runtime.definition import Run
 
 

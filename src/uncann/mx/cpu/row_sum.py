@@ -8,10 +8,11 @@ this costs about as much as a running sum, and it has the accuracy of pairwise s
 from collections.abc import Callable
 from typing import Any
 
-from uncann.runtime.cpu.blocks import LANES, Block, zeros
+from uncann.runtime.cpu.blocks import LANES, Block, block_at, zeros
 from uncann.runtime.cpu.inlining import inline, keep_out_of_line
+from uncann.runtime.cpu.lanes import evens_odds, reduce_sum
 from uncann.runtime.cpu.pointer import Ptr, stack, store
-from uncann.runtime.cpu.vector import Vec, evens_odds, reduce_sum
+from uncann.runtime.cpu.vector import Vec
 
 _SPAN = 8192  # of a half row, reduced in one buffer
 _BUFFER = _SPAN // 2
@@ -51,15 +52,19 @@ def row_sum(term: Callable[..., Vec]) -> Callable[..., float]:
         span, level = min(half, _SPAN), 0
         for piece in range(half // span):
             first = piece * span
-            both = max(0, min(span, (length - half - first) & -LANES))  # where the second half has whole blocks too
+            both = max(0, min(span, (length - half - first) & -LANES))  # up to here, both halves have whole blocks
             for start in range(0, both, LANES):
                 low, high = Block(first + start, LANES), Block(half + first + start, LANES)
                 _store_neighbour_sums(sums, start, term(low, *args) + term(high, *args))
             for start in range(both, span, LANES):
-                v = zeros()
-                for position in (first + start, half + first + start):
-                    if position < length:
-                        v += term(Block(position, min(LANES, length - position)), *args)
+                near, far = first + start, half + first + start
+                if near + LANES <= length <= far:
+                    v = term(Block(near, LANES), *args)
+                else:
+                    v = zeros()
+                    for position in (near, far):
+                        if position < length:
+                            v += term(block_at(position, length), *args)
                 _store_neighbour_sums(sums, start, v)
             # Pieces continue the tree like a binary counter: each carry adds two neighbours of one level.
             partial, level = _reduce(sums, span >> 1, half == _SPAN), 0

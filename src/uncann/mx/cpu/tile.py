@@ -10,8 +10,9 @@ from uncann.mx.cpu.codec import Codec, seek_codes, store_codes, store_nibbles
 from uncann.mx.cpu.encode import choose_scales, doubts, encode_exact, encode_fp4, encode_fp8, magnitude_bits
 from uncann.runtime.cpu.blocks import LANES, Block, block_at, blockwise, fold, zeros
 from uncann.runtime.cpu.inlining import inline, keep_out_of_line
+from uncann.runtime.cpu.lanes import any_set, reduce_max
 from uncann.runtime.cpu.pointer import Ptr, cached, prefetch, retype, seek, stack
-from uncann.runtime.cpu.vector import Vec, any_set, reduce_max, splat
+from uncann.runtime.cpu.vector import Vec, splat
 
 TILE = LANES * LANES
 
@@ -51,7 +52,7 @@ def _redo_exactly(size: int, x: Ptr, scales: Ptr, limits: Ptr, codes: Ptr, codec
 def quantize_tile(
     x: Ptr, size: int, codes: Ptr, scales: Ptr, row: int, column: int, codec: Codec, upcoming: Ptr
 ) -> None:
-    """Quantise `size` values at `x` into this row and column of the output, and meanwhile prefetch as many `upcoming`."""
+    """Quantise `size` values at `x` into this row and column of the output, and prefetch as many `upcoming`."""
     maxima, offsets, limits = stack(x, LANES), stack("uint16", LANES), stack("uint16", LANES)
     codes, scales = seek_codes(codes, row, column, codec), cached(seek(scales, row, column >> 5))
     every, used = Block(0, LANES), Block(0, (size + LANES - 1) >> 5)

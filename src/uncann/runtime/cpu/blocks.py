@@ -31,7 +31,7 @@ class Block(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """A row of floats whose dtype is looked at as the kernel runs, so that it does not multiply the compiled variants."""
+    """A row of floats whose dtype is looked at as the kernel runs, so that it adds no compiled variants."""
 
     data: Ptr
     kind: int

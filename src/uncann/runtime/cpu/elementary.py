@@ -6,7 +6,8 @@ import numpy as np
 from numba.extending import intrinsic
 
 from uncann.runtime.cpu.inlining import inline
-from uncann.runtime.cpu.vector import Vec, call_llvm, maximum, minimum, muladd, view
+from uncann.runtime.cpu.lanes import view
+from uncann.runtime.cpu.vector import Vec, call_llvm, maximum, minimum, muladd
 
 _LOG2_E = 1.4426950408889634
 # ln 2 in two parts. The first has 9 significant bits, so its product with any n below is exact.

@@ -9,19 +9,8 @@ from numba.extending import intrinsic
 
 from uncann.runtime.cpu import target
 from uncann.runtime.cpu.inlining import inline
-from uncann.runtime.cpu.vector import (
-    Vec,
-    VectorType,
-    add_saturating,
-    cast,
-    interleave,
-    maximum,
-    minimum,
-    shuffle,
-    sub_saturating,
-    view,
-    where,
-)
+from uncann.runtime.cpu.lanes import cast, interleave, view
+from uncann.runtime.cpu.vector import Vec, VectorType, add_saturating, maximum, minimum, shuffle, sub_saturating, where
 
 
 @intrinsic
@@ -32,7 +21,7 @@ def split_words(typing: Any, v: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
         both = builder.bitcast(args[0], VectorType(types.uint16, 2 * v.lanes).llvm)
-        if v.paired:
+        if v == v.paired:
             # Shift one half and blend the other into it. Left to itself, LLVM uses half as many shuffles again.
             evens, odds = (shuffle(builder, range(first, first + v.lanes), both) for first in (0, v.lanes))
             pairs = VectorType(types.uint32, v.lanes // 2).llvm
@@ -90,7 +79,7 @@ def _to_float16_software(v: Vec) -> Vec:
     bits = view(v, np.uint32)
     magnitude = minimum(bits & 0x7FFFFFFF, (127 + 16) << 23)  # 2^16 encodes as Inf
     exponent = maximum(magnitude & 0x7F800000, (127 - 14) << 23)  # subnormals are spaced like the binade of 2^-14
-    # One ulp of 2^(exponent + 13) is float16's spacing, so adding it rounds, and leaves the significand in the low bits.
+    # One ulp of 2^(exponent + 13) is float16's spacing, so adding it rounds. The low bits are the significand.
     magic = exponent + (13 << 23)
     significand = view(view(magnitude, np.float32) + view(magic, np.float32), np.uint32) - magic
     code = ((exponent - ((127 - 14) << 23)) >> 13) + significand

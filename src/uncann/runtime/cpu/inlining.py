@@ -43,7 +43,7 @@ def inline(function: Callable[..., Any]) -> Any:
 
 @intrinsic
 def keep_out_of_line(typing: Any) -> Any:
-    """Leave the calling function a call. A hot loop then has the registers to itself, and a cold one is out of the way."""
+    """Leave the calling function a call. A hot loop then has the registers to itself, and a cold one is aside."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.function.attributes.discard("alwaysinline")

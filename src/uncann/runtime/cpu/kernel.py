@@ -20,8 +20,8 @@ from uncann.runtime.definition import Run
 
 # A thread is worth waking for about 10 us of work, which is this many bytes read and written (Zen 3).
 _BYTES_PER_THREAD = 96 << 10
-# Parts of this size let a fast thread help a slow one, yet two threads seldom fault in the same huge page.
-_BYTES_PER_PART = 16 << 20
+# Several parts each let a fast thread help a slow one. With many, two threads would fault in the same huge page.
+_PARTS_PER_THREAD = 8
 # A job of this size would flush its own outputs from the last cache level, so its stores may as well bypass it.
 _STREAMING_BYTES = 32 << 20
 
@@ -60,7 +60,7 @@ class Kernel:
             if useful_threads < 2 or (threads := min(useful_threads, torch.get_num_threads())) < 2:
                 function(new_job(pack(0, items, items, streaming, *map(address, tensors), constants)))
                 return
-            parts = threads * max(1, traffic // (threads * _BYTES_PER_PART))
+            parts = min(useful_threads, threads * _PARTS_PER_THREAD)
             job = new_job(pack(0, -(-items // parts), items, streaming, *map(address, tensors), constants))
             run_parallel(function, job, threads)
 

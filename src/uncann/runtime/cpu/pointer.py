@@ -86,7 +86,7 @@ def stack(typing: Any, element: Any, count: Any) -> Any:
 
 
 def _bounce(builder: ir.IRBuilder, vector: VectorType) -> ir.Value:
-    """A stack slot for a partial vector. Masked moves would do without one, but only AVX-512 has them for narrow lanes."""
+    """A stack slot for a partial vector. Masked moves need none, but only AVX-512 has them for narrow lanes."""
     with builder.goto_entry_block():
         return builder.alloca(vector.llvm)
 

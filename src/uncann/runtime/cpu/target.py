@@ -8,6 +8,7 @@ CPU: str = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_N
 FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
 X86 = TRIPLE.startswith("x86_64")
+WIDEST_IS_AVX2 = "+avx2" in FEATURES.split(",") and "+avx512bw" not in FEATURES.split(",")
 
 # Without these instructions LLVM would call `__extendhfsf2`, which no loaded library need provide.
 CONVERTS_FLOAT16 = "+f16c" in FEATURES.split(",") or TRIPLE.startswith(("aarch64", "arm64"))

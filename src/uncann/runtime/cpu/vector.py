@@ -3,9 +3,9 @@
 Vectors take Python's arithmetic, bitwise and comparison operators, lane by lane. A scalar operand is converted to the
 vector's lane type and repeated. Integers wrap. No operation is fused or reordered, except by `muladd`.
 
-Lanes have a logical order, which is all that a kernel sees, and a physical one. A *paired* vector keeps its even
-lanes in the first half of its registers and its odd lanes in the second, because bfloat16 widens into that order, and
-narrows from it, without a shuffle. The order is part of the type: where two orders meet, one side is shuffled.
+Lanes have a logical order, which is all that a kernel sees, and a physical one, which is whatever costs no shuffle.
+bfloat16, for one, widens into *paired* order: the even lanes, and then the odd ones. The order is part of the type.
+Where two orders meet, or a vector is stored, it is shuffled.
 """
 
 import operator
@@ -22,21 +22,22 @@ Vec: TypeAlias = Any
 
 
 class VectorType(types.Type):
-    def __init__(self, lane: types.Type, lanes: int, paired: bool = False) -> None:
-        self.lane, self.lanes, self.paired = lane, lanes, paired
-        super().__init__(f"{lane}x{lanes}{'p' * paired}")
+    def __init__(self, lane: types.Type, lanes: int, order: Iterable[int] = ()) -> None:
+        self.lane, self.lanes = lane, lanes
+        self.order = tuple(order) or tuple(range(lanes))
+        """The logical lane at each physical position."""
+        super().__init__(f"{lane}x{lanes}{'' if self.order == tuple(range(lanes)) else self.order}")
 
     def of(self, lane: types.Type) -> "VectorType":
-        return VectorType(lane, self.lanes, self.paired)
+        return VectorType(lane, self.lanes, self.order)
 
     @property
     def natural(self) -> "VectorType":
         return VectorType(self.lane, self.lanes)
 
     @property
-    def order(self) -> list[int]:
-        """The logical lane at each physical position."""
-        return [*range(0, self.lanes, 2), *range(1, self.lanes, 2)] if self.paired else [*range(self.lanes)]
+    def paired(self) -> "VectorType":
+        return VectorType(self.lane, self.lanes, [*range(0, self.lanes, 2), *range(1, self.lanes, 2)])
 
     @property
     def llvm(self) -> ir.VectorType:
@@ -51,7 +52,7 @@ class VectorType(types.Type):
 
     def unify(self, context: Any, other: types.Type) -> "VectorType | None":
         if isinstance(other, VectorType) and self.natural == other.natural:
-            return self if self.paired else other
+            return max(self, other, key=lambda vector: vector.order)
         return None
 
     def can_convert_to(self, context: Any, other: types.Type) -> Conversion | None:
@@ -76,7 +77,7 @@ def call_llvm(builder: ir.IRBuilder, name: str, result: ir.Type, *args: ir.Value
     return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), args)
 
 
-def _suffix(vector: ir.VectorType) -> str:
+def suffix(vector: ir.VectorType) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
@@ -98,7 +99,7 @@ def _common(operands: Sequence[types.Type]) -> VectorType | None:
     allowed = (VectorType, types.Boolean, types.Number if vectors[0].kind == "f" else types.Integer)
     if not all(isinstance(operand, allowed) for operand in operands):
         return None
-    return max(vectors, key=lambda vector: vector.paired)
+    return max(vectors, key=lambda vector: vector.order)
 
 
 def _operands(context: Any, builder: ir.IRBuilder, vector: Any, kinds: Sequence[Any], args: Any) -> list[ir.Value]:
@@ -138,7 +139,7 @@ def _comparison(symbol: str) -> Callable[..., ir.Value]:
 
 
 def _integer_intrinsic(name: str) -> Callable[..., ir.Value]:
-    return lambda builder, kind, a, b: call_llvm(builder, f"{kind}{name}.{_suffix(a.type)}", a.type, a, b)
+    return lambda builder, kind, a, b: call_llvm(builder, f"{kind}{name}.{suffix(a.type)}", a.type, a, b)
 
 
 def _extremum(name: str, beats: str) -> Callable[..., ir.Value]:
@@ -226,92 +227,6 @@ def muladd(typing: Any, a: Any, b: Any, c: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
         operands = _operands(context, builder, vector, signature.args, args)
-        return call_llvm(builder, f"fmuladd.{_suffix(vector.llvm)}", vector.llvm, *operands)
+        return call_llvm(builder, f"fmuladd.{suffix(vector.llvm)}", vector.llvm, *operands)
 
     return vector(a, b, c), emit
-
-
-@intrinsic
-def view(typing: Any, v: Any, lane: Any) -> Any:
-    """The bits of `v` as lanes of another type, little-endian. A change of width changes the number of lanes."""
-    lanes = v.lanes * v.lane.bitwidth // lane.instance_type.bitwidth
-    source = v if lanes == v.lanes else v.natural
-    target = VectorType(lane.instance_type, lanes, source.paired)
-
-    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        return builder.bitcast(coerce(context, builder, v, source, args[0]), target.llvm)
-
-    return target(v, lane), emit
-
-
-@intrinsic
-def cast(typing: Any, v: Any, lane: Any) -> Any:
-    """The values of `v` in another lane type, as in C. A float must fit the integer type that it is cut to."""
-    target = v.of(lane.instance_type)
-    if v.kind == target.kind == "f":
-        name = "fpext" if target.lane.bitwidth > v.lane.bitwidth else "fptrunc"
-    elif v.kind == "f":
-        name = f"fpto{target.kind}i"
-    elif target.kind == "f":
-        name = f"{v.kind}itofp"
-    elif target.llvm.element.width < v.llvm.element.width:
-        name = "trunc"
-    else:
-        name = "sext" if v.kind == "s" else "zext"
-    return target(v, lane), lambda context, builder, _, args: getattr(builder, name)(args[0], target.llvm)
-
-
-@intrinsic
-def evens_odds(typing: Any, v: Any) -> Any:
-    """`(v[0::2], v[1::2])`. Free for a paired vector."""
-    halves = types.UniTuple(VectorType(v.lane, v.lanes // 2), 2)
-
-    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        parts = [shuffle(builder, map(v.order.index, range(first, v.lanes, 2)), args[0]) for first in (0, 1)]
-        return context.make_tuple(builder, halves, parts)
-
-    return halves(v), emit
-
-
-@intrinsic
-def interleave(typing: Any, evens: Any, odds: Any) -> Any:
-    """The inverse of `evens_odds`. The result is paired, so nothing moves until something needs it to."""
-    vector = VectorType(evens.lane, 2 * evens.lanes, paired=True)
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        return shuffle(builder, range(vector.lanes), *_operands(context, builder, evens.natural, signature.args, args))
-
-    return vector(evens, odds), emit
-
-
-@intrinsic
-def reduce_sum(typing: Any, v: Any) -> Any:
-    """The sum of the lanes. Floats are added to their logical neighbours, level by level."""
-
-    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        if v.kind != "f":
-            return call_llvm(builder, f"vector.reduce.add.{_suffix(v.llvm)}", v.llvm.element, args[0])
-        sums = coerce(context, builder, v, v.natural, args[0])
-        while (count := sums.type.count) > 1:
-            sums = builder.fadd(*(shuffle(builder, range(first, count, 2), sums) for first in (0, 1)))
-        return builder.extract_element(sums, ir.IntType(32)(0))
-
-    return v.lane(v), emit
-
-
-@intrinsic
-def reduce_max(typing: Any, v: Any) -> Any:
-    """The largest lane of an integer vector."""
-    name = f"vector.reduce.{v.kind}max.{_suffix(v.llvm)}"
-    return v.lane(v), lambda context, builder, _, args: call_llvm(builder, name, v.llvm.element, args[0])
-
-
-@intrinsic
-def any_set(typing: Any, v: Any) -> Any:
-    """Whether any lane of an integer vector is not zero."""
-
-    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        union = call_llvm(builder, f"vector.reduce.or.{_suffix(v.llvm)}", v.llvm.element, args[0])
-        return builder.icmp_unsigned("!=", union, v.llvm.element(0))
-
-    return types.boolean(v), emit

@@ -1,0 +1,118 @@
+"""Operations that change a vector's lanes: their type, their number or their places."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
+
+from uncann.runtime.cpu import target
+from uncann.runtime.cpu.vector import VectorType, call_llvm, coerce, shuffle, suffix
+
+
+@intrinsic
+def view(typing: Any, v: Any, lane: Any) -> Any:
+    """The bits of `v` as lanes of another type, little-endian. A change of width changes the number of lanes."""
+    lanes = v.lanes * v.lane.bitwidth // lane.instance_type.bitwidth
+    source = v if lanes == v.lanes else v.natural
+    result = v.of(lane.instance_type) if lanes == v.lanes else VectorType(lane.instance_type, lanes)
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        return builder.bitcast(coerce(context, builder, v, source, args[0]), result.llvm)
+
+    return result(v, lane), emit
+
+
+@intrinsic
+def cast(typing: Any, v: Any, lane: Any) -> Any:
+    """The values of `v` in another lane type, as in C. A float must fit the integer type that it is cut to."""
+    result = v.of(lane.instance_type)
+    if v.kind == result.kind == "f":
+        name = "fpext" if result.lane.bitwidth > v.lane.bitwidth else "fptrunc"
+    elif v.kind == "f":
+        name = f"fpto{result.kind}i"
+    elif result.kind == "f":
+        name = f"{v.kind}itofp"
+    elif result.llvm.element.width < v.llvm.element.width:
+        name = "trunc"
+    else:
+        name = "sext" if v.kind == "s" else "zext"
+    return result(v, lane), lambda context, builder, _, args: getattr(builder, name)(args[0], result.llvm)
+
+
+@intrinsic
+def saturate(typing: Any, v: Any, lane: Any) -> Any:
+    """16-bit lanes, read as signed, clamped to the range of `np.int8` or `np.uint8`."""
+    byte = lane.instance_type
+    packs = target.WIDEST_IS_AVX2 and v.lanes == 32
+    # AVX2 packs within each 128-bit half, which swaps the middle quarters. Swapping them back can wait for a store.
+    order = [*v.order[:8], *v.order[16:24], *v.order[8:16], *v.order[24:]] if packs else v.order
+    result = VectorType(byte, v.lanes, order)
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        words = args[0]
+        if packs:
+            halves = [shuffle(builder, range(first, first + 16), words) for first in (0, 16)]
+            return call_llvm(builder, f"x86.avx2.pack{result.kind}swb", result.llvm, *halves)
+        for name, bound in (("smax", byte.minval), ("smin", byte.maxval)):
+            words = call_llvm(builder, f"{name}.{suffix(v.llvm)}", v.llvm, words, v.llvm([bound] * v.lanes))
+        return builder.trunc(words, result.llvm)
+
+    return result(v, lane), emit
+
+
+@intrinsic
+def evens_odds(typing: Any, v: Any) -> Any:
+    """`(v[0::2], v[1::2])`. Free for a paired vector."""
+    halves = types.UniTuple(VectorType(v.lane, v.lanes // 2), 2)
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        parts = [shuffle(builder, map(v.order.index, range(first, v.lanes, 2)), args[0]) for first in (0, 1)]
+        return context.make_tuple(builder, halves, parts)
+
+    return halves(v), emit
+
+
+@intrinsic
+def interleave(typing: Any, evens: Any, odds: Any) -> Any:
+    """The inverse of `evens_odds`. The result is paired, so nothing moves until something needs it to."""
+    vector = VectorType(evens.lane, 2 * evens.lanes).paired
+
+    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
+        halves = [coerce(context, builder, kind, kind.natural, v) for kind, v in zip(signature.args, args, strict=True)]
+        return shuffle(builder, range(vector.lanes), *halves)
+
+    return vector(evens, odds), emit
+
+
+@intrinsic
+def reduce_sum(typing: Any, v: Any) -> Any:
+    """The sum of the lanes. Floats are added to their logical neighbours, level by level."""
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        if v.kind != "f":
+            return call_llvm(builder, f"vector.reduce.add.{suffix(v.llvm)}", v.llvm.element, args[0])
+        sums = coerce(context, builder, v, v.natural, args[0])
+        while (count := sums.type.count) > 1:
+            sums = builder.fadd(*(shuffle(builder, range(first, count, 2), sums) for first in (0, 1)))
+        return builder.extract_element(sums, ir.IntType(32)(0))
+
+    return v.lane(v), emit
+
+
+@intrinsic
+def reduce_max(typing: Any, v: Any) -> Any:
+    """The largest lane of an integer vector."""
+    name = f"vector.reduce.{v.kind}max.{suffix(v.llvm)}"
+    return v.lane(v), lambda context, builder, _, args: call_llvm(builder, name, v.llvm.element, args[0])
+
+
+@intrinsic
+def any_set(typing: Any, v: Any) -> Any:
+    """Whether any lane of an integer vector is not zero."""
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        union = call_llvm(builder, f"vector.reduce.or.{suffix(v.llvm)}", v.llvm.element, args[0])
+        return builder.icmp_unsigned("!=", union, v.llvm.element(0))
+
+    return types.boolean(v), emit

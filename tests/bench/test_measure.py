@@ -1,0 +1,45 @@
+import dataclasses
+
+import pytest
+import torch
+
+from uncann.bench import measure, peers
+from uncann.bench.cases import CASES, Case
+from uncann.bench.measure import Benchmark, Measurement
+
+SMALL = sorted(
+    {dataclasses.replace(case, tokens=8, hidden=256, peer_target=1, copy_target=None) for case in CASES}, key=str
+)
+
+
+@pytest.fixture
+def benchmark():
+    benchmark = Benchmark(rounds=1)
+    benchmark._compiles = False
+    return benchmark
+
+
+@pytest.mark.parametrize("case", SMALL, ids=lambda case: case.name)
+def test_every_case_and_peer_passes_its_check(case, benchmark):
+    assert list(benchmark.measure(case).peers) == ["eager", "torchao"][: 2 if case.fmt else 1]
+
+
+def test_a_wrong_result_is_never_timed(benchmark, monkeypatch):
+    monkeypatch.setattr(measure, "race", None)
+    monkeypatch.setattr(peers, "rms_norm", lambda x, gamma: (x, torch.ones(8, 1)))
+    with pytest.raises(AssertionError, match="eager agrees with uncann on only"):
+        benchmark.measure(Case("rms_norm", None, 8, 256))
+    monkeypatch.setattr("uncann.ops.rms_norm", lambda x, gamma: (x, torch.ones(8, 1)))
+    with pytest.raises(AssertionError, match="output 0 differs"):
+        benchmark.measure(Case("rms_norm", None, 8, 256))
+
+
+def test_missed_targets_are_named():
+    times = {"allocating": 2.0, "with_out": 1.0, "float16_with_out": 1.2, "copy": 0.9, "peers": {"a": 50.0, "b": 11.0}}
+    assert Measurement(CASES[0], 1, **times).missed_targets == []
+    times |= {"with_out": 1.2, "float16_with_out": 1.6, "allocating": 3.0}
+    assert Measurement(CASES[0], 1, **times).missed_targets == [
+        "5x the fastest peer",
+        "0.8 of copy_",
+        "float16 within 1.3x",
+    ]
