@@ -10,7 +10,7 @@ from torch.utils import _pytree
 
 import uncann
 from uncann.bench import inputs
-from uncann.bench.compare import SWIGLU_TOLERANCE, assert_same_bits
+from uncann.bench.compare import SWIGLU_TOLERANCE, assert_same_bits, leaves
 from uncann.mx import reference
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -53,6 +53,12 @@ OPS = [
     Op("rms_norm_mx_quant", 1, True, True),
     Op("add_rms_norm_mx_quant", 2, True, True),
 ]
+
+
+def raw_outputs(result):
+    """A result's tensors, as the operator in `torch.ops.uncann` has them."""
+    tensors = [tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor for tensor in leaves(result)]
+    return [tensors[index] for index in (2, 0, 1, 3)] if len(tensors) == 4 else tensors
 
 
 def unpacked(q):

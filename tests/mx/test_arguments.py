@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import uncann
-from tests.support import OPS, map_tensors
-from uncann.bench.compare import assert_same_bits, leaves
+from tests.support import OPS, map_tensors, raw_outputs
+from uncann.bench.compare import assert_same_bits
 
 X, GAMMA = torch.randn(4, 64).bfloat16(), torch.ones(64)
 FUSED = {"x": X, "residual": X, "gamma": GAMMA, "beta": None, "eps": 1e-6}
@@ -51,7 +51,7 @@ def test_public_function(changes, error, message):
 
 @pytest.mark.parametrize(("changes", "error", "message"), BAD_VALUES)
 def test_torch_ops(changes, error, message):
-    out = leaves(uncann.add_rms_norm_mx_quant(**FUSED))
+    out = raw_outputs(uncann.add_rms_norm_mx_quant(**FUSED))
     before = [tensor.clone() for tensor in out]
     with pytest.raises(error, match=message):
         torch.ops.uncann.add_rms_norm_mx_quant(**FUSED | changes)

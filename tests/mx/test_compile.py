@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import uncann
-from tests.support import OPS, map_tensors, run_python
-from uncann.bench.compare import assert_same_bits, leaves
+from tests.support import OPS, map_tensors, raw_outputs, run_python
+from uncann.bench.compare import assert_same_bits
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +17,7 @@ def _fresh_compiler():
 @pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
 def test_opcheck(op, fmt):
     tensors = op.arguments((3, 70))
-    out = leaves(op(*tensors, fmt=fmt))
+    out = raw_outputs(op(*tensors, fmt=fmt))
     torch.library.opcheck(getattr(torch.ops.uncann, f"{op.name}_out"), (*op.raw_arguments(tensors, fmt), *out))
     tensors = [tensor.requires_grad_() for tensor in tensors]
     torch.library.opcheck(getattr(torch.ops.uncann, op.name), op.raw_arguments(tensors, fmt))
@@ -26,7 +26,7 @@ def test_opcheck(op, fmt):
 @pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
 def test_opcheck_of_dequantize(fmt):
     q = uncann.mx_quantize(torch.randn(40, 6), fmt, axis=0)
-    torch.library.opcheck(torch.ops.uncann.mx_dequantize, (q.codes, q.scales, fmt, 0, torch.float16))
+    torch.library.opcheck(torch.ops.uncann.mx_dequantize, (*raw_outputs(q), fmt, 0, torch.float16))
 
 
 def test_opcheck_of_the_backward_operator():

@@ -59,10 +59,20 @@ def test_only_floats_like_x_carry_a_gradient(op):
         assert tensor.requires_grad == (tensor.dtype == torch.bfloat16)
 
 
-def test_missing_derivatives_raise():
-    x, gamma = trainable(torch.randn(2, 8), torch.ones(8))
-    (grad,) = torch.autograd.grad(uncann.rms_norm(x, gamma).y.sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="rms_norm has no second derivative"):
-        (grad.sum() + x.sum()).backward()
+def test_second_derivatives():
+    def penalty_gradients(norm, tensors):
+        (grad,) = torch.autograd.grad(norm(*tensors).sum(), tensors[0], create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), tensors)
+
+    ours = trainable(*torch.randn(2, 3, 8), torch.randn(8))
+    exact = trainable(*(tensor.double() for tensor in ours))
+    assert_same_gradients(
+        penalty_gradients(lambda *args: uncann.add_rms_norm(*args, eps=0.1).y, ours),
+        penalty_gradients(lambda x, residual, gamma: torch.rms_norm(x + residual, [8], gamma, 0.1), exact),
+    )
+
+
+def test_forward_mode_raises():
+    x, gamma = torch.randn(2, 8), torch.ones(8)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="no forward-mode derivative for x"):
-        uncann.rms_norm(forward_ad.make_dual(x.detach(), torch.ones(2, 8)), gamma.detach())
+        uncann.rms_norm(forward_ad.make_dual(x, torch.ones(2, 8)), gamma)

@@ -1,5 +1,7 @@
 """Offsets past 2^31, and the memory that a call takes."""
 
+import sys
+
 import pytest
 import torch
 
@@ -37,12 +39,13 @@ def test_more_than_2_to_the_31_elements(op):
         assert_same_bits(across.dequantize(x.dtype)[rows // 32 * 32 :], last.dequantize(x.dtype))
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("view", ["x", "x.T"])
 def test_a_call_makes_no_full_size_temporary(view):
     growth = run_python(f"""
-import resource, torch, uncann
+import re, torch, uncann
 def peak():
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return int(re.search("VmHWM:(.*)kB", open("/proc/self/status").read())[1]) * 1024
 x, gamma = torch.ones(8192, 8192, dtype=torch.bfloat16), torch.ones(8192)
 uncann.add_rms_norm_mx_quant(({view})[:2], x[:2], gamma)
 ballast = torch.ones_like(x)  # lifts the peak clear of the compiler's

@@ -13,6 +13,7 @@ from uncann import MXTensor
 from uncann.bench import inputs
 from uncann.mx import reference
 from uncann.mx.formats import FORMATS
+from uncann.mx.tensor import wrap
 
 GFLOAT = {
     "e4m3": gfloat.formats.format_info_ocp_e4m3,
@@ -50,7 +51,7 @@ def test_every_pattern_under_a_scale_of_one_rounds_as_in_gfloat(fmt, rounding, d
     values = inputs.every_pattern(dtype)
     values = values[values.abs() < 2.0 ** (GFLOAT[fmt].emax + 1)]
     x = torch.stack([values, torch.full_like(values, 2.0 ** GFLOAT[fmt].emax)], -1)
-    q = MXTensor(*reference.mx_quantize(x, fmt, "floor", rounding, -1), fmt)
+    q = wrap(*reference.mx_quantize(x, fmt, "floor", rounding, -1), fmt)
     assert (q.scales == 127).all()
     np.testing.assert_array_equal(unpacked(q).numpy(), gfloat_codes(x.double().numpy(), fmt, rounding))
 
@@ -59,7 +60,7 @@ def test_every_pattern_under_a_scale_of_one_rounds_as_in_gfloat(fmt, rounding, d
 @pytest.mark.parametrize(("fmt", "rounding"), MODES)
 def test_every_pattern_in_mixed_blocks_agrees_with_gfloat(fmt, rounding, dtype):
     x = inputs.hard_blocks(dtype)
-    q = MXTensor(*reference.mx_quantize(x, fmt, "floor", rounding, -1), fmt)
+    q = wrap(*reference.mx_quantize(x, fmt, "floor", rounding, -1), fmt)
     finite = x.isfinite().all(-1)
     assert (q.scales[~finite] == 255).all() and (unpacked(q)[~finite] == 0).all()
 

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -11,10 +11,10 @@ from uncann import ops
 from uncann.bench import inputs
 from uncann.bench.compare import SWIGLU_TOLERANCE, assert_same_bits, assert_same_gradients
 from uncann.mx import reference
-from uncann.mx.formats import FORMATS, ROUNDINGS, SCALE_RULES
+from uncann.mx.formats import FORMATS, ROUNDINGS, SCALE_RULES, FormatName
 from uncann.runtime.checks import FLOATS
 
-MODES = [
+MODES: list[dict[str, Any]] = [
     {"fmt": fmt, "scale_rule": rule, "rounding": rounding}
     for fmt, rule, rounding in itertools.product(FORMATS, SCALE_RULES, ROUNDINGS)
     if FORMATS[fmt].bits == 4 or rounding == "rint"
@@ -55,22 +55,22 @@ def _dequantize(dtype: torch.dtype) -> None:
         for row in (every, finite):
             codes = row.repeat(256 * (1 if axis else 32), 1).view(form.dtype)
             scales = every[:, None].repeat(1, 256 * 8 // form.bits // (32 if axis else 1))
-            q = ops.MXTensor(codes, scales, fmt, axis=axis)
+            q = ops.MXTensor(codes, scales, cast(FormatName, fmt), axis=axis)
             assert_same_bits(q.dequantize(dtype), reference.mx_dequantize(codes, scales, fmt, axis, dtype))
 
 
 def _add_rms_norm_mx_quant(dtype: torch.dtype) -> None:
     for (x, residual, gamma, beta), mode in itertools.product(_operands(dtype), MODES):
-        for args in ((x, residual, gamma, None), (x, residual, gamma, beta)):
-            assert_same_bits(
-                ops.add_rms_norm_mx_quant(*args, **mode), reference.add_rms_norm_mx_quant(*args, 1e-6, **mode)
-            )
+        for bias in (None, beta):
+            expected = reference.add_rms_norm_mx_quant(x, residual, gamma, bias, 1e-6, **mode)
+            assert_same_bits(ops.add_rms_norm_mx_quant(x, residual, gamma, bias, **mode), expected)
 
 
 def _rms_norm_mx_quant(dtype: torch.dtype) -> None:
     for (x, _, gamma, beta), mode in itertools.product(_operands(dtype), MODES):
-        for args in ((x, gamma, None), (x, gamma, beta)):
-            assert_same_bits(ops.rms_norm_mx_quant(*args, **mode), reference.rms_norm_mx_quant(*args, 1e-6, **mode))
+        for bias in (None, beta):
+            expected = reference.rms_norm_mx_quant(x, gamma, bias, 1e-6, **mode)
+            assert_same_bits(ops.rms_norm_mx_quant(x, gamma, bias, **mode), expected)
 
 
 def _swiglu_mx_quant(dtype: torch.dtype) -> None:

@@ -18,12 +18,13 @@ _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 
 
 def leaves(result: Any) -> list[Tensor]:
-    """The tensors of a result, in the order of the operator's outputs."""
+    """The tensors of a result, in order."""
     return _pytree.tree_leaves(result)
 
 
 def differing(actual: Tensor, expected: Tensor) -> Tensor:
-    """Where the bits differ. In 16 and 32 bits, any NaN is as good as another."""
+    """Where the bits differ. Codes are compared as bytes. In 16 and 32 bits, any NaN is as good as another."""
+    actual, expected = (t.view(torch.uint8) if t.itemsize == 1 else t for t in (actual, expected))
     if actual.shape != expected.shape or actual.dtype != expected.dtype:
         raise AssertionError(
             f"expected {expected.dtype} {tuple(expected.shape)}, got {actual.dtype} {tuple(actual.shape)}"

@@ -59,10 +59,19 @@ def load_pretrained(name: str, dtype: torch.dtype, device: torch.device) -> Chec
         stored_bits = 8 * (config.dtype or dtype).itemsize
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, config=config, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            folder,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
         )
     except Exception as error:  # transformers and its parsers raise a dozen kinds for a damaged file
         raise ValueError(f"cannot load {name}: {error}") from error
     if missing := sorted(report["missing_keys"]):
         raise ValueError(f"cannot load {name}: it lacks {len(missing)} of its tensors, such as {missing[0]}")
+    if misfits := sorted(report["mismatched_keys"]):
+        key, stored, expected = misfits[0]
+        raise ValueError(f"cannot load {name}: by its config, {key} must be {tuple(expected)}, got {tuple(stored)}")
     return Checkpoint(model.to(device).eval(), tokenizer, stored_bits)

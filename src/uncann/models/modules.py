@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uncann.models.recipe import Recipe
-from uncann.mx.formats import FORMATS
 from uncann.mx.norm import add_rms_norm, rms_norm
 from uncann.mx.norm_quant import add_rms_norm_mx_quant, rms_norm_mx_quant
 from uncann.mx.quantize import mx_quantize
@@ -42,7 +41,7 @@ class MXLinear(nn.Module):
     def forward(self, x: Tensor | MXTensor) -> Tensor:
         if isinstance(x, Tensor) and self.quantizer:
             x = mx_quantize(x, **self.quantizer)
-        weight = wrap(self.codes.view(FORMATS[self.fmt].dtype), self.scales, self.fmt).dequantize()
+        weight = wrap(self.codes, self.scales, self.fmt).dequantize()
         values = x.float() if isinstance(x, Tensor) else x.dequantize()
         return F.linear(values, weight, None if self.bias is None else self.bias.float()).to(self.like_output.dtype)
 
@@ -57,10 +56,6 @@ class _Prepared(NamedTuple):
     norm: nn.Module
     version: int
     y: Tensor | MXTensor
-
-
-def _version(tensor: Tensor) -> int:
-    return 0 if torch.compiler.is_compiling() else tensor._version
 
 
 class RMSNorm(nn.Module):
@@ -78,7 +73,7 @@ class RMSNorm(nn.Module):
         prepared = getattr(x, "_uncann_prepared", None)
         if prepared is not None:
             x._uncann_prepared = None  # type: ignore[attr-defined]
-            if prepared.norm is self and prepared.version == _version(x):
+            if prepared.norm is self and prepared.version == x._version:
                 return prepared.y
         if self.quantizer:
             return rms_norm_mx_quant(x, self.weight, eps=self.variance_epsilon, **self.quantizer).y
@@ -90,11 +85,11 @@ class RMSNorm(nn.Module):
         A decoder layer's last add meets the next layer's norm. This fuses the two while each layer still takes and
         returns one plain tensor, so hooks, `output_hidden_states` and pruned layers work as before.
         """
-        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+        if torch.is_inference_mode_enabled():
             with torch.inference_mode(False), torch.no_grad():  # inference tensors do not count writes
                 return self.add_ahead(x, residual)
         y, total = self._add(x, residual)
-        total._uncann_prepared = _Prepared(self, _version(total), y)  # type: ignore[attr-defined]
+        total._uncann_prepared = _Prepared(self, total._version, y)  # type: ignore[attr-defined]
         return total
 
     def _add(self, x: Tensor, residual: Tensor) -> tuple[Tensor | MXTensor, Tensor]:
@@ -126,6 +121,7 @@ def layer_forward(
         hidden_states=normed, attention_mask=attention_mask, position_ids=position_ids, **kwargs
     )
     normed, residual = layer.post_attention_layernorm(attended, hidden_states)
-    if layer.training and layer.gradient_checkpointing:
-        return layer.mlp(normed) + residual  # a layer that is run again must depend on its arguments alone
+    # A checkpointed layer must depend on its arguments alone, and Dynamo cannot trace a tensor's attributes.
+    if (layer.training and layer.gradient_checkpointing) or torch.compiler.is_compiling():
+        return layer.mlp(normed) + residual
     return next_norm.add_ahead(layer.mlp(normed), residual)

@@ -28,7 +28,7 @@ class Format(NamedTuple):
     largest_code: int
     """Greater magnitudes are NaN, except that the next one is Inf where its mantissa is zero."""
     dtype: torch.dtype
-    """Of the tensor that holds the codes."""
+    """Of `MXTensor.codes`."""
 
     @property
     def emax(self) -> int:
@@ -72,7 +72,10 @@ def logical_shape(codes_shape: Sequence[int], fmt: str) -> torch.Size:
 
 
 def plan_codes(name: str, shape: Sequence[int], axis: int, fmt: Any, scale_rule: Any, rounding: Any) -> list[Spec]:
-    """Check the quantiser's options for the tensor `name`, and describe its codes and its scales."""
+    """Check the quantiser's options for the tensor `name`, and describe its codes and its scales.
+
+    Operators take and give codes as uint8, since `torch.library.opcheck` and much else cannot handle float8.
+    """
     check_choice("fmt", fmt, FORMATS)
     check_choice("scale_rule", scale_rule, SCALE_RULES)
     check_rounding("rounding", rounding, fmt)
@@ -80,6 +83,6 @@ def plan_codes(name: str, shape: Sequence[int], axis: int, fmt: Any, scale_rule:
     if shape[-1] % per_byte:
         raise ValueError(f"{name} must have an even last dimension to pack {fmt!r} codes in pairs, got {shape[-1]}")
     return [
-        Spec((*shape[:-1], shape[-1] // per_byte), FORMATS[fmt].dtype),
+        Spec((*shape[:-1], shape[-1] // per_byte), torch.uint8),
         Spec(scales_shape(shape, axis), torch.uint8),
     ]

@@ -1,10 +1,10 @@
 """`rms_norm` and `add_rms_norm`, with their gradients."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from uncann.mx import reference
 from uncann.runtime.checks import FLOATS, check_fields, check_number, check_tensor
@@ -64,18 +64,28 @@ _backward = Operator(
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     # x and residual, not their rounded sum: the forward pass normalises the unrounded one.
     ctx.save_for_backward(*inputs[:-1], output[-1])
+    ctx.eps = inputs[-1]
     ctx.mark_non_differentiable(output[-1])
 
 
-@once_differentiable
+def _gradients(
+    x: Tensor, residual: Tensor | None, gamma: Tensor, rstd: Tensor, eps: float, *grads: Any
+) -> Sequence[Tensor]:
+    if not torch.is_grad_enabled():
+        return _backward((x, residual, gamma, rstd, *grads), ())
+    # `create_graph=True`: the reference is plain PyTorch, so autograd can differentiate it again.
+    _, rstd = reference.rms_norm(x if residual is None else x.float() + residual.float(), gamma, eps)
+    return reference.rms_norm_backward(x, residual, gamma, rstd, *grads)
+
+
 def _rms_norm_gradient(ctx: Any, grad_y: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     x, gamma, rstd = ctx.saved_tensors
-    return *_backward((x, None, gamma, rstd, grad_y, None), ()), None
+    return *_gradients(x, None, gamma, rstd, ctx.eps, grad_y, None), None
 
 
-@once_differentiable
 def _add_rms_norm_gradient(ctx: Any, grad_y: Tensor, grad_residual: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-    grad_sum, grad_gamma = _backward((*ctx.saved_tensors, grad_y, grad_residual), ())
+    x, residual, gamma, rstd = ctx.saved_tensors
+    grad_sum, grad_gamma = _gradients(x, residual, gamma, rstd, ctx.eps, grad_y, grad_residual)
     return grad_sum, grad_sum, grad_gamma, None
 
 

@@ -39,16 +39,21 @@ def _plan_add(
     x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, *quantizer: str
 ) -> list[Spec]:
     _, total, rstd = plan_add_rms_norm(x, residual, gamma, eps)
-    return [*_plan_y(x, beta, *quantizer), total, rstd]
+    return [total, *_plan_y(x, beta, *quantizer), rstd]
+
+
+def _reference_add(*args: Any) -> tuple[Tensor, ...]:
+    codes, scales, total, rstd = reference.add_rms_norm_mx_quant(*args)
+    return total, codes, scales, rstd
 
 
 def _mark(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    codes, scales, total, rstd = output
+    total, codes, scales, rstd = output
     ctx.set_materialize_grads(False)
     ctx.mark_non_differentiable(codes, scales, rstd, *([] if any(ctx.needs_input_grad[:2]) else [total]))
 
 
-def _gradient(ctx: Any, codes: None, scales: None, grad_residual: Tensor, rstd: None) -> tuple[Tensor | None, ...]:
+def _gradient(ctx: Any, grad_residual: Tensor, *_: None) -> tuple[Tensor | None, ...]:
     return grad_residual, grad_residual, *[None] * 6
 
 
@@ -71,9 +76,10 @@ _add_rms_norm_mx_quant = Operator(
         name="add_rms_norm_mx_quant",
         tensors="Tensor x, Tensor residual, Tensor gamma, Tensor? beta",
         options=_OPTIONS,
-        outputs=["out.y.codes", "out.y.scales", "out.residual", "out.rstd"],
+        # The residual is first because `opcheck` adds the outputs up in place, and so must meet a float first.
+        outputs=["out.residual", "out.y.codes", "out.y.scales", "out.rstd"],
         plan=_plan_add,
-        reference=reference.add_rms_norm_mx_quant,
+        reference=_reference_add,
         kernels={"cpu": "uncann.mx.cpu.norm:add_rms_norm_mx_quant"},
         in_place={"out.residual": ("x", "residual")},
         gradient=Gradient(("x", "residual"), _mark, _gradient),
@@ -139,8 +145,8 @@ def add_rms_norm_mx_quant(
     """
     tensors, options = (x, residual, gamma, _absent_if_empty(beta)), (eps, fmt, scale_rule, rounding)
     if out is None:
-        codes, scales, total, rstd = _add_rms_norm_mx_quant(tensors, options)
+        total, codes, scales, rstd = _add_rms_norm_mx_quant(tensors, options)
         return AddRMSNormMXQuantResult(wrap(codes, scales, fmt), total, rstd)
     out = check_fields("out", out, AddRMSNormMXQuantResult)
-    _add_rms_norm_mx_quant(tensors, options, (*unwrap("out.y", out.y, fmt), out.residual, out.rstd))
+    _add_rms_norm_mx_quant(tensors, options, (out.residual, *unwrap("out.y", out.y, fmt), out.rstd))
     return out

@@ -71,7 +71,7 @@ def mx_quantize(x: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int) 
     if form.bits == 4:
         codes = codes[..., 0::2] + 16 * codes[..., 1::2]
     scales = torch.where(finite, scales, 255).squeeze(-1).movedim(-1, axis)
-    return codes.to(torch.uint8).view(form.dtype), scales.to(torch.uint8)
+    return codes.to(torch.uint8), scales.to(torch.uint8)
 
 
 def mx_dequantize(codes: Tensor, scales: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> tuple[Tensor]:

@@ -15,15 +15,15 @@ from uncann.runtime.definition import Definition, Spec
 from uncann.runtime.operator import Operator
 
 
-def _check(codes: Tensor, scales: Tensor, fmt: str, axis: int) -> None:
+def _check(codes: Tensor, scales: Tensor, fmt: str, axis: int, *, raw: bool = False) -> None:
     check_choice("fmt", fmt, FORMATS)
-    check_tensor("codes", codes, (FORMATS[fmt].dtype,))
+    check_tensor("codes", codes, (torch.uint8 if raw else FORMATS[fmt].dtype,))
     expected = scales_shape(logical_shape(codes.shape, fmt), check_axis("axis", axis, codes.ndim))
     check_tensor("scales", scales, (torch.uint8,), expected, codes.device)
 
 
 def _plan_dequantize(codes: Tensor, scales: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> list[Spec]:
-    _check(codes, scales, fmt, axis)
+    _check(codes, scales, fmt, axis, raw=True)
     check_choice("dtype", dtype, FLOATS)
     return [Spec(logical_shape(codes.shape, fmt), dtype)]
 
@@ -80,7 +80,8 @@ class MXTensor:
         In float32 they are exact, and a block of scale 255 is NaN. The 16-bit dtypes follow the Ascend 950's cast,
         which, except from FP4 to bfloat16, turns NaN into 0 and saturates; from FP8 it also turns -0 into 0.
         """
-        return _dequantize((self.codes, self.scales), (self.fmt, self.axis, dtype), None if out is None else (out,))[0]
+        parts = unwrap("self", self, self.fmt, self.axis)
+        return _dequantize(parts, (self.fmt, self.axis, dtype), None if out is None else (out,))[0]
 
     def to(self, device: torch.device | str | int) -> "MXTensor":
         """The same bytes on `device`."""
@@ -88,7 +89,7 @@ class MXTensor:
             raise TypeError(
                 f"device must be a torch.device, a str or an int, got {device!r}; see dequantize for dtypes"
             )
-        return wrap(self.codes.to(device), self.scales.to(device), self.fmt, self.axis)
+        return MXTensor(self.codes.to(device), self.scales.to(device), self.fmt, axis=self.axis)
 
     def __repr__(self) -> str:
         return f"MXTensor(shape={tuple(self.shape)}, fmt={self.fmt!r}, axis={self.axis}, device='{self.device}')"
@@ -97,33 +98,35 @@ class MXTensor:
         MXTensor.__init__(self, **state)  # a file is checked like any other source
 
 
-def wrap(codes: Tensor, scales: Tensor, fmt: FormatName, axis: int = -1) -> MXTensor:
-    """An `MXTensor` of parts that are known to fit. Operators check again, so a misfit reaches no kernel."""
+def _assemble(parts: Iterable[Tensor], context: Any) -> MXTensor:
+    """An `MXTensor`, unchecked. Operators check what they are given, so a misfit still reaches no kernel."""
     result = object.__new__(MXTensor)
-    result.codes, result.scales, result.fmt, result.axis = codes, scales, fmt, axis
+    result.codes, result.scales = parts
+    result.fmt, result.axis = context
     return result
 
 
+def wrap(codes: Tensor, scales: Tensor, fmt: FormatName, axis: int = -1) -> MXTensor:
+    """The `MXTensor` of an operator's uint8 outputs."""
+    dtype = FORMATS[fmt].dtype
+    return _assemble((codes if dtype == torch.uint8 else codes.view(dtype), scales), (fmt, axis))
+
+
 def unwrap(name: str, value: Any, fmt: str, axis: int = -1) -> tuple[Tensor, Tensor]:
-    """The codes and scales of the argument `name`, which must be an `MXTensor` of this format and axis."""
+    """The uint8 codes and scales of the argument `name`, which must be an `MXTensor` of this format and axis."""
     if not isinstance(value, MXTensor):
         raise TypeError(f"{name} must be an MXTensor, got {type(value).__name__}")
     if value.fmt != fmt:
         raise ValueError(f"{name} must have the format that fmt asks for, {fmt!r}, got {value.fmt!r}")
     if value.axis != axis and (value.axis - check_axis("axis", axis, value.codes.ndim)) % value.codes.ndim:
         raise ValueError(f"{name} must be quantised along axis {axis}, got axis {value.axis}")
-    return value.codes, value.scales
-
-
-def _unflatten(parts: Iterable[Tensor], context: Any) -> MXTensor:
-    codes, scales = parts
-    return wrap(codes, scales, *context)
+    return value.codes.view(torch.uint8) if value.codes.itemsize == 1 else value.codes, value.scales
 
 
 _pytree.register_pytree_node(
     MXTensor,
     lambda q: ([q.codes, q.scales], [q.fmt, q.axis]),
-    _unflatten,
+    _assemble,
     serialized_type_name="uncann.MXTensor",
     flatten_with_keys_fn=lambda q: (
         [(_pytree.GetAttrKey("codes"), q.codes), (_pytree.GetAttrKey("scales"), q.scales)],

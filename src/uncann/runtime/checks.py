@@ -4,6 +4,7 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -24,7 +25,7 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 
 
 def check_number(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, (int, float, torch.SymFloat)):
+    if isinstance(value, bool) or not isinstance(value, (int, float, np.floating, torch.SymFloat)):
         raise TypeError(f"{name} must be a float, got {type(value).__name__}")
     if isinstance(value, int) and abs(value) > sys.float_info.max:
         raise ValueError(f"{name} must fit a float, got an int of {value.bit_length()} bits")
@@ -32,7 +33,7 @@ def check_number(name: str, value: Any) -> None:
 
 def check_axis(name: str, axis: Any, rank: int) -> int:
     """Returns the axis counted from the front."""
-    if isinstance(axis, bool) or not isinstance(axis, (int, torch.SymInt)):
+    if isinstance(axis, bool) or not isinstance(axis, (int, np.integer, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {type(axis).__name__}")
     if not -rank <= axis < rank:
         raise ValueError(f"{name} must be from {-rank} to {rank - 1} for a tensor of rank {rank}, got {axis}")

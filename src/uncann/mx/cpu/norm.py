@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from uncann.mx.cpu.codec import Codec, make_codec, mx_operands
+from uncann.mx.cpu.codec import Codec, make_codec
 from uncann.mx.cpu.row_sum import row_sum
 from uncann.mx.cpu.tile import TILE, quantize_tile
 from uncann.runtime.cpu.blocks import LANES, Block, Weights, blockwise, load_weights
@@ -70,9 +70,9 @@ def _norm(
     gamma: Weights,
     beta: Weights | None,
     y: Ptr | None,
+    total: Ptr | None,
     codes: Ptr | None,
     scales: Ptr | None,
-    total: Ptr | None,
     rstds: Ptr,
     width: int,
     inverse_width: float,
@@ -102,47 +102,36 @@ def _prepare(
     residual: Tensor | None,
     gamma: Tensor,
     beta: Tensor | None,
-    y: list[Operand],
+    y: Tensor | None,
     total: Tensor | None,
+    codes: Tensor | None,
+    scales: Tensor | None,
     rstd: Tensor,
     eps: float,
-    codec: Codec | None,
+    *quantizer: str,
 ) -> Run:
-    width = x.shape[-1]
+    width, codec = x.shape[-1], make_codec(*quantizer) if quantizer else None
 
     def prepare(_: int, x: Tensor, *others: Tensor | None) -> Run:
         return _norm.prepare(x.numel() // width, x, *others, width, 1 / width, float(eps), codec)
 
     inputs = [Operand(x), Operand(residual), Operand(gamma, steps=None), Operand(beta, steps=None)]
-    return in_slabs(prepare, x.shape, [*inputs, *y, Operand(total, True), Operand(rstd, True, {x.ndim - 1: width})])
+    whole_rows = {x.ndim - 1: width}
+    outputs = [Operand(tensor, True, whole_rows) for tensor in (y, total, codes, scales, rstd)]
+    return in_slabs(prepare, x.shape, inputs + outputs)
 
 
-def add_rms_norm(
-    x: Tensor, residual: Tensor | None, gamma: Tensor, y: Tensor, total: Tensor | None, rstd: Tensor, eps: float
-) -> Run:
-    return _prepare(x, residual, gamma, None, [Operand(y, True), Operand(None), Operand(None)], total, rstd, eps, None)
+def rms_norm(x: Tensor, gamma: Tensor, y: Tensor, *rest: Any) -> Run:
+    return _prepare(x, None, gamma, None, y, None, None, None, *rest)
 
 
-def rms_norm(x: Tensor, gamma: Tensor, y: Tensor, rstd: Tensor, eps: float) -> Run:
-    return add_rms_norm(x, None, gamma, y, None, rstd, eps)
+def add_rms_norm(x: Tensor, residual: Tensor, gamma: Tensor, y: Tensor, total: Tensor, *rest: Any) -> Run:
+    return _prepare(x, residual, gamma, None, y, total, None, None, *rest)
 
 
-def add_rms_norm_mx_quant(
-    x: Tensor,
-    residual: Tensor | None,
-    gamma: Tensor,
-    beta: Tensor | None,
-    codes: Tensor,
-    scales: Tensor,
-    total: Tensor | None,
-    rstd: Tensor,
-    eps: float,
-    *options: str,
-) -> Run:
-    codec = make_codec(*options)
-    y = [Operand(None), *mx_operands(codes, scales, codec, -1, written=True)]
-    return _prepare(x, residual, gamma, beta, y, total, rstd, eps, codec)
+def rms_norm_mx_quant(x: Tensor, gamma: Tensor, beta: Tensor | None, *rest: Any) -> Run:
+    return _prepare(x, None, gamma, beta, None, None, *rest)
 
 
-def rms_norm_mx_quant(x: Tensor, gamma: Tensor, beta: Tensor | None, codes: Tensor, scales: Tensor, *rest: Any) -> Run:
-    return add_rms_norm_mx_quant(x, None, gamma, beta, codes, scales, None, *rest)
+def add_rms_norm_mx_quant(x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None, *rest: Any) -> Run:
+    return _prepare(x, residual, gamma, beta, None, *rest)

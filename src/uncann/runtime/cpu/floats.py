@@ -70,7 +70,8 @@ def _from_float16_software(bits: Vec) -> Vec:
     # With the fields moved into place, only the exponent bias is wrong, by 127 - 15. Subnormals come out right too.
     moved = (wide & 0x7FFF) << 13
     finite = view(view(moved, np.float32) * 2.0**112, np.uint32)
-    magnitude = where((wide & 0x7C00) == 0x7C00, moved | 0x7F800000, finite)
+    infinity = 0x7C00 << 13
+    magnitude = where(moved > infinity, 0x7FC00000, where(moved == infinity, 0x7F800000, finite))
     return view(magnitude | ((wide & 0x8000) << 16), np.float32)
 
 

@@ -29,7 +29,7 @@ _STREAMING_BYTES = 32 << 20
 class Kernel:
     """Decorates `body(start, stop, *arguments)`, which does items `start` to `stop` of a job.
 
-    A tensor arrives as a `Ptr` (FP8 as uint8), or as `Weights` where the parameter is annotated so. An int arrives as
+    A tensor arrives as a `Ptr`, or as `Weights` where the parameter is annotated so. An int arrives as
     int64, a float as float32, and a named tuple of them field by field. One variant is compiled for each combination of
     pointer dtypes and of arguments that are None; all else is read at run time.
     """
@@ -82,7 +82,7 @@ class Kernel:
                 return types.BaseTuple.from_types([describe(field) for field in value], type(value))
             if isinstance(value, torch.Tensor):
                 words.append(struct.pack("q", WEIGHT_KINDS[value.dtype] if weights else row_stride(value)))
-                element = "uint8" if value.itemsize == 1 else str(value.dtype).removeprefix("torch.")
+                element = str(value.dtype).removeprefix("torch.")
                 return entry.WEIGHTS if weights else PointerType(element)
             words.append(struct.pack("d" if isinstance(value, float) else "q", value))
             return types.float32 if isinstance(value, float) else types.int64

@@ -82,7 +82,7 @@ def in_slabs(
     @torch.no_grad()
     def run(*tensors: torch.Tensor) -> None:
         given = iter(tensors)
-        actual = [Operand(next(given) if present else None, *rest) for present, *rest in layout]
+        actual = [Operand(next(given) if present else None, written, steps) for present, written, steps in layout]
         for box in _boxes([range(size) for size in shape], atoms):
             first_row = sum(span.start * math.prod(shape[dim + 1 : -1]) for dim, span in enumerate(box[:-1]))
             parts = [_part(operand, shape, box) for operand in actual]
