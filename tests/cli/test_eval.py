@@ -50,7 +50,7 @@ def test_the_table_shows_the_models_name_as_text(run, folder):
         ("--fmt int4", "--fmt must be"),
         ("--activations int8", "--activations must be"),
         ("--rounding round", "rounding must be 'rint' for the FP8 format 'e4m3'"),
-        ("--skip nothing", "skip must name layers"),
+        ("--skip nothing", "skip must name linear layers"),
         ("--device warp", "--device must be"),
         ("--device cuda:99", "--device must be"),
         ("--device meta", "--device must be"),
@@ -103,6 +103,7 @@ def pickle_weights(path):
         (lambda path: (path / "config.json").unlink(), "config.json"),
         (lambda path: (path / "model.safetensors").write_bytes(b"\0" * 9), "cannot load"),
         (lambda path: (path / "tokenizer.json").unlink(), "tokenizer"),
+        (lambda path: tiny_model(vocab_size=9).save_pretrained(path), "its tokenizer gave the id"),
         (pickle_weights, "model.safetensors"),
     ],
 )

@@ -45,6 +45,6 @@ def test_windows_predict_each_token_once(adds_start, limit):
     assert all(len(window) <= 8 and (window[0] == 0) == adds_start and 0 not in window[1:] for window in windows)
 
 
-def test_line_endings_and_a_byte_order_mark_do_not_count(tmp_path):
-    (tmp_path / "text").write_bytes("\ufeffcafé\r\nau lait\r\n\r\n".encode())
+def test_how_a_text_was_saved_does_not_count(tmp_path):
+    (tmp_path / "text").write_bytes("\ufeffcafe\u0301\r\nau lait\r\n\r\n".encode())
     assert read_text(tmp_path / "text") == "café\nau lait"

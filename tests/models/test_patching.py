@@ -4,6 +4,7 @@ import copy
 import pytest
 import torch
 import transformers
+from torch.utils.checkpoint import checkpoint
 
 import uncann
 from tests.models.tiny import ARCHITECTURES, tiny_model
@@ -99,7 +100,9 @@ def test_generate_with_its_cache_agrees_with_generate_without(model_type, mode):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-@pytest.mark.parametrize("edit", [lambda output: output + 1, lambda output: output.add_(1)])
+@pytest.mark.parametrize(
+    "edit", [lambda output: output + 1, lambda output: output.add_(1), lambda output: (output.data.add_(1), None)[1]]
+)
 def test_a_hook_that_edits_a_layers_output_is_obeyed(edit, mode):
     models = [model := tiny_model(), patch(copy.deepcopy(model))]
     for model in models:
@@ -115,10 +118,23 @@ def test_layers_can_be_pruned_afterwards():
     torch.testing.assert_close(*map(logits, models))
 
 
-def test_training_with_checkpointing():
-    models = [model := tiny_model(), patch(copy.deepcopy(model))]
+def test_gradients_pass_through_each_layers_output():
+    gradients = []
+    for model in [original := tiny_model(), patch(copy.deepcopy(original))]:
+        output = model(TOKENS, labels=TOKENS, output_hidden_states=True)
+        gradients.append(torch.autograd.grad(output.loss, output.hidden_states))
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_activation_checkpointing(training, reentrant):
+    models = [model := tiny_model(use_cache=False), patch(copy.deepcopy(model))]
     for model in models:
-        model.train().gradient_checkpointing_enable()
+        for layer in model.train(training).model.layers:
+            layer.forward = lambda x, run=layer.forward, **kwargs: checkpoint(
+                lambda x: run(x, **kwargs), x, use_reentrant=reentrant
+            )
         model(TOKENS, labels=TOKENS).loss.backward()
     torch.testing.assert_close(*([parameter.grad for parameter in model.parameters()] for model in models))
 
@@ -172,7 +188,8 @@ def wrapped_last_linear():
         (lambda: transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=12)), None, ValueError, "GPT2Model"),
         (lambda: torch.nn.Linear(2, 2), None, ValueError, "got Linear"),
         (tiny_model, "e4m3", TypeError, "recipe must be a Recipe"),
-        (tiny_model, Recipe("e4m3", skip=("dwon_proj",)), ValueError, "skip must name layers .* 'dwon_proj'"),
+        (tiny_model, Recipe("e4m3", skip=("dwon_proj",)), ValueError, "skip must name linear layers.* 'dwon_proj'"),
+        (tiny_model, Recipe("e4m3", skip=("input_layernorm",)), ValueError, "skip must name linear layers"),
         (lambda: tiny_model(intermediate_size=33), Recipe("e2m1"), ValueError, "down_proj must have an even width"),
         (lambda: tiny_model().double(), None, TypeError, "weight must have dtype"),
         (wrapped_last_linear, Recipe("e4m3"), ValueError, "layers.2.mlp.down_proj must be a torch.nn.Linear"),

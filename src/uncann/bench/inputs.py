@@ -21,14 +21,18 @@ def every_pattern(dtype: torch.dtype) -> Tensor:
 
 
 def hard_blocks(dtype: torch.dtype, seed: int = 0) -> Tensor:
-    """Rows of 32 in which every pattern meets its neighbours, values from nearby binades, and any value at all."""
+    """Rows of 32 in which every pattern meets its neighbours, values from nearby binades, and any value at all.
+
+    The last rows are signed zeros, some with one other value.
+    """
     values = every_pattern(dtype)
     generator = torch.Generator().manual_seed(seed)
     octaves = values.float().abs().log2().nan_to_num(nan=200, posinf=200, neginf=-200)
     noise = torch.rand(len(values), generator=generator)
-    return torch.cat([values, *(values[(octaves + spread * noise).argsort()] for spread in (3, 8, 24, 400))]).view(
-        -1, 32
-    )
+    zeros = torch.tensor([0.0, -0.0], dtype=dtype).repeat(64, 16)
+    zeros[::8, 0] = torch.tensor([torch.inf, torch.nan, -torch.inf, 1, 1e-38, 1e-7, 6e4, -1], dtype=dtype)
+    mixed = [values[(octaves + spread * noise).argsort()] for spread in (3, 8, 24, 400)]
+    return torch.cat([values, *mixed, zeros.flatten()]).view(-1, 32)
 
 
 def hard_rows(rows: int, width: int, dtype: torch.dtype, seed: int = 0) -> Tensor:

@@ -115,6 +115,8 @@ def evaluate(
     checkpoint = load_pretrained(model, getattr(torch, dtype), place)
     context = min(context, checkpoint.model.config.max_position_embeddings)
     windows = token_windows(checkpoint.tokenizer, prose, context, max_tokens)
+    if (largest := max(int(window.max()) for window in windows)) >= (size := checkpoint.model.config.vocab_size):
+        raise ValueError(f"the model has {size} tokens, but its tokenizer gave the id {largest}")
     scores = evaluation.evaluate(
         checkpoint.model,
         progress(windows, "Evaluating"),

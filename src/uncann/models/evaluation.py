@@ -66,7 +66,9 @@ class _Candidate:
         loss, divergence, agreement = self.totals / self.tokens
         errors = {name: float((error / size).sqrt()) if size else 0.0 for name, (error, size) in self.squares.items()}
         ranked = dict(sorted(errors.items(), key=lambda item: -item[1]))
-        return Score(float(loss.exp()), float(divergence), float(agreement), bits / weights, self.tokens, ranked)
+        return Score(
+            float(loss.exp()), float(divergence.clamp(min=0)), float(agreement), bits / weights, self.tokens, ranked
+        )
 
 
 def _twin(model: nn.Module) -> nn.Module:

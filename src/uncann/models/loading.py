@@ -1,10 +1,12 @@
 """Opening a Hugging Face model from a folder or the hub: safetensors only, and never the model's own code."""
 
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
+import safetensors
 import torch
 import transformers
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
@@ -47,6 +49,12 @@ def _read_config(path: Path) -> dict[str, Any]:
     return config
 
 
+def _stored_bits(folder: Path) -> int:
+    with safetensors.safe_open(min(folder.glob("model*.safetensors")), "pt") as file:
+        largest = max(map(file.get_slice, file.keys()), key=lambda tensor: math.prod(tensor.get_shape()))
+        return 8 * largest[:1].itemsize
+
+
 def load_pretrained(name: str, dtype: torch.dtype, device: torch.device) -> Checkpoint:
     """Raises ValueError or OSError, with the cause, for a model that cannot be used."""
     settings = _read_config(_folder(name, ["config.json"]) / "config.json")
@@ -56,7 +64,6 @@ def load_pretrained(name: str, dtype: torch.dtype, device: torch.device) -> Chec
     folder = _folder(name, _FILES)
     try:
         config = transformers.AutoConfig.for_model(**settings)
-        stored_bits = 8 * (config.dtype or dtype).itemsize
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             folder,
@@ -74,4 +81,4 @@ def load_pretrained(name: str, dtype: torch.dtype, device: torch.device) -> Chec
     if misfits := sorted(report["mismatched_keys"]):
         key, stored, expected = misfits[0]
         raise ValueError(f"cannot load {name}: by its config, {key} must be {tuple(expected)}, got {tuple(stored)}")
-    return Checkpoint(model.to(device).eval(), tokenizer, stored_bits)
+    return Checkpoint(model.to(device).eval(), tokenizer, _stored_bits(folder))

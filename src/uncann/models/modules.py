@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from uncann.models.recipe import Recipe
 from uncann.mx.norm import add_rms_norm, rms_norm
@@ -51,11 +52,18 @@ class MXLinear(nn.Module):
 
 
 class _Prepared(NamedTuple):
-    """A norm's output, computed ahead of its call, and what it is valid for."""
+    """A norm's output, computed ahead of its call, and what shows that its input has not changed since."""
 
     norm: nn.Module
-    version: int
     y: Tensor | MXTensor
+    version: int
+    contents: Tensor | None
+
+    def holds_for(self, x: Tensor) -> bool:
+        return self.version == x._version and (self.contents is None or torch.equal(self.contents, x))
+
+
+_PREPARED = WeakIdKeyDictionary()  # by the norm's input
 
 
 class RMSNorm(nn.Module):
@@ -70,26 +78,30 @@ class RMSNorm(nn.Module):
         """`norm(x)`, or with a residual, `(norm(x + residual), x + residual)`."""
         if residual is not None:
             return self._add(x, residual)
-        prepared = getattr(x, "_uncann_prepared", None)
-        if prepared is not None:
-            x._uncann_prepared = None  # type: ignore[attr-defined]
-            if prepared.norm is self and prepared.version == x._version:
+        if self.can_run_ahead():
+            prepared = _PREPARED.pop(x, None)
+            if prepared and prepared.norm is self and prepared.holds_for(x):
                 return prepared.y
         if self.quantizer:
             return rms_norm_mx_quant(x, self.weight, eps=self.variance_epsilon, **self.quantizer).y
         return rms_norm(x, self.weight, eps=self.variance_epsilon).y
 
-    def add_ahead(self, x: Tensor, residual: Tensor) -> Tensor:
-        """`x + residual`, carrying its own norm, which `forward` picks up if the sum reaches it unchanged.
+    def can_run_ahead(self) -> bool:
+        """Not where a gradient could flow round the sum, a layer may be run again, or Dynamo is tracing."""
+        differentiated = torch.is_grad_enabled() and not self.quantizer
+        return not (differentiated or self.training or torch.compiler.is_compiling())
+
+    def add_ahead(self, x: Tensor, residual: Tensor, *, hooked: bool) -> Tensor:
+        """`x + residual`. Its norm is computed with it, and `forward` picks that up if the sum reaches it unchanged.
 
         A decoder layer's last add meets the next layer's norm. This fuses the two while each layer still takes and
-        returns one plain tensor, so hooks, `output_hidden_states` and pruned layers work as before.
+        returns one plain tensor. A hook may write through `.data`, which bumps no version, so `hooked` keeps a copy.
         """
         if torch.is_inference_mode_enabled():
             with torch.inference_mode(False), torch.no_grad():  # inference tensors do not count writes
-                return self.add_ahead(x, residual)
+                return self.add_ahead(x, residual, hooked=hooked)
         y, total = self._add(x, residual)
-        total._uncann_prepared = _Prepared(self, total._version, y)  # type: ignore[attr-defined]
+        _PREPARED[total] = _Prepared(self, y, total._version, total.detach().clone() if hooked else None)
         return total
 
     def _add(self, x: Tensor, residual: Tensor) -> tuple[Tensor | MXTensor, Tensor]:
@@ -121,7 +133,6 @@ def layer_forward(
         hidden_states=normed, attention_mask=attention_mask, position_ids=position_ids, **kwargs
     )
     normed, residual = layer.post_attention_layernorm(attended, hidden_states)
-    # A checkpointed layer must depend on its arguments alone, and Dynamo cannot trace a tensor's attributes.
-    if (layer.training and layer.gradient_checkpointing) or torch.compiler.is_compiling():
-        return layer.mlp(normed) + residual
-    return next_norm.add_ahead(layer.mlp(normed), residual)
+    if next_norm.can_run_ahead():
+        return next_norm.add_ahead(layer.mlp(normed), residual, hooked=bool(layer._forward_hooks))
+    return layer.mlp(normed) + residual

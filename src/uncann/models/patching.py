@@ -55,12 +55,17 @@ def linear_layers(model: nn.Module) -> dict[str, Any]:
 
 
 def _quantise_linears(model: nn.Module, recipe: Recipe) -> dict[str, nn.Module]:
-    names = [name for name, _ in model.named_modules()]
+    linears = linear_layers(model)
+    # The head and the embeddings are always skipped, and naming them is no mistake.
+    names = [
+        *linears,
+        *(name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding)),
+    ]
     for pattern in recipe.skip:
         if not any(matches(pattern, name) for name in names):
-            raise ValueError(f"skip must name layers of the model, such as 'down_proj' or 'layers.0', got {pattern!r}")
+            raise ValueError(f"skip must name linear layers, as in 'down_proj' or 'layers.0', got {pattern!r}")
     quantised: dict[str, nn.Module] = {}
-    for name, linear in linear_layers(model).items():
+    for name, linear in linears.items():
         if any(matches(pattern, name) for pattern in recipe.skip):
             continue
         if type(linear) is not nn.Linear:

@@ -1,5 +1,6 @@
 """The text that a model is evaluated on."""
 
+import unicodedata
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ MAX_TEXT_BYTES = 8 << 20
 
 
 def read_text(path: Path | None) -> str:
-    """A UTF-8 file, or the prose that ships with the package. Line endings and outer white space do not count."""
+    """A UTF-8 file, or the prose that ships with the package. It is normalised to NFC and "\\n", and stripped."""
     source = resources.files("uncann.models") / "prose.txt" if path is None else path
     try:
         with source.open(encoding="utf-8-sig") as file:
@@ -27,7 +28,7 @@ def read_text(path: Path | None) -> str:
         raise ValueError(f"{path} must be UTF-8 text, but has NUL bytes, as UTF-16 does; save it as UTF-8")
     if not text.strip():
         raise ValueError(f"{path} must hold some text, but is blank")
-    return text.strip()
+    return unicodedata.normalize("NFC", text.strip())
 
 
 def token_windows(tokenizer: Any, text: str, context: int, max_tokens: int | None = None) -> list[Tensor]:

@@ -61,7 +61,7 @@ class Definition:
 
     def named(self, tensors: Tensors, out: Tensors | None) -> list[tuple[str, Tensor]]:
         """The tensors that are given, inputs first, with their names."""
-        pairs = zip([*self.inputs, *self.outputs], tensors + (out or ()), strict=False)
+        pairs = zip([*self.inputs, *self.outputs], [*tensors, *(out or ())], strict=False)
         return [(name, tensor) for name, tensor in pairs if tensor is not None]
 
     def check(self, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None) -> Sequence[Spec]:

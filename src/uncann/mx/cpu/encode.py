@@ -21,7 +21,7 @@ from uncann.runtime.cpu.pointer import Ptr, retype
 from uncann.runtime.cpu.vector import Vec, add_saturating, maximum, minimum, splat, sub_saturating, where
 
 _INF = 0x7F800000
-_EVERY_KEY = 0x7FFF
+_EVERY_KEY = -1  # as a limit, 0xFFFF: the only one with its top bit set
 
 
 class _Input(NamedTuple):

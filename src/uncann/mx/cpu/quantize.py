@@ -32,7 +32,8 @@ def _raise_maxima(at: Block, x: Ptr, maxima: Ptr) -> None:
 
 @blockwise
 def _encode_across(at: Block, x: Ptr, scales: Ptr, offsets: Ptr, limits: Ptr, codes: Ptr, codec: Codec) -> None:
-    if any_set(doubts(x, at, limits[at])):
+    # Even a zero needs the exact path under the scale 255, and the NaN that set that scale lies in another row.
+    if any_set(doubts(x, at, limits[at]) | (limits[at] >> 15)):
         encoded = encode_exact(x, at, cast(scales[at], np.int32), codec)
     elif codec.bits == 8:
         encoded = encode_fp8(x, at, offsets[at], codec)
