@@ -8,7 +8,7 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 demo: .venv/installed
 	@$(BIN)/uncann eval $(MODEL) || [ $$? -eq 2 ]
 	@echo
-	@$(BIN)/uncann bench --only "add_rms_norm_mx_quant e4m3"
+	@$(BIN)/uncann bench --only "add_rms_norm_mx_quant e4m3 4096x7168" --rounds 15
 
 test: lint
 	$(BIN)/pytest -n 2
