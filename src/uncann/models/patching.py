@@ -7,6 +7,7 @@ from torch import nn
 
 from uncann.models.modules import MXLinear, RMSNorm, layer_forward, mlp_forward
 from uncann.models.recipe import Recipe, matches
+from uncann.mx.formats import FORMATS
 from uncann.runtime.checks import FLOATS, check_tensor
 
 ARCHITECTURES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
@@ -64,6 +65,7 @@ def _quantise_linears(model: nn.Module, recipe: Recipe) -> dict[str, nn.Module]:
     for pattern in recipe.skip:
         if not any(matches(pattern, name) for name in names):
             raise ValueError(f"skip must name linear layers, as in 'down_proj' or 'layers.0', got {pattern!r}")
+    packs_pairs = any(FORMATS[fmt].bits == 4 for fmt in (recipe.weights, recipe.activations) if fmt)
     quantised: dict[str, nn.Module] = {}
     for name, linear in linears.items():
         if any(matches(pattern, name) for pattern in recipe.skip):
@@ -71,7 +73,7 @@ def _quantise_linears(model: nn.Module, recipe: Recipe) -> dict[str, nn.Module]:
         if type(linear) is not nn.Linear:
             raise ValueError(f"model's {name} must be a torch.nn.Linear or be skipped, got {type(linear).__name__}")
         check_tensor(f"model's {name}.weight", linear.weight, FLOATS)
-        if linear.in_features % 2 and {recipe.weights, recipe.activations} & {"e2m1", "e1m2"}:
+        if packs_pairs and linear.in_features % 2:
             raise ValueError(f"model's {name} must have an even width for FP4 or be skipped, got {linear.in_features}")
         quantised[name] = MXLinear(linear, recipe)
     return quantised
@@ -80,9 +82,10 @@ def _quantise_linears(model: nn.Module, recipe: Recipe) -> dict[str, nn.Module]:
 def patch(model: _Model, recipe: Recipe | None = None) -> _Model:
     """Make a Hugging Face Llama, Mistral, Qwen2 or Qwen3 run on uncann's operators, in place, and return it.
 
-    Every residual add is fused with the norm that follows it. With a recipe, the decoder's linear layers keep MX
-    weights. If the recipe has activations, the norms and SwiGLU quantise as well, and no gradient passes those layers.
-    Without a recipe nothing is quantised, and the state dict stays the same. On any error the model is left as it was.
+    Each residual add is fused with the norm that follows it; across layers, only in eager inference. With a recipe,
+    the decoder's linear layers keep MX weights. If it has activations, the norms and SwiGLU quantise as well, and no
+    gradient passes those layers. Without a recipe nothing is quantised, and the state dict stays the same. On any error
+    the model is left as it was.
     """
     if recipe is not None and not isinstance(recipe, Recipe):
         raise TypeError(f"recipe must be a Recipe or None, got {type(recipe).__name__}")

@@ -40,18 +40,23 @@ def along_axis(
         # Whole blocks that follow one another make one long row, so that narrow rows still fill their tiles.
         joined = part.shape[-1] % BLOCK == 0 and all(tensor.is_contiguous() for tensor in tensors)
         width = part.numel() if joined else part.shape[-1]
-        return rows.prepare(part.numel() // width * -(-width // TILE), *tensors, width, codec)
+        return rows.prepare(count_tiles(part.numel() // width, width), *tensors, width, codec)
 
     def by_columns(_: int, *tensors: Tensor) -> Run:
         shape = tensors[0 if encode else -1].shape
         length, width = shape[axis], math.prod(shape[axis + 1 :])
-        items = math.prod(shape[:axis]) * -(-length // BLOCK) * -(-width // TILE)
+        items = count_tiles(math.prod(shape[:axis]) * -(-length // BLOCK), width)
         matrices = [tensor.view(-1, math.prod(tensor.shape[axis + 1 :])) for tensor in tensors]
         return columns.prepare(items, *matrices, length, width, codec)
 
     if axis == values.ndim - 1:
         return in_slabs(by_rows, values.shape, operands)
     return in_slabs(by_columns, values.shape, operands, Tensor.is_contiguous)
+
+
+def count_tiles(rows: int, width: int) -> int:
+    """How many items `locate_tile` spreads over these rows."""
+    return rows * -(-width // TILE)
 
 
 @inline

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from uncann.mx.cpu.axis import locate_tile
+from uncann.mx.cpu.axis import count_tiles, locate_tile
 from uncann.mx.cpu.codec import Codec, make_codec, mx_operands
 from uncann.mx.cpu.tile import TILE, quantize_tile
 from uncann.runtime.cpu.blocks import LANES, Block, blockwise
@@ -35,7 +35,7 @@ def swiglu_mx_quant(gate: Tensor, up: Tensor, codes: Tensor, scales: Tensor, *op
 
     def prepare(_: int, gate: Tensor, *others: Tensor) -> Run:
         width = gate.shape[-1]
-        return _swiglu.prepare(gate.numel() // width * -(-width // TILE), gate, *others, width, codec)
+        return _swiglu.prepare(count_tiles(gate.numel() // width, width), gate, *others, width, codec)
 
     operands = [Operand(gate), Operand(up), *mx_operands(codes, scales, codec, -1, written=True)]
     return in_slabs(prepare, gate.shape, operands)
