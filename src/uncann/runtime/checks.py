@@ -31,6 +31,13 @@ def check_number(name: str, value: Any) -> None:
         raise ValueError(f"{name} must fit a float, got an int of {value.bit_length()} bits")
 
 
+def check_count(name: str, value: Any, most: int) -> None:
+    if isinstance(value, bool) or not isinstance(value, (int, np.integer, torch.SymInt)):
+        raise TypeError(f"{name} must be an int, got {type(value).__name__}")
+    if not 1 <= value <= most:
+        raise ValueError(f"{name} must be from 1 to {most}, got {value}")
+
+
 def check_axis(name: str, axis: Any, rank: int) -> int:
     """Returns the axis counted from the front."""
     if isinstance(axis, bool) or not isinstance(axis, (int, np.integer, torch.SymInt)):

@@ -62,6 +62,10 @@ class Operator:
         result = self._functional(*tensors, *options)
         return (result,) if isinstance(result, Tensor) else result
 
+    def differentiable(self, tensors: Tensors, options: tuple[Any, ...]) -> Sequence[Tensor]:
+        """Call a backward operator. Under `create_graph=True` its reference runs, which autograd can differentiate."""
+        return self.definition.reference(*tensors, *options) if torch.is_grad_enabled() else self(tensors, options)
+
     def _run(self, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None) -> Sequence[Tensor]:
         """Every path to a kernel leads through here."""
         given = tensors if out is None else tensors + out

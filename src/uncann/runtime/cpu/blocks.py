@@ -13,7 +13,7 @@ import torch
 from numba.core import types
 from numba.extending import overload
 
-from uncann.runtime.cpu.floats import from_bfloat16, from_float16, to_bfloat16, to_float16
+from uncann.runtime.cpu.floats import from_bfloat16, from_bfloat16_in_order, from_float16, to_bfloat16, to_float16
 from uncann.runtime.cpu.inlining import INLINED, inline, keep_out_of_line
 from uncann.runtime.cpu.pointer import PointerType, Ptr, load, retype, store
 from uncann.runtime.cpu.vector import Vec, ordered_like, splat
@@ -81,6 +81,14 @@ def by_element(**cases: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
+widen = by_element(
+    bfloat16=lambda p, raw: from_bfloat16_in_order(raw),
+    float16=lambda p, raw: from_float16(raw),
+    float32=lambda p, raw: raw,
+)
+"""`widen(p, load(p, ...))`: floats of any dtype and lane count, as float32 in natural order."""
+
+
 def _is_block(p: types.Type, at: types.Type) -> bool:
     return isinstance(p, PointerType) and getattr(at, "instance_class", None) is Block
 
@@ -89,8 +97,8 @@ def _is_block(p: types.Type, at: types.Type) -> bool:
 def _load_block(p: Any, at: Any) -> Any:
     if not _is_block(p, at):
         return None
-    if widen := {"bfloat16": from_bfloat16, "float16": from_float16}.get(p.element):
-        return lambda p, at: widen(load(p, at.start, at.size, LANES))
+    if convert := {"bfloat16": from_bfloat16, "float16": from_float16}.get(p.element):
+        return lambda p, at: convert(load(p, at.start, at.size, LANES))
     return lambda p, at: load(p, at.start, at.size, LANES)
 
 

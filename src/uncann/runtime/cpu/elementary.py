@@ -7,7 +7,7 @@ from numba.extending import intrinsic
 
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.lanes import view
-from uncann.runtime.cpu.vector import Vec, call_llvm, maximum, minimum, muladd
+from uncann.runtime.cpu.vector import Vec, VectorType, call_llvm, maximum, minimum, muladd, suffix
 
 _LOG2_E = 1.4426950408889634
 # ln 2 in two parts. The first has 9 significant bits, so its product with any n below is exact.
@@ -32,7 +32,13 @@ def exp(x: Vec) -> Vec:
     return twice * view(view(rounded, np.uint32) << 23, np.float32)
 
 
+@inline
+def sigmoid(x: Vec) -> Vec:
+    return 1.0 / (1.0 + exp(0.0 - x))
+
+
 @intrinsic
 def sqrt(typing: Any, x: Any) -> Any:
-    """The correctly rounded square root of a scalar."""
-    return x(x), lambda context, builder, _, args: call_llvm(builder, f"sqrt.f{x.bitwidth}", args[0].type, args[0])
+    """The correctly rounded square root of a scalar, or of each lane."""
+    name = f"sqrt.{suffix(x.llvm)}" if isinstance(x, VectorType) else f"sqrt.f{x.bitwidth}"
+    return x(x), lambda context, builder, _, args: call_llvm(builder, name, args[0].type, args[0])

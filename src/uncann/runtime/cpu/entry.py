@@ -1,8 +1,4 @@
-"""A kernel's entry point: the loop that each thread runs, compiled to an object file and loaded from one.
-
-A job is an array of 64-bit words: the header below, the address of each tensor, and then the other arguments in order.
-A pointer's is its row stride, `Weights`' their kind, and a number's its value.
-"""
+"""A kernel's entry point: the loop that each thread runs, compiled to an object file and loaded from one."""
 
 import itertools
 import sys
@@ -15,17 +11,10 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from uncann.runtime.cpu import target
-from uncann.runtime.cpu.blocks import Weights
 from uncann.runtime.cpu.inlining import inline
-from uncann.runtime.cpu.pointer import PointerType, make_pointer
+from uncann.runtime.cpu.job import ITEMS, NEXT, PART, unpacker
 from uncann.runtime.cpu.threads import Entry
 from uncann.runtime.cpu.vector import call_llvm
-
-# The header: the first item that no thread has taken, the items in a part, the items in all, and whether to stream.
-NEXT, PART, ITEMS, STREAMING = range(4)
-HEADER_WORDS = 4
-
-WEIGHTS = types.NamedTuple((PointerType("uint8"), types.int64), Weights)
 
 _SYMBOL = "uncann_kernel"
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
@@ -69,45 +58,6 @@ def _publish(typing: Any) -> Any:
     return types.none(), emit
 
 
-def _unpacker(parameters: tuple[types.Type, ...]) -> Any:
-    """An intrinsic that reads arguments of these types from a job."""
-    tensors = sum(isinstance(kind, PointerType) or kind == WEIGHTS for kind in parameters)
-
-    def emit(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:
-        addresses, constants = itertools.count(HEADER_WORDS), itertools.count(HEADER_WORDS + tensors)
-
-        def word(index: int) -> ir.Value:
-            return builder.load(builder.gep(args[0], [_I64(index)]))
-
-        def pointer(stride: ir.Value) -> ir.Value:
-            address = builder.inttoptr(word(next(addresses)), cgutils.voidptr_t)
-            return make_pointer(builder, address, stride, builder.trunc(word(STREAMING), cgutils.bool_t))
-
-        def read(kind: types.Type) -> ir.Value:
-            if kind == types.none:
-                return context.get_dummy_value()
-            if kind == WEIGHTS:
-                return context.make_tuple(builder, kind, [pointer(_I64(0)), word(next(constants))])
-            if isinstance(kind, types.BaseTuple):
-                return context.make_tuple(builder, kind, [read(field) for field in kind])
-            value = word(next(constants))
-            if isinstance(kind, PointerType):
-                return pointer(value)
-            return (
-                builder.fptrunc(builder.bitcast(value, ir.DoubleType()), ir.FloatType())
-                if kind == types.float32
-                else value
-            )
-
-        return read(signature.return_type)
-
-    @intrinsic
-    def unpack(typing: Any, job: Any) -> Any:
-        return types.Tuple(parameters)(job), emit
-
-    return unpack
-
-
 def _machine() -> llvm.TargetMachine:
     host = llvm.Target.from_triple(target.TRIPLE)
     # The JIT's default on x86 is the large code model, which spends an instruction and a register on each constant.
@@ -131,7 +81,7 @@ def _c_wrapper(compiled: Any) -> llvm.ModuleRef:
 
 def lower(body: Callable[..., None], parameters: tuple[types.Type, ...]) -> llvm.ModuleRef:
     """The optimised LLVM module of an entry point that calls `body(start, stop, *arguments)` on each part it takes."""
-    unpack = _unpacker(parameters)
+    unpack = unpacker(parameters)
 
     def entry(job: Any) -> None:
         mode = _swap_float_mode(_MXCSR_DEFAULT)

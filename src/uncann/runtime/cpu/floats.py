@@ -43,6 +43,12 @@ def from_bfloat16(bits: Vec) -> Vec:
 
 
 @inline
+def from_bfloat16_in_order(bits: Vec) -> Vec:
+    """The same values in natural order, for one more instruction a register."""
+    return view(cast(bits, np.uint32) << 16, np.float32)
+
+
+@inline
 def to_bfloat16(v: Vec) -> Vec:
     """Round to nearest even. A quiet NaN, which is what arithmetic gives, stays NaN."""
     high, low = split_words(v)

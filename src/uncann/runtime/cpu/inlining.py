@@ -5,6 +5,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import numba
+from llvmlite import ir
 from numba.core import types
 from numba.core.codegen import JITCodeLibrary
 from numba.core.compiler import Compiler
@@ -48,5 +49,15 @@ def keep_out_of_line(typing: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         builder.function.attributes.discard("alwaysinline")
         builder.function.attributes.add("noinline")
+
+    return types.none(), emit
+
+
+@intrinsic
+def keep_order(typing: Any) -> Any:
+    """Move no load or store across this point. LLVM would load ahead in a tile that has no register to spare."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     return types.none(), emit

@@ -86,6 +86,25 @@ def interleave(typing: Any, evens: Any, odds: Any) -> Any:
 
 
 @intrinsic
+def accumulate_products(typing: Any, sums: Any, a: Any, b: Any) -> Any:
+    """`sums`, with the products `a * b` spread over its fewer lanes: a step of a dot product that needs no shuffle."""
+    common = max(a, b, key=lambda vector: vector.order)
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        total, *factors = (
+            args[0],
+            coerce(context, builder, a, common, args[1]),
+            coerce(context, builder, b, common, args[2]),
+        )
+        for first in range(0, common.lanes, sums.lanes):
+            pieces = [shuffle(builder, range(first, first + sums.lanes), factor) for factor in factors]
+            total = call_llvm(builder, f"fmuladd.{suffix(sums.llvm)}", sums.llvm, *pieces, total)
+        return total
+
+    return sums(sums, a, b), emit
+
+
+@intrinsic
 def reduce_sum(typing: Any, v: Any) -> Any:
     """The sum of the lanes. Floats are added to their logical neighbours, level by level."""
 

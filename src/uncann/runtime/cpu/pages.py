@@ -11,6 +11,14 @@ import torch
 
 _HUGE_PAGE = 2 << 20
 
+# Inductor's allocator: `torch.empty` without the argument parser and the dispatcher, at a quarter of the cost.
+_empty_strided = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+
+
+def empty_bytes(count: int) -> torch.Tensor:
+    """Uninitialised memory that starts on a cache line."""
+    return _empty_strided((count,), (1,), torch.uint8)
+
 
 def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
     """A function that makes an uninitialised contiguous tensor.
@@ -18,8 +26,7 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.
     A large one asks for huge pages: faulting in fresh memory 4 KiB at a time costs more than any kernel that fills it.
     """
     strides = torch.empty(shape, device="meta").stride()
-    # Inductor's allocator: `torch.empty` without the argument parser and the dispatcher, at a quarter of the cost.
-    empty = functools.partial(torch._C._dynamo.guards._empty_strided_cpu, shape, strides, dtype)  # type: ignore[attr-defined]
+    empty = functools.partial(_empty_strided, shape, strides, dtype)
     size = math.prod(shape) * dtype.itemsize
     if size < 2 * _HUGE_PAGE or sys.platform != "linux":
         return empty

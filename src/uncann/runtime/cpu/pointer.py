@@ -61,6 +61,14 @@ def cached(typing: Any, p: Any) -> Any:
     return p(p), lambda context, builder, _, args: builder.insert_value(args[0], cgutils.false_bit, 2)
 
 
+@intrinsic
+def present(typing: Any, p: Any) -> Any:
+    """Whether `p` is a tensor, and not `Absent`. Ask before any `seek`."""
+    return types.boolean(p), lambda context, builder, _, args: cgutils.is_not_null(
+        builder, builder.extract_value(args[0], 0)
+    )
+
+
 def _element(name: Any) -> PointerType:
     return name if isinstance(name, PointerType) else PointerType(name.literal_value)
 

@@ -10,5 +10,8 @@ FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None e
 X86 = TRIPLE.startswith("x86_64")
 WIDEST_IS_AVX2 = "+avx2" in FEATURES.split(",") and "+avx512bw" not in FEATURES.split(",")
 
+REGISTER_LANES = 16 if "+avx512f" in FEATURES.split(",") else 8 if "+avx" in FEATURES.split(",") else 4
+"""How many float32 values one register holds."""
+
 # Without these instructions LLVM would call `__extendhfsf2`, which no loaded library need provide.
 CONVERTS_FLOAT16 = "+f16c" in FEATURES.split(",") or TRIPLE.startswith(("aarch64", "arm64"))
