@@ -8,6 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from uncann import models as models
+    from uncann.mhc.post import mhc_post
+    from uncann.mhc.pre import mhc_head, mhc_pre_sinkhorn, mhc_pre_sinkhorn_mixed, mhc_pre_sinkhorn_trace
+    from uncann.mhc.sinkhorn import sinkhorn
+    from uncann.mhc.step import mhc_step
     from uncann.mx.norm import add_rms_norm, rms_norm
     from uncann.mx.norm_quant import add_rms_norm_mx_quant, rms_norm_mx_quant
     from uncann.mx.quantize import mx_quantize
@@ -18,9 +22,16 @@ __all__ = [
     "MXTensor",
     "add_rms_norm",
     "add_rms_norm_mx_quant",
+    "mhc_head",
+    "mhc_post",
+    "mhc_pre_sinkhorn",
+    "mhc_pre_sinkhorn_mixed",
+    "mhc_pre_sinkhorn_trace",
+    "mhc_step",
     "mx_quantize",
     "rms_norm",
     "rms_norm_mx_quant",
+    "sinkhorn",
     "swiglu_mx_quant",
 ]
 

@@ -1,5 +1,12 @@
 """Importing this module registers every operator in `torch.ops.uncann`."""
 
+from uncann.mhc.post import mhc_post as mhc_post
+from uncann.mhc.pre import mhc_head as mhc_head
+from uncann.mhc.pre import mhc_pre_sinkhorn as mhc_pre_sinkhorn
+from uncann.mhc.pre import mhc_pre_sinkhorn_mixed as mhc_pre_sinkhorn_mixed
+from uncann.mhc.pre import mhc_pre_sinkhorn_trace as mhc_pre_sinkhorn_trace
+from uncann.mhc.sinkhorn import sinkhorn as sinkhorn
+from uncann.mhc.step import mhc_step as mhc_step
 from uncann.mx.norm import add_rms_norm as add_rms_norm
 from uncann.mx.norm import rms_norm as rms_norm
 from uncann.mx.norm_quant import add_rms_norm_mx_quant as add_rms_norm_mx_quant

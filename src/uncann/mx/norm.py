@@ -68,7 +68,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
     ctx.mark_non_differentiable(output[-1])
 
 
-def _gradients(
+def rms_norm_gradients(
     x: Tensor, residual: Tensor | None, gamma: Tensor, rstd: Tensor, eps: float, *grads: Any
 ) -> Sequence[Tensor]:
     if not torch.is_grad_enabled():
@@ -80,12 +80,12 @@ def _gradients(
 
 def _rms_norm_gradient(ctx: Any, grad_y: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     x, gamma, rstd = ctx.saved_tensors
-    return *_gradients(x, None, gamma, rstd, ctx.eps, grad_y, None), None
+    return *rms_norm_gradients(x, None, gamma, rstd, ctx.eps, grad_y, None), None
 
 
 def _add_rms_norm_gradient(ctx: Any, grad_y: Tensor, grad_residual: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     x, residual, gamma, rstd = ctx.saved_tensors
-    grad_sum, grad_gamma = _gradients(x, residual, gamma, rstd, ctx.eps, grad_y, grad_residual)
+    grad_sum, grad_gamma = rms_norm_gradients(x, residual, gamma, rstd, ctx.eps, grad_y, grad_residual)
     return grad_sum, grad_sum, grad_gamma, None
 
 

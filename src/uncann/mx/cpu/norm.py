@@ -62,7 +62,7 @@ def _normalise(
 
 
 @Kernel
-def _norm(
+def norm_rows(
     start: int,
     stop: int,
     x: Ptr,
@@ -113,7 +113,7 @@ def _prepare(
     width, codec = x.shape[-1], make_codec(*quantizer) if quantizer else None
 
     def prepare(_: int, x: Tensor, *others: Tensor | None) -> Run:
-        return _norm.prepare(x.numel() // width, x, *others, width, 1 / width, float(eps), codec)
+        return norm_rows.prepare(x.numel() // width, x, *others, width, 1 / width, float(eps), codec)
 
     inputs = [Operand(x), Operand(residual), Operand(gamma, steps=None), Operand(beta, steps=None)]
     whole_rows = {x.ndim - 1: width}

@@ -1,0 +1,1 @@
+"""Manifold-constrained hyper-connections (mHC): pre, Sinkhorn, post, the fused step, and modules."""

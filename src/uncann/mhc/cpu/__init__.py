@@ -1,0 +1,1 @@
+"""The mHC operators' CPU kernels."""

@@ -1,0 +1,212 @@
+"""Pre + Sinkhorn on the CPU, in all its forms: one kernel, which skips what no output asks for.
+
+A group of tokens is read from memory once, for the projection, and again from the cache to be collapsed.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from uncann.mhc.cpu.operands import (
+    MAX_LOGITS,
+    MAX_STREAMS,
+    Streams,
+    as_streams,
+    at_token,
+    dense,
+    or_absent,
+    rows,
+    staged,
+    stream,
+    stream_count,
+    streams,
+)
+from uncann.mhc.cpu.planes import GROUP, gather, plane, scatter
+from uncann.mhc.cpu.projection import TILE_TOKENS, project
+from uncann.mhc.cpu.sinkhorn import MAX_SLICE, history_size, iterate, sinkhorn_flops
+from uncann.runtime.cpu.arrays import Vecs, as_vectors, vectors
+from uncann.runtime.cpu.blocks import Block, blockwise
+from uncann.runtime.cpu.elementary import sigmoid, sqrt
+from uncann.runtime.cpu.inlining import inline, keep_out_of_line
+from uncann.runtime.cpu.job import Scratch
+from uncann.runtime.cpu.kernel import Kernel
+from uncann.runtime.cpu.pointer import Ptr, present, seek
+from uncann.runtime.cpu.vector import Vec
+from uncann.runtime.definition import Run
+
+
+class Parameters(NamedTuple):
+    phi: Ptr
+    alpha: Ptr
+    bias: Ptr
+
+
+class Coefficients(NamedTuple):
+    """Dense outputs, any of which may be absent."""
+
+    h_post: Ptr
+    h_res: Ptr
+    h_pre: Ptr
+    m: Ptr
+    r: Ptr
+    sums: Ptr
+    norms: Ptr
+
+
+class Settings(NamedTuple):
+    tokens: int
+    group: int
+    """The tokens of one item, at most `GROUP`."""
+    width: int
+    logits: int
+    """The rows of phi. The head has only n."""
+    iters: int
+    hc_eps: float
+    norm_eps: float
+
+
+def settings_for(x: Tensor, phi: Tensor, iters: int, hc_eps: float, norm_eps: float) -> Settings:
+    tokens = x.shape[:-2].numel()
+    each = -(-tokens // torch.get_num_threads())  # a few tokens are shared out. The results do not depend on it.
+    group = 1 if each == 1 else min(GROUP, each + -each % TILE_TOKENS)
+    return Settings(tokens, group, x.shape[-1], phi.shape[0], iters, float(hc_eps), float(norm_eps))
+
+
+def pre_flops(n: int, settings: Settings) -> int:
+    return settings.tokens * (2 * settings.logits * n * settings.width + sinkhorn_flops(n, settings.iters))
+
+
+@inline
+def kind_of(logit: int, n: int) -> int:
+    """0 for pre, 1 for post and 2 for the residual matrix: the logit's entry of alpha."""
+    return (logit >= n) + (logit >= 2 * n)
+
+
+@inline
+def to_logits(z: Vecs, m: Vecs, r: Vec, alpha: Ptr, bias: Ptr, count: int, n: int) -> None:
+    for logit in range(count):
+        z[logit] = m[logit] * r * alpha[kind_of(logit, n)] + bias[logit]
+
+
+@inline
+def find_coefficients(
+    z: Vecs,
+    x: Streams,
+    first: int,
+    count: int,
+    n: int,
+    weights: Parameters,
+    out: Coefficients,
+    scratch: Ptr,
+    s: Settings,
+) -> None:
+    """Write the coefficients of `count` tokens from `first` on, and leave h_pre in the first planes of `z`."""
+    keep_out_of_line()
+    r = vectors(plane(0.0), 1)
+    # r = 1 / sqrt(mean(v * v) + norm_eps)
+    r[0] = 1.0 / sqrt(
+        project(z, at_token(x, first, 0), count, n, s.width, weights.phi, s.logits) / (n * s.width) + s.norm_eps
+    )
+    scatter(z, s.logits, out.m, first, count)
+    scatter(r, 1, out.r, first, count)
+    to_logits(z, z, r[0], weights.alpha, weights.bias, s.logits, n)
+    for gate in range(min(s.logits, 2 * n)):
+        opening = sigmoid(z[gate])
+        z[gate] = opening + s.hc_eps if gate < n else 2.0 * opening
+    scatter(z, n, out.h_pre, first, count)
+    scatter(z + n, n, out.h_post, first, count)
+    if present(out.h_res):
+        tracing = present(out.norms)
+        history = as_vectors(scratch, plane(0.0)) if tracing else vectors(plane(0.0), MAX_SLICE)
+        stride = n * n + n if tracing else 0
+        scatter(iterate(z + 2 * n, history, stride, n, s.iters, s.hc_eps), n * n, out.h_res, first, count)
+        for k in range(2 * s.iters if tracing else 0):
+            scatter(history + k * stride, n * n, out.norms, k * s.tokens + first, count)
+            scatter(history + (k * stride + n * n), n, out.sums, k * s.tokens + first, count)
+
+
+@blockwise
+def collapse(at: Block, x: Streams, n: int, mix: Vecs, token: int, h_in: Ptr) -> None:
+    # h_in = sum_i mix[i] * x[i], in ascending order, with each product rounded
+    total = x.first[at] * mix[0, token]
+    for i in range(1, n):
+        total += stream(x, i)[at] * mix[i, token]
+    h_in[at] = total
+
+
+@Kernel
+def _pre(
+    start: int,
+    stop: int,
+    x: Streams,
+    weights: Parameters,
+    pre_mix: Ptr,
+    h_in: Ptr,
+    out: Coefficients,
+    scratch: Ptr,
+    n: int,
+    s: Settings,
+) -> None:
+    z = vectors(plane(0.0), MAX_LOGITS)
+    for first in range(start * s.group, stop * s.group, s.group):
+        count = min(s.group, s.tokens - first)
+        find_coefficients(z, x, first, count, n, weights, out, scratch, s)
+        if present(pre_mix):
+            gather(z, n, pre_mix, first, count)
+        for token in range(count):
+            collapse(s.width, at_token(x, first + token, 0), n, z, token, seek(h_in, first + token, 0))
+
+
+def _prepare(
+    x: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    bias: Tensor,
+    pre_mix: Tensor | None,
+    h_in: Tensor,
+    coefficients: list[Tensor | None],
+    *options: Any,
+) -> Run:
+    """`coefficients` are the first fields of `Coefficients`."""
+    n, settings = x.shape[-2], settings_for(x, phi, *options)
+    coefficients = coefficients + [None] * (len(Coefficients._fields) - len(coefficients))
+    scratch = Scratch(0) if coefficients[-1] is None else history_size(n, settings.iters)
+
+    def prepare(
+        x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, pre_mix: Tensor | None, h_in: Tensor, *out: Any
+    ) -> Run:
+        return _pre.prepare(
+            -(-settings.tokens // settings.group),
+            *(
+                as_streams(x),
+                Parameters(phi, alpha, bias),
+                or_absent(pre_mix),
+                h_in,
+                Coefficients(*map(or_absent, out)),
+            ),
+            *(scratch, stream_count(n), settings),
+            traffic=x.nbytes + phi.nbytes + h_in.nbytes,
+            flops=pre_flops(n, settings),
+        )
+
+    inputs = [streams(x), rows(phi), dense(alpha), dense(bias), dense(pre_mix)]
+    return staged(prepare, inputs, [rows(h_in), *map(dense, coefficients)])
+
+
+def mhc_pre_sinkhorn(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, *rest: Any) -> Run:
+    return mhc_pre_sinkhorn_mixed(x, phi, alpha, bias, None, *rest)
+
+
+def mhc_pre_sinkhorn_mixed(
+    x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, pre_mix: Tensor | None, h_in: Tensor, *rest: Any
+) -> Run:
+    """Also for the forms that have more outputs."""
+    *coefficients, iters, hc_eps, norm_eps = rest
+    return _prepare(x, phi, alpha, bias, pre_mix, h_in, coefficients, iters, hc_eps, norm_eps)
+
+
+def mhc_head(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, h_in: Tensor, *rest: Any) -> Run:
+    """With m and r, or without."""
+    *statistics, hc_eps, norm_eps = rest
+    return _prepare(x, phi, alpha, bias, None, h_in, [None, None, None, *statistics], 0, hc_eps, norm_eps)

@@ -1,0 +1,180 @@
+"""The gradient of pre + Sinkhorn on the CPU, from x and the saved m and r.
+
+A first kernel goes token by token: it runs the Sinkhorn steps again, and works back to the gradient of m. A second,
+`projection_backward`, goes column by column, so that no two threads add to the same entry of phi's gradient.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from uncann.mhc.cpu.operands import (
+    MAX_LOGITS,
+    MAX_STREAMS,
+    Need,
+    Streams,
+    as_streams,
+    at_token,
+    dense,
+    or_absent,
+    rows,
+    staged,
+    stream,
+    stream_count,
+    streams,
+)
+from uncann.mhc.cpu.planes import GROUP, gather, plane, scatter
+from uncann.mhc.cpu.pre import Settings, kind_of, to_logits
+from uncann.mhc.cpu.projection import register
+from uncann.mhc.cpu.projection_backward import TILE_ROWS, projection_backward, tiling_for
+from uncann.mhc.cpu.sinkhorn import differentiate, history_size, sinkhorn_flops
+from uncann.runtime.cpu import pages
+from uncann.runtime.cpu.arrays import Vecs, vectors
+from uncann.runtime.cpu.blocks import Block, blockwise
+from uncann.runtime.cpu.elementary import sigmoid
+from uncann.runtime.cpu.kernel import Kernel
+from uncann.runtime.cpu.lanes import accumulate_products, reduce_sum
+from uncann.runtime.cpu.pointer import Ptr, present, seek
+from uncann.runtime.cpu.vector import muladd
+from uncann.runtime.definition import Run
+
+_MAX_TERMS = MAX_LOGITS + MAX_STREAMS + 1
+
+
+class Upstream(NamedTuple):
+    """The gradients of the outputs. All but the first may be absent."""
+
+    h_in: Ptr
+    h_post: Ptr
+    h_res: Ptr
+    h_pre: Ptr
+
+
+@blockwise
+def _correlate(at: Block, x: Streams, grad_h_in: Ptr, sums: Vecs, n: int) -> None:
+    g = grad_h_in[at]
+    for i in range(n):
+        sums[i] = accumulate_products(sums[i], stream(x, i)[at], g)
+
+
+@Kernel
+def _gates_backward(
+    start: int,
+    stop: int,
+    x: Streams,
+    alpha: Ptr,
+    bias: Ptr,
+    pre_mix: Ptr,
+    saved_m: Ptr,
+    saved_r: Ptr,
+    grad: Upstream,
+    grad_mix: Ptr,
+    terms: Ptr,
+    partials: Ptr,
+    scratch: Ptr,
+    n: int,
+    s: Settings,
+) -> None:
+    """An item is a group. Its row of `partials` gets its part of the gradients of bias, and then of alpha."""
+    m, z, dz = vectors(plane(0.0), MAX_LOGITS), vectors(plane(0.0), MAX_LOGITS), vectors(plane(0.0), _MAX_TERMS)
+    r, correlations, sums = vectors(plane(0.0), 1), vectors(plane(0.0), MAX_STREAMS), vectors(register(), MAX_STREAMS)
+    mix, grad_alpha = dz + s.logits, vectors(plane(0.0), 3)
+    for group in range(start, stop):
+        first = group * GROUP
+        count = min(GROUP, s.tokens - first)
+        # grad_mix = x @ grad_h_in
+        for i in range(n):
+            correlations[i] = plane(0.0)
+        for token in range(count):
+            for i in range(n):
+                sums[i] = register()
+            _correlate(s.width, at_token(x, first + token, 0), seek(grad.h_in, first + token, 0), sums, n)
+            for i in range(n):
+                correlations[i, token] = reduce_sum(sums[i])
+        scatter(correlations, n, grad_mix, first, count)
+
+        gather(m, s.logits, saved_m, first, count)
+        gather(r, 1, saved_r, first, count)
+        to_logits(z, m, r[0], alpha, bias, s.logits, n)
+        gather(dz, n, grad.h_pre, first, count)
+        if s.logits > n:
+            gather(dz + n, n, grad.h_post, first, count)
+            gather(dz + 2 * n, n * n, grad.h_res, first, count)
+            differentiate(z + 2 * n, dz + 2 * n, scratch, n, s.iters, s.hc_eps)
+        gather(mix, n, pre_mix, first, count)
+        for gate in range(min(s.logits, 2 * n)):
+            opening, closing = sigmoid(z[gate]), sigmoid(0.0 - z[gate])  # 1 - opening would cancel
+            if gate >= n:
+                dz[gate] *= 2.0
+            elif not present(pre_mix):
+                dz[gate] += correlations[gate]
+                mix[gate] = opening + s.hc_eps
+            dz[gate] *= opening * closing
+
+        # With u = dz * a: w = r * u, and shrink = r^3 * dot(u, m) / (n * D). Spare lanes had no gradient, and add nothing.
+        own, dot = seek(partials, group, 0), plane(0.0)
+        for kind in range(3):
+            grad_alpha[kind] = plane(0.0)
+        for logit in range(s.logits):
+            kind, normed = kind_of(logit, n), m[logit] * r[0]
+            own[logit] = reduce_sum(dz[logit])
+            grad_alpha[kind] = muladd(dz[logit], normed, grad_alpha[kind])
+            dz[logit] *= r[0] * alpha[kind]
+            dot = muladd(dz[logit], normed, dot)
+        for kind in range(3):
+            own[s.logits + kind] = reduce_sum(grad_alpha[kind])
+        mix[n] = dot * r[0] / (n * s.width)
+        scatter(dz, s.logits + n + 1, terms, first, count)
+
+
+def mhc_pre_backward(*args: Any) -> Run:
+    x, phi, alpha, bias, pre_mix, m, r, grad_h_in, grad_h_post, grad_h_res, grad_h_pre, carried = args[:12]
+    grad_x, grad_phi, grad_alpha, grad_bias, grad_mix, iters, hc_eps, with_phi = args[12:]
+    inputs = [streams(x), dense(phi), *map(dense, (alpha, bias, pre_mix, m, r)), rows(grad_h_in)]
+    inputs += [dense(grad_h_post), dense(grad_h_res), dense(grad_h_pre), streams(carried)]
+    outputs = [streams(grad_x), dense(grad_phi), Need(grad_alpha), Need(grad_bias), dense(grad_mix)]
+    return staged(lambda *tensors: _prepare(tensors, iters, float(hc_eps), with_phi), inputs, outputs)
+
+
+def _prepare(tensors: tuple[Any, ...], iters: int, hc_eps: float, with_phi: bool) -> Run:
+    x, phi, alpha, bias, pre_mix, m, r, grad_h_in, *upstream, carried, grad_x, grad_phi, _, _, grad_mix = tensors
+    tokens, (n, width), logits = x.shape[:-2].numel(), x.shape[-2:], len(phi)
+    groups, stride, tiling = -(-tokens // GROUP), logits + n + 1, tiling_for(tokens, n, width, logits)
+    shapes = [(tokens + TILE_ROWS + 1, stride), (groups, logits + 3), (tiling.runs, *phi.shape)]
+    terms, partials, phi_partials = (torch.empty(shape, dtype=torch.float32, device="meta") for shape in shapes)
+    new_terms, new_partials, new_phi_partials = (pages.allocator(shape, torch.float32) for shape in shapes)
+
+    gates = _gates_backward.prepare(
+        groups,
+        *(as_streams(x), alpha, bias, or_absent(pre_mix), m, r, Upstream(grad_h_in, *map(or_absent, upstream))),
+        *(grad_mix, terms, partials, history_size(n, iters), stream_count(n)),
+        Settings(tokens, GROUP, width, logits, iters, hc_eps, 0.0),
+        traffic=x.nbytes + grad_h_in.nbytes,
+        flops=2 * tokens * sinkhorn_flops(n, iters),
+    )
+    products = projection_backward.prepare(
+        tiling.runs * n * tiling.panels,
+        *(as_streams(x), phi, terms, grad_h_in, as_streams(carried, x.dtype), as_streams(grad_x)),
+        *(or_absent(phi_partials if with_phi else None), tiling.scratch, stride, n, tiling),
+        traffic=2 * (x.nbytes + phi.nbytes) + grad_h_in.nbytes,
+        flops=4 * logits * x.numel(),
+    )
+    carries, summed = carried is not None, with_phi and tiling.runs > 1
+    first_upstream = 6 + (pre_mix is not None)
+
+    @torch.no_grad()
+    def run(x: Tensor, phi: Tensor, *rest: Tensor) -> None:
+        *small, grad_x, grad_phi, grad_alpha, grad_bias, grad_mix = rest
+        carried = [small.pop()] if carries else []
+        terms, partials = new_terms(), new_partials()
+        gates(x, *small, grad_mix, terms, partials)
+        target = new_phi_partials() if summed else grad_phi
+        products(x, phi, terms, small[first_upstream - 2], *carried, grad_x, *[target] * with_phi)
+        if summed:
+            torch.sum(target, 0, out=grad_phi)
+        totals = partials.sum(0, dtype=torch.float64)
+        grad_bias.copy_(totals[:logits])
+        grad_alpha.copy_(totals[logits : logits + len(grad_alpha)])
+
+    return run

@@ -1,0 +1,128 @@
+"""`mhc_step` on the CPU: post, pre and the norm on one group of tokens after another, while it is in the cache.
+
+The three are the separate operators' own code, so the bytes are theirs.
+"""
+
+from typing import Any
+
+from torch import Tensor
+
+from uncann.mhc.cpu import pre
+from uncann.mhc.cpu.operands import (
+    MAX_LOGITS,
+    Streams,
+    as_streams,
+    at_token,
+    dense,
+    or_absent,
+    rows,
+    staged,
+    stream_count,
+    streams,
+)
+from uncann.mhc.cpu.planes import plane
+from uncann.mhc.cpu.post import post_tokens
+from uncann.mhc.cpu.pre import Coefficients, Parameters, Settings, collapse, find_coefficients
+from uncann.mx.cpu.codec import Codec, make_codec
+from uncann.mx.cpu.norm import norm_rows
+from uncann.runtime.cpu.arrays import vectors
+from uncann.runtime.cpu.blocks import Weights
+from uncann.runtime.cpu.job import Absent, Scratch
+from uncann.runtime.cpu.kernel import Kernel
+from uncann.runtime.cpu.pointer import Ptr, cached, present, retype, seek, stack
+from uncann.runtime.definition import Run
+
+_post, _norm = post_tokens.body, norm_rows.body
+
+
+@Kernel
+def _step(
+    start: int,
+    stop: int,
+    x: Streams,
+    h_res: Ptr,
+    h_out: Ptr,
+    h_post: Ptr,
+    weights: Parameters,
+    gamma: Weights,
+    mixed: Streams,
+    y: Ptr | None,
+    codes: Ptr | None,
+    scales: Ptr | None,
+    out: Coefficients,
+    h_in: Ptr,
+    rstd: Ptr,
+    scratch: Ptr,
+    n: int,
+    s: Settings,
+    inverse_width: float,
+    eps: float,
+    codec: Codec | None,
+) -> None:
+    """Takes either `y`, or `codes`, `scales` and `codec`. Only training has `h_in` and `rstd`; `scratch` holds a row."""
+    z = vectors(plane(0.0), MAX_LOGITS)
+    h_in = cached(h_in) if present(h_in) else retype(scratch, h_in)
+    rstd = rstd if present(rstd) else stack("float32", 1)
+    mixed = Streams(cached(mixed.first), mixed.step)
+    for first in range(start * s.group, stop * s.group, s.group):
+        count = min(s.group, s.tokens - first)
+        _post(first, first + count, x, h_res, h_out, h_post, mixed, n, s.width)
+        find_coefficients(z, mixed, first, count, n, weights, out, scratch, s)
+        for token in range(first, first + count):
+            collapse(s.width, at_token(mixed, token, 0), n, z, token - first, seek(h_in, token, 0))
+            _norm(
+                token,
+                token + 1,
+                h_in,
+                None,
+                gamma,
+                None,
+                y,
+                None,
+                codes,
+                scales,
+                rstd,
+                s.width,
+                inverse_width,
+                eps,
+                codec,
+            )
+
+
+def _prepare(inputs: tuple[Any, ...], outputs: tuple[Tensor | None, ...], options: tuple[Any, ...]) -> Run:
+    x, h_res, h_out, h_post, phi, alpha, bias, gamma = inputs
+    iters, hc_eps, norm_eps, eps, *quantizer = options
+    n, width, settings = x.shape[-2], x.shape[-1], pre.settings_for(x, phi, iters, hc_eps, norm_eps)
+
+    def prepare(*tensors: Any) -> Run:
+        x, h_res, h_out, h_post, phi, alpha, bias, gamma, mixed, y, codes, scales, *rest = tensors
+        next_post, next_res, m, r, h_in, rstd = rest
+        return _step.prepare(
+            -(-settings.tokens // settings.group),
+            *(as_streams(x), or_absent(h_res), h_out, h_post, Parameters(phi, alpha, bias), gamma),
+            *(as_streams(mixed), y, codes, scales),
+            Coefficients(*map(or_absent, (next_post, next_res, None, m, r, None, None))),
+            *(Absent(x.dtype) if h_in is None else h_in, or_absent(rstd), Scratch(width)),
+            *(stream_count(n), settings, 1 / width, float(eps), make_codec(*quantizer) if quantizer else None),
+            traffic=2 * (x.nbytes + h_out.nbytes) + phi.nbytes,
+            flops=pre.pre_flops(n, settings),
+        )
+
+    read = [streams(x), dense(h_res), rows(h_out), dense(h_post), rows(phi), dense(alpha), dense(bias), rows(gamma)]
+    needs = [streams, rows, rows, rows, dense, dense, dense, dense, rows, rows]
+    return staged(prepare, read, [need(tensor) for need, tensor in zip(needs, outputs, strict=True)])
+
+
+def mhc_step(*args: Any) -> Run:
+    mixed, y, h_post, h_res = args[8:12]
+    return _prepare(args[:8], (mixed, y, None, None, h_post, h_res, None, None, None, None), args[12:])
+
+
+def mhc_step_training(*args: Any) -> Run:
+    mixed, y, *rest = args[8:16]
+    return _prepare(args[:8], (mixed, y, None, None, *rest), args[16:])
+
+
+def mhc_step_mx_quant(*args: Any) -> Run:
+    mixed, codes, scales, h_post, h_res = args[8:13]
+    return _prepare(args[:8], (mixed, None, codes, scales, h_post, h_res, None, None, None, None), args[13:])

@@ -1,0 +1,155 @@
+"""`mhc_step`, with its gradient."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from uncann.mhc import reference
+from uncann.mhc.post import POST_TENSORS, post_gradients
+from uncann.mhc.pre_backward import pre_gradients
+from uncann.mhc.shapes import check_options, check_parameters, check_post, collapsed, like, needs_gradient, per_token
+from uncann.mx.formats import FormatName, Rounding, ScaleRule, plan_codes
+from uncann.mx.norm import rms_norm_gradients
+from uncann.mx.tensor import unwrap, wrap
+from uncann.runtime.checks import FLOATS, check_fields, check_tensor
+from uncann.runtime.definition import Definition, Gradient, Spec
+from uncann.runtime.operator import Operator
+
+
+class MHCStepResult(NamedTuple):
+    streams: Tensor
+    y: Any
+    """A tensor, or with `fmt` an `MXTensor`."""
+    h_post: Tensor
+    h_res: Tensor
+
+
+_INPUTS = ("x", "h_res", "h_out", "h_post", "phi", "alpha", "bias", "gamma")
+
+
+def _plan_training(*args: Any) -> list[Spec]:
+    x, h_res, h_out, h_post, phi, alpha, bias, gamma, iters, hc_eps, norm_eps, eps = args
+    check_post(x, h_res, h_out, h_post)
+    check_parameters(x, phi, alpha, bias)
+    check_tensor("gamma", gamma, FLOATS, x.shape[-1:], x.device)
+    check_options(iters, hc_eps=hc_eps, norm_eps=norm_eps, eps=eps)
+    n, scalar = x.shape[-2], per_token(x, 1)
+    saved = [per_token(x, phi.shape[0]), scalar, collapsed(x), scalar]
+    return [like(x), collapsed(x), per_token(x, n), per_token(x, n, n), *saved]
+
+
+def _plan_quantised(*args: Any) -> list[Spec]:
+    streams, y, h_post, h_res = _plan_training(*args[:-3])[:4]
+    return [streams, *plan_codes("x", y.shape, -1, *args[-3:]), h_post, h_res]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    ctx.save_for_backward(*inputs[:8], output[0], *output[4:])
+    ctx.options = inputs[8:]
+    ctx.set_materialize_grads(False)
+    ctx.mark_non_differentiable(*output[4:])
+
+
+def _gradient(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    x, h_res, h_out, h_post, phi, alpha, bias, gamma, streams, *saved = ctx.saved_tensors
+    *options, eps = ctx.options
+    if torch.is_grad_enabled():  # `create_graph=True`, for which the saved h_in would pass for a constant
+        saved = list(reference.step_training(x, h_res, h_out, h_post, phi, alpha, bias, gamma, *ctx.options)[4:])
+    m, r, h_in, rstd = saved or _training((x, h_res, h_out, h_post, phi, alpha, bias, gamma), ctx.options)[4:]
+    grad_streams, grad_y, grad_post, grad_res = grads[:4]
+    grad_h_in, grad_gamma = (
+        (None, None) if grad_y is None else rms_norm_gradients(h_in, None, gamma, rstd, eps, grad_y, None)
+    )
+    upstream = {"h_in": grad_h_in, "h_post": grad_post, "h_res": grad_res, "carried": grad_streams}
+    grad_streams, *grad_parameters, _ = pre_gradients(
+        (streams, phi, alpha, bias, None), (m, r), upstream, tuple(options), with_phi=ctx.needs_input_grad[4]
+    )
+    return *post_gradients(x, h_res, h_out, h_post, grad_streams), *grad_parameters, grad_gamma, *[None] * 4
+
+
+def _define(name: str, outputs: Sequence[str], options: str = "", **parts: Any) -> Operator:
+    return Operator(
+        Definition(
+            name=name,
+            tensors=f"{POST_TENSORS}, Tensor phi, Tensor alpha, Tensor bias, Tensor gamma",
+            options=f"int iters, float hc_eps, float norm_eps, float eps{options}",
+            outputs=[f"out.{output}" for output in outputs],
+            kernels={"cpu": f"uncann.mhc.cpu.step:{name}"},
+            in_place={"out.streams": ("x",), "out.h_post": ("h_post",), "out.h_res": ("h_res",)},
+            **parts,
+        )
+    )
+
+
+_training = _define(
+    "mhc_step_training",
+    (*MHCStepResult._fields, "hc_before_norm", "inv_rms", "h_in", "rstd"),
+    plan=_plan_training,
+    reference=reference.step_training,
+    gradient=Gradient(_INPUTS, _save, _gradient),
+)
+_plain = _define(
+    "mhc_step",
+    MHCStepResult._fields,
+    plan=lambda *args: _plan_training(*args)[:4],
+    reference=lambda *args: reference.step_training(*args)[:4],
+    gradient=Gradient(_INPUTS, _save, _gradient),
+)
+_quantised = _define(
+    "mhc_step_mx_quant",
+    ("streams", "y.codes", "y.scales", "h_post", "h_res"),
+    ", str fmt, str scale_rule, str rounding",
+    plan=_plan_quantised,
+    reference=reference.step_mx_quant,
+)
+
+
+def mhc_step(
+    x: Tensor,
+    h_res: Tensor | None,
+    h_out: Tensor,
+    h_post: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    bias: Tensor,
+    gamma: Tensor,
+    *,
+    iters: int = 20,
+    hc_eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+    eps: float = 1e-6,
+    fmt: FormatName | None = None,
+    scale_rule: ScaleRule = "floor",
+    rounding: Rounding = "rint",
+    out: MHCStepResult | None = None,
+) -> MHCStepResult:
+    """From one sublayer's output to the next one's input, with the streams read from memory once. The bytes are those of
+
+        streams             = mhc_post(x, h_res, h_out, h_post)
+        h_in, h_post, h_res = mhc_pre_sinkhorn(streams, phi, alpha, bias, iters=iters, hc_eps=hc_eps, norm_eps=norm_eps)
+        y                   = rms_norm(h_in, gamma, eps=eps).y
+
+    Args:
+        fmt, scale_rule, rounding: With `fmt`, `y` is the `MXTensor` of `rms_norm_mx_quant`, and no result has a gradient.
+        out: An earlier result, to refill and return. `out.streams` may be exactly `x`, and `out.h_post` and `out.h_res`
+            exactly the arguments of those names, so one result can serve a whole model.
+
+    Returns:
+        `streams`, `y`, and the next `h_post` and `h_res`.
+    """
+    tensors, options = (x, h_res, h_out, h_post, phi, alpha, bias, gamma), (iters, hc_eps, norm_eps, eps)
+    out = None if out is None else check_fields("out", out, MHCStepResult)
+    if fmt is None:
+        for name, value, default in (("scale_rule", scale_rule, "floor"), ("rounding", rounding, "rint")):
+            if value != default:
+                raise ValueError(f"{name} must come with fmt, got {value!r} and fmt=None")
+        results = (_training if out is None and needs_gradient(*tensors) else _plain)(tensors, options, out)
+        return out or MHCStepResult(*results[:4])
+    if out is not None:
+        given = (out.streams, *unwrap("out.y", out.y, fmt), out.h_post, out.h_res)
+        _quantised(tensors, (*options, fmt, scale_rule, rounding), given)
+        return out
+    streams, codes, scales, *coefficients = _quantised(tensors, (*options, fmt, scale_rule, rounding))
+    return MHCStepResult(streams, wrap(codes, scales, fmt), *coefficients)
