@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from uncann import models as models
+    from uncann.mhc.modules import CollapseStreams, ExpandStreams, HyperConnection
     from uncann.mhc.post import mhc_post
     from uncann.mhc.pre import mhc_head, mhc_pre_sinkhorn, mhc_pre_sinkhorn_mixed, mhc_pre_sinkhorn_trace
     from uncann.mhc.sinkhorn import sinkhorn
@@ -19,6 +20,9 @@ if TYPE_CHECKING:
     from uncann.mx.tensor import MXTensor
 
 __all__ = [
+    "CollapseStreams",
+    "ExpandStreams",
+    "HyperConnection",
     "MXTensor",
     "add_rms_norm",
     "add_rms_norm_mx_quant",

@@ -1,5 +1,8 @@
 """Importing this module registers every operator in `torch.ops.uncann`."""
 
+from uncann.mhc.modules import CollapseStreams as CollapseStreams
+from uncann.mhc.modules import ExpandStreams as ExpandStreams
+from uncann.mhc.modules import HyperConnection as HyperConnection
 from uncann.mhc.post import mhc_post as mhc_post
 from uncann.mhc.pre import mhc_head as mhc_head
 from uncann.mhc.pre import mhc_pre_sinkhorn as mhc_pre_sinkhorn

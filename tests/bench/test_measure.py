@@ -1,15 +1,13 @@
-import dataclasses
-
 import pytest
 import torch
 
+from uncann import ops
 from uncann.bench import measure, peers
 from uncann.bench.cases import CASES, Case
-from uncann.bench.measure import Benchmark, Measurement
+from uncann.bench.measure import Benchmark
+from uncann.bench.measurement import Measurement
 
-SMALL = sorted(
-    {dataclasses.replace(case, tokens=8, hidden=256, peer_target=1, copy_target=None) for case in CASES}, key=str
-)
+SMALL = sorted({Case(case.operator, case.fmt, 8, 256) for case in CASES}, key=str)
 
 
 @pytest.fixture
@@ -43,3 +41,19 @@ def test_missed_targets_are_named():
         "0.8 of copy_",
         "float16 within 1.3x",
     ]
+    step, training = (
+        Case("mhc_step", None, 1, 1, separate_target=1.2),
+        Case("mhc_training", None, 1, 1, saved_target=0.5),
+    )
+    assert Measurement(step, 1, 1.0, {"a": 2.0}, separate=1.1).missed_targets == ["1.2x the separate calls"]
+    saved = {"uncann": 6, "a": 10, "b": 20}
+    assert Measurement(training, 1, 1.0, {"a": 2.0, "b": 3.0}, saved_bytes=saved).missed_targets == [
+        "0.5 of the fastest peer's saved bytes"
+    ]
+
+
+def test_wrong_gradients_are_never_timed(benchmark, monkeypatch):
+    right = ops.mhc_post
+    monkeypatch.setattr(ops, "mhc_post", lambda x, *rest: right(x.detach(), *rest))
+    with pytest.raises(AssertionError, match="output 1 is off by"):
+        benchmark.measure(Case("mhc_training", None, 8, 256))

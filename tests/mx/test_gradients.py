@@ -4,7 +4,7 @@ from torch.autograd import forward_ad
 
 import uncann
 from tests.support import DTYPES, OPS
-from uncann.bench.compare import assert_same_bits, assert_same_gradients, leaves
+from uncann.bench.compare import assert_close, assert_same_bits, leaves
 from uncann.runtime.cpu import slabs
 
 
@@ -26,9 +26,9 @@ def test_against_float64_autograd(shape, dtype, weights):
 
     s = exact[0] + exact[1]
     actual = torch.autograd.grad(uncann.add_rms_norm(*ours, eps=1e-3)[:2], ours, (grad_y, grad_residual))
-    assert_same_gradients(actual, torch.autograd.grad((norm(s), s), exact, (grad_y.double(), grad_residual.double())))
+    assert_close(actual, torch.autograd.grad((norm(s), s), exact, (grad_y.double(), grad_residual.double())))
     actual = torch.autograd.grad(uncann.rms_norm(*ours[::2], eps=1e-3).y, ours[::2], grad_y)
-    assert_same_gradients(actual, torch.autograd.grad(norm(exact[0]), exact[::2], grad_y.double()))
+    assert_close(actual, torch.autograd.grad(norm(exact[0]), exact[::2], grad_y.double()))
     assert [gradient.dtype for gradient in actual] == [dtype, weights]
 
 
@@ -66,7 +66,7 @@ def test_second_derivatives():
 
     ours = trainable(*torch.randn(2, 3, 8), torch.randn(8))
     exact = trainable(*(tensor.double() for tensor in ours))
-    assert_same_gradients(
+    assert_close(
         penalty_gradients(lambda *args: uncann.add_rms_norm(*args, eps=0.1).y, ours),
         penalty_gradients(lambda x, residual, gamma: torch.rms_norm(x + residual, [8], gamma, 0.1), exact),
     )

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 import uncann
 from tests.support import DTYPES, OPS, Guarded, map_tensors
 from uncann.bench import inputs
-from uncann.bench.check import MODES, checks
 from uncann.bench.compare import assert_same_bits
+from uncann.bench.mx_checks import MODES
 from uncann.mx import reference
 from uncann.runtime.cpu import kernel, slabs
 
@@ -23,11 +23,6 @@ LAYOUTS = {
     "odd offset": lambda x: torch.cat([x.new_zeros(1), x.flatten()])[1:].view_as(x),
     "negated view": torch._neg_view,
 }
-
-
-@pytest.mark.parametrize("check", checks(), ids=lambda check: f"{check.operator}-{check.dtype}")
-def test_self_check(check):
-    check.run()
 
 
 @pytest.mark.parametrize("op", OPS, ids=str)

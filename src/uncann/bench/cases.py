@@ -1,26 +1,12 @@
 """What `uncann bench` measures, and the targets that it holds the figures to."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from uncann import ops
-from uncann.bench import inputs, peers
-from uncann.mx import reference
-
-
-class Workload(NamedTuple):
-    """One operator on one set of inputs. Each function takes `tensors`, and `ours` also takes `out=`."""
-
-    tensors: Sequence[Tensor]
-    ours: Callable[..., Any]
-    reference: Callable[..., Sequence[Tensor]]
-    chain: Callable[..., Sequence[Tensor]]
-    """Takes a `peers.Library` first."""
+from uncann.bench import mhc_workloads, mx_workloads
+from uncann.bench.workload import Workload
 
 
 @dataclass(frozen=True)
@@ -33,45 +19,24 @@ class Case:
     """How many times as fast as the fastest peer the allocating call should be."""
     copy_target: float | None = None
     """The share of a copy's bytes per second that the call with `out=` should reach."""
+    separate_target: float | None = None
+    """How many times as fast as our own separate calls it should be."""
+    saved_target: float | None = None
+    """The most that it should save for backward, as a share of the fastest peer's bytes."""
+
+    @property
+    def is_mhc(self) -> bool:
+        return self.operator.startswith("mhc_")
 
     @property
     def name(self) -> str:
-        return " ".join(filter(None, [self.operator, self.fmt, f"{self.tokens}x{self.hidden}"]))
+        shape = [self.tokens, *[mhc_workloads.STREAMS] * self.is_mhc, self.hidden]
+        return " ".join(filter(None, [self.operator, self.fmt, "x".join(map(str, shape))]))
 
     def workload(self, dtype: torch.dtype) -> Workload:
-        x, other = (inputs.normal(self.tokens, self.hidden, dtype=dtype, seed=seed) for seed in (0, 1))
-        gamma, fmt = inputs.norm_weight(self.hidden, dtype), self.fmt
-        mode = {"fmt": fmt, "scale_rule": "floor", "rounding": "rint"}
-
-        def plain(chain: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
-            return lambda library, *tensors: chain(*tensors)
-
-        def quantised(chain: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
-            def run(library: peers.Library, *tensors: Tensor) -> Sequence[Tensor]:
-                y, *rest = chain(*tensors)
-                return *library.quantize(y, fmt), *rest
-
-            return run
-
-        if self.operator == "dequantize":
-            q = ops.mx_quantize(x, fmt)
-            return Workload(
-                (q.codes, q.scales),
-                lambda codes, scales, out=None: q.dequantize(dtype, out=out),
-                partial(reference.mx_dequantize, fmt=fmt, axis=-1, dtype=dtype),
-                lambda library, codes, scales: (library.dequantize(codes, scales, fmt, dtype),),
-            )
-        norm = {"eps": 1e-6}
-        tensors, options, chain = {
-            "add_rms_norm_mx_quant": ((x, other, gamma), {"beta": None} | norm | mode, quantised(peers.add_rms_norm)),
-            "rms_norm_mx_quant": ((x, gamma), {"beta": None} | norm | mode, quantised(peers.rms_norm)),
-            "swiglu_mx_quant": ((x, other), mode, quantised(peers.swiglu)),
-            "mx_quantize": ((x,), mode | {"axis": -1}, quantised(lambda x: (x,))),
-            "add_rms_norm": ((x, other, gamma), norm, plain(peers.add_rms_norm)),
-            "rms_norm": ((x, gamma), norm, plain(peers.rms_norm)),
-        }[self.operator]
-        ours = partial(getattr(ops, self.operator), **({"fmt": fmt} if fmt else {}))
-        return Workload(tensors, ours, partial(getattr(reference, self.operator), **options), chain)
+        if self.is_mhc:
+            return mhc_workloads.workload(self.operator, self.tokens, self.hidden, dtype)
+        return mx_workloads.workload(self.operator, self.fmt, self.tokens, self.hidden, dtype)
 
 
 FLOAT16_TARGET = 1.3
@@ -91,4 +56,9 @@ CASES = [
     ),
     Case("add_rms_norm", None, 4096, 7168),
     Case("rms_norm", None, 4096, 7168),
+    Case("mhc_pre_sinkhorn", None, 1024, 4096, peer_target=2.5),
+    Case("mhc_pre_sinkhorn", None, 1, 4096, peer_target=3),
+    Case("mhc_post", None, 1024, 4096, copy_target=0.8),
+    Case("mhc_training", None, 1024, 4096, peer_target=2, saved_target=0.5),  # pre and post, forward and backward
+    *(Case("mhc_step", None, tokens, 4096, separate_target=1.2) for tokens in (1024, 1)),
 ]

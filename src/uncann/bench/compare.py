@@ -45,10 +45,24 @@ def assert_same_bits(actual: Any, expected: Sequence[Tensor] | Any, tolerance: f
             )
 
 
-def assert_same_gradients(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
-    """Within float32 summation error, 1e-5 of the largest entry, and one rounding to the gradient's dtype."""
-    for ours, theirs in zip(actual, expected, strict=True):
-        largest = float(theirs.abs().max()) if theirs.numel() else 0.0
+def assert_close(actual: Any, expected: Sequence[Tensor], tolerance: float = 1e-5) -> None:
+    """Within float32 summation error, `tolerance` of the largest entry, and one rounding to the result's dtype."""
+    for ours, theirs in zip(leaves(actual), leaves(expected), strict=True):
+        largest = float(theirs.detach().abs().max()) if theirs.numel() else 0.0
         torch.testing.assert_close(
-            ours.double(), theirs.double(), rtol=torch.finfo(ours.dtype).eps, atol=1e-5 * largest
+            ours.double(), theirs.double(), rtol=torch.finfo(ours.dtype).eps, atol=tolerance * largest
         )
+
+
+def assert_close_overall(actual: Any, expected: Sequence[Tensor]) -> None:
+    """For a chain with roundings inside it, where one that falls the other way moves a small result by many ulps.
+
+    The error's norm must be within one rounding to the chain's narrowest dtype, on top of float32 summation error.
+    """
+    tolerance = 1e-5 + max(torch.finfo(tensor.dtype).eps for tensor in leaves(actual)) / 2
+    for index, (ours, theirs) in enumerate(zip(leaves(actual), leaves(expected), strict=True)):
+        error, size = (
+            torch.linalg.vector_norm(t.detach(), dtype=torch.float64) for t in (ours.float() - theirs, theirs)
+        )
+        if ours.shape != theirs.shape or not error <= tolerance * size:
+            raise AssertionError(f"output {index} is off by {error / size:.1e} of its norm, more than {tolerance:.1e}")

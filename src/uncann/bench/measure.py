@@ -1,7 +1,6 @@
 """Running a benchmark case: check every candidate's results, and then time them."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -10,70 +9,51 @@ from torch import Tensor
 from torch._dynamo.exc import BackendCompilerFailed
 
 from uncann.bench import peers
-from uncann.bench.cases import FLOAT16_TARGET, Case, Workload
-from uncann.bench.compare import SWIGLU_TOLERANCE, assert_same_bits, leaves
+from uncann.bench.cases import Case
+from uncann.bench.compare import assert_same_bits, leaves
+from uncann.bench.measurement import Measurement
 from uncann.bench.timing import race
+from uncann.bench.workload import Workload
 
 _CHECKED_ROWS = 256
+_SGEMM_SIZE = 1024
 
 
-@dataclass(frozen=True)
-class Measurement:
-    """Seconds per call."""
-
-    case: Case
-    bytes: int
-    """Each input read once, and each output written once."""
-    allocating: float
-    with_out: float
-    float16_with_out: float
-    copy: float
-    """`Tensor.copy_`, reading and writing as many bytes."""
-    peers: dict[str, float]
-
-    @property
-    def fastest_peer(self) -> str:
-        return min(self.peers, key=self.peers.__getitem__)
-
-    @property
-    def speedup(self) -> float:
-        return self.peers[self.fastest_peer] / self.allocating
-
-    @property
-    def share_of_copy(self) -> float:
-        return self.copy / self.with_out
-
-    @property
-    def float16_ratio(self) -> float:
-        return self.float16_with_out / self.with_out
-
-    @property
-    def gigabytes_per_second(self) -> float:
-        return self.bytes / self.with_out / 1e9
-
-    @property
-    def missed_targets(self) -> list[str]:
-        case = self.case
-        targets = {
-            f"{case.peer_target:g}x the fastest peer": self.speedup >= case.peer_target,
-            f"{case.copy_target} of copy_": self.share_of_copy >= (case.copy_target or 0),
-            f"float16 within {FLOAT16_TARGET}x": self.float16_ratio <= FLOAT16_TARGET,
-        }
-        return [target for target, met in targets.items() if not met]
-
-
-def _checked_result(case: Case, workload: Workload) -> Any:
+def _checked_result(workload: Workload) -> Any:
     """Our result, after comparing rows from all over it with the reference, both as allocated and as refilled."""
-    rows = slice(None, None, max(1, case.tokens // _CHECKED_ROWS) | 1)
-    expected = workload.reference(*(tensor[rows] if tensor.ndim > 1 else tensor for tensor in workload.tensors))
-    tolerance = SWIGLU_TOLERANCE if case.operator == "swiglu_mx_quant" else 0.0
-    result = workload.ours(*workload.tensors)
-    assert_same_bits([tensor[rows] for tensor in leaves(result)], expected, tolerance)
+    tensors, count = workload.tensors, workload.per_token
+    rows = slice(None, None, max(1, len(tensors[0]) // _CHECKED_ROWS) | 1)
+    expected = workload.reference(*(tensor[rows] for tensor in tensors[:count]), *tensors[count:])
+    result = workload.ours(*tensors)
+    workload.compare([tensor[rows] for tensor in leaves(result)], expected)
     for tensor in leaves(result):
         tensor.zero_()
-    workload.ours(*workload.tensors, out=result)
-    assert_same_bits([tensor[rows] for tensor in leaves(result)], expected, tolerance)
+    workload.ours(*tensors, out=result)
+    workload.compare([tensor[rows] for tensor in leaves(result)], expected)
     return result
+
+
+def _whole_call(workload: Workload, forward: Callable[..., Any]) -> Callable[[], Any]:
+    """`forward` on the workload's tensors, and the backward pass if it has one."""
+
+    def with_gradients() -> Sequence[Tensor]:
+        (result,) = leaves(forward(*workload.tensors))
+        return result.detach(), *torch.autograd.grad(result, workload.tensors, workload.upstream)
+
+    return partial(forward, *workload.tensors) if workload.upstream is None else with_gradients
+
+
+def saved_bytes(forward: Callable[..., Any], *tensors: Tensor) -> int:
+    """The memory that autograd keeps alive for this call, inputs included. Views of one storage count once."""
+    storages = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
+        return tensor.detach()
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        forward(*tensors)
+    return sum(storage.nbytes() for storage in storages.values())
 
 
 def _check_peer(name: str, theirs: Sequence[Tensor], ours: Sequence[Tensor]) -> None:
@@ -95,41 +75,57 @@ class Benchmark:
             self.notes.append("torchao is not installed, so it is not among the peers.")
 
     def measure(self, case: Case) -> Measurement:
-        workload, half = case.workload(torch.bfloat16), case.workload(torch.float16)
-        result, half_result = _checked_result(case, workload), _checked_result(case, half)
-        rivals = self._peers(case, workload)
+        workload = case.workload(torch.bfloat16)
+        trains, own = workload.upstream is not None, {"allocating": _whole_call(workload, workload.ours)}
+        if trains:
+            workload.compare(result := own["allocating"](), _whole_call(workload, workload.reference)())
+        else:
+            result = _checked_result(workload)
+        forwards = self._peers(case, workload)
+        rivals = {name: _whole_call(workload, forward) for name, forward in forwards.items()}
         for name, rival in rivals.items():
             _check_peer(name, rival(), leaves(result))
 
-        traffic = sum(tensor.nbytes for tensor in [*workload.tensors, *leaves(result)])
-        source, target = torch.ones(2, traffic // 4, dtype=torch.bfloat16)
-        own = {
-            "allocating": partial(workload.ours, *workload.tensors),
-            "with_out": partial(workload.ours, *workload.tensors, out=result),
-            "copy": partial(target.copy_, source),
-            "float16_with_out": partial(half.ours, *half.tensors, out=half_result),
-        }
+        traffic = sum(t.nbytes for t in [*workload.tensors, workload.upstream, *leaves(result)] if t is not None)
+        if not trains:
+            half, (source, target) = case.workload(torch.float16), torch.ones(2, traffic // 4, dtype=torch.bfloat16)
+            own["with_out"] = partial(workload.ours, *workload.tensors, out=result)
+            own["copy"] = partial(target.copy_, source)
+            own["float16_with_out"] = partial(half.ours, *half.tensors, out=_checked_result(half))
+        if workload.separate:
+            own["separate"] = partial(workload.separate, *workload.tensors)
+            assert_same_bits(own["separate"](), result)
+        if workload.flops:
+            a, b, product = torch.ones(3, _SGEMM_SIZE, _SGEMM_SIZE)
+            own["sgemm"] = partial(torch.mm, a, b, out=product)
+
         seconds = race({**own, **rivals}, self._rounds)
+        if workload.flops:
+            seconds["sgemm"] *= workload.flops / (2 * _SGEMM_SIZE**3)
+        savers = {"uncann": workload.ours, **forwards} if trains else {}
         return Measurement(
-            case, traffic, **{name: seconds[name] for name in own}, peers={name: seconds[name] for name in rivals}
+            case,
+            traffic,
+            peers={name: seconds[name] for name in rivals},
+            saved_bytes={name: saved_bytes(forward, *workload.tensors) for name, forward in savers.items()},
+            **{name: seconds[name] for name in own},
         )
 
-    def _peers(self, case: Case, workload: Workload) -> dict[str, Callable[[], Sequence[Tensor]]]:
-        rivals: dict[str, Callable[[], Sequence[Tensor]]] = {
-            "eager": partial(workload.chain, peers.PYTORCH, *workload.tensors)
-        }
+    def _peers(self, case: Case, workload: Workload) -> dict[str, Callable[..., Sequence[Tensor]]]:
+        """Each peer's forward pass."""
+        rivals: dict[str, Callable[..., Sequence[Tensor]]] = {"eager": partial(workload.chain, peers.PYTORCH)}
         if self._compiles:
             torch.compiler.reset()  # each case gets code for its own shape, and none hits the limit on recompiling
             compiled = torch.compile(
                 lambda *tensors: workload.chain(peers.PYTORCH, *tensors), fullgraph=True, dynamic=False
             )
             try:
-                compiled(*workload.tensors)
-                rivals["torch.compile"] = partial(compiled, *workload.tensors)
+                _whole_call(workload, compiled)()
+                rivals["torch.compile"] = compiled
             except (BackendCompilerFailed, torch._inductor.exc.InductorError) as error:
                 self._compiles = False
                 cause = str(error.inner_exception).strip().splitlines()[0]
                 self.notes.append(f"torch.compile is not among the peers, as it cannot build C++ here: {cause}")
         if self._torchao and case.fmt:
-            rivals["torchao"] = partial(workload.chain, self._torchao, *workload.tensors)
+            rivals["torchao"] = partial(workload.chain, self._torchao)
         return rivals

@@ -6,7 +6,7 @@ from pathlib import Path
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 
-from uncann.bench.measure import Measurement
+from uncann.bench.measurement import Measurement
 
 _COLOURS = {
     "copy_": "#222222",
@@ -32,9 +32,8 @@ def plot(measurements: Sequence[Measurement], title: str, path: Path) -> None:
     times = [{"copy_": m.copy, "uncann, out=": m.with_out, "uncann": m.allocating, **m.peers} for m in measurements]
     height = 0.85 / len(_COLOURS)
     for place, (name, colour) in enumerate(_COLOURS.items()):
-        rates = {
-            row: measurements[row].bytes / seconds[name] / 1e9 for row, seconds in enumerate(times) if name in seconds
-        }
+        taken = {row: seconds.get(name) for row, seconds in enumerate(times)}
+        rates = {row: measurements[row].bytes / time / 1e9 for row, time in taken.items() if time}
         if rates:
             bars = axes.barh(
                 [row + place * height for row in rates], list(rates.values()), height, color=colour, label=name

@@ -9,9 +9,19 @@ import typer
 from uncann.cli.output import JsonFlag, print_json, print_table, progress
 
 if TYPE_CHECKING:
-    from uncann.bench.measure import Measurement
+    from uncann.bench.measurement import Measurement
 
-_DERIVED = ("gigabytes_per_second", "fastest_peer", "speedup", "share_of_copy", "float16_ratio", "missed_targets")
+_DERIVED = (
+    "gigabytes_per_second",
+    "fastest_peer",
+    "speedup",
+    "speedup_over_separate",
+    "share_of_copy",
+    "share_of_sgemm",
+    "share_of_saved",
+    "float16_ratio",
+    "missed_targets",
+)
 
 
 def _time(seconds: float | None) -> str:
@@ -22,9 +32,19 @@ def _time(seconds: float | None) -> str:
 
 def _record(measurement: "Measurement") -> dict[str, Any]:
     seconds = dataclasses.asdict(measurement)
-    case, traffic = seconds.pop("case"), seconds.pop("bytes")
+    case, sizes = seconds.pop("case"), {name: seconds.pop(name) for name in ("bytes", "saved_bytes")}
     derived = {name: getattr(measurement, name) for name in _DERIVED}
-    return {"name": measurement.case.name, **case, "bytes": traffic, "seconds": seconds, **derived}
+    return {"name": measurement.case.name, **case, **sizes, "seconds": seconds, **derived}
+
+
+def _further_figures(m: "Measurement") -> list[str]:
+    saved = ", ".join(f"{name} {size / 2**20:.0f}" for name, size in m.saved_bytes.items())
+    figures = [
+        m.sgemm and f"{m.share_of_sgemm:.2f} of SGEMM's rate",
+        m.separate and f"{m.speedup_over_separate:.2f}x the separate calls",
+        saved and f"MiB saved for backward: {saved}",
+    ]
+    return [figure for figure in figures if figure]
 
 
 def _print(measurements: "list[Measurement]") -> None:
@@ -37,21 +57,24 @@ def _print(measurements: "list[Measurement]") -> None:
             for m in measurements
         ],
     )
-    print("\nWith out=, beside a copy of as many bytes:")
-    print_table(
-        ["Case, bfloat16", "uncann", "GB/s", "copy_", "Share", "float16"],
+    refilled = [
         [
-            [
-                m.case.name,
-                _time(m.with_out),
-                f"{m.gigabytes_per_second:.1f}",
-                _time(m.copy),
-                f"{m.share_of_copy:.2f}",
-                f"{m.float16_ratio:.2f}x",
-            ]
-            for m in measurements
-        ],
-    )
+            m.case.name,
+            _time(m.with_out),
+            f"{m.gigabytes_per_second:.1f}",
+            _time(m.copy),
+            f"{m.share_of_copy:.2f}",
+            f"{m.float16_ratio:.2f}x",
+        ]
+        for m in measurements
+        if m.with_out
+    ]
+    if refilled:
+        print("\nWith out=, beside a copy of as many bytes:")
+        print_table(["Case, bfloat16", "uncann", "GB/s", "copy_", "Share", "float16"], refilled)
+    if further := [[m.case.name, figure] for m in measurements for figure in _further_figures(m)]:
+        print()
+        print_table(["Case, bfloat16", "Also"], further, labels=2)
     missed = [f"Missed: {m.case.name}, {target}" for m in measurements for target in m.missed_targets]
     print("", *missed or ["Every target is met."], sep="\n")
 

@@ -182,8 +182,8 @@ def mhc_pre_sinkhorn_trace(
     """`mhc_pre_sinkhorn_mixed`, with everything that the vendor's kernel writes for its backward pass.
 
     Returns:
-        That function's four results, and then in float32 and without gradients: `hc_before_norm`, `[..., n * n + 2 * n]`,
-        which is `phi @ v`; `inv_rms`, `[..., 1]`; `sum_out`, `[2 * iters, ..., n]`, each Sinkhorn step's sums plus
+        That function's four results, and then in float32 and without gradients: `hc_before_norm`, `[..., n * n + 2 *
+        n]`, which is `phi @ v`; `inv_rms`, `[..., 1]`; `sum_out`, `[2 * iters, ..., n]`, each Sinkhorn step's sums plus
         `hc_eps`; and `norm_out`, `[2 * iters, ..., n, n]`, each step's matrix.
     """
     given = None if out is None else check_fields("out", out, MHCPreTraceResult)

@@ -42,7 +42,8 @@ _backward = Operator(
     Definition(
         name="mhc_pre_backward",
         tensors="Tensor x, Tensor phi, Tensor alpha, Tensor bias, Tensor? pre_mix, Tensor hc_before_norm, "
-        "Tensor inv_rms, Tensor grad_h_in, Tensor? grad_h_post, Tensor? grad_h_res, Tensor? grad_h_pre, Tensor? carried",
+        "Tensor inv_rms, Tensor grad_h_in, Tensor? grad_h_post, Tensor? grad_h_res, Tensor? grad_h_pre, "
+        "Tensor? carried",
         options="int iters, float hc_eps, bool with_phi",
         outputs=["out.grad_x", "out.grad_phi", "out.grad_alpha", "out.grad_bias", "out.grad_mix"],
         plan=_plan,
@@ -59,7 +60,7 @@ def pre_gradients(
     options: tuple[Any, ...],
     *,
     with_phi: bool,
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Any, ...]:
     """The gradients of `inputs`: x, phi, alpha, bias and pre_mix. `grads` has those of the outputs, and `carried`."""
     (x, phi, _, _, pre_mix), (iters, hc_eps, norm_eps) = inputs, options
     if torch.is_grad_enabled():  # `create_graph=True`, for which the saved m and r would pass for constants

@@ -1,7 +1,7 @@
 """The mHC operators in plain PyTorch: the definition that every kernel is tested against.
 
-Arithmetic is float32, except that long dot products are summed in float64 and rounded once, so that neither autocast, TF32
-nor the size of the batch can change them.
+Arithmetic is float32, except that long dot products are summed in float64 and rounded once, so that neither autocast,
+TF32 nor the size of the batch can change them.
 """
 
 from collections import deque
@@ -155,8 +155,10 @@ def post_backward(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor
 
 def _step(*args: Any) -> list[Tensor]:
     """The new streams, h_in, h_post, h_res, m and r."""
-    (mixed,) = post(*args[:4])
-    return [mixed, *pre(mixed, *args[4:7], None, *args[8:11], ("h_in", "h_post", "h_res", "hc_before_norm", "inv_rms"))]
+    x, h_res, h_out, h_post, phi, alpha, bias, _, iters, hc_eps, norm_eps, *_ = args
+    (mixed,) = post(x, h_res, h_out, h_post)
+    wanted = ("h_in", "h_post", "h_res", "hc_before_norm", "inv_rms")
+    return [mixed, *pre(mixed, phi, alpha, bias, None, iters, hc_eps, norm_eps, wanted)]
 
 
 def step_training(*args: Any) -> tuple[Tensor, ...]:

@@ -125,14 +125,15 @@ def mhc_step(
     rounding: Rounding = "rint",
     out: MHCStepResult | None = None,
 ) -> MHCStepResult:
-    """From one sublayer's output to the next one's input, with the streams read from memory once. The bytes are those of
+    """From one sublayer's output to the next one's input, reading the streams from memory once. The bytes are those of
 
         streams             = mhc_post(x, h_res, h_out, h_post)
         h_in, h_post, h_res = mhc_pre_sinkhorn(streams, phi, alpha, bias, iters=iters, hc_eps=hc_eps, norm_eps=norm_eps)
         y                   = rms_norm(h_in, gamma, eps=eps).y
 
     Args:
-        fmt, scale_rule, rounding: With `fmt`, `y` is the `MXTensor` of `rms_norm_mx_quant`, and no result has a gradient.
+        fmt, scale_rule, rounding: With `fmt`, `y` is the `MXTensor` of `rms_norm_mx_quant`, and no result has a
+        gradient.
         out: An earlier result, to refill and return. `out.streams` may be exactly `x`, and `out.h_post` and `out.h_res`
             exactly the arguments of those names, so one result can serve a whole model.
 

@@ -1,5 +1,6 @@
 """The modules that `patch` puts into a model."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,14 @@ from uncann.mx.norm_quant import add_rms_norm_mx_quant, rms_norm_mx_quant
 from uncann.mx.quantize import mx_quantize
 from uncann.mx.swiglu import swiglu_mx_quant
 from uncann.mx.tensor import MXTensor, wrap
+
+
+def check_replaceable(name: str, module: nn.Module, expected: str, forward: Callable[..., Any]) -> None:
+    """Make certain that the module's forward pass is the one that ours, `forward`, stands for."""
+    if type(module).__name__ != expected:
+        raise ValueError(f"model's {name} must be a {expected}, got {type(module).__name__}")
+    if "forward" in vars(module) and getattr(module.forward, "func", None) is not forward:
+        raise ValueError(f"model's {name} must have its own forward, got a replacement, as from offloading")
 
 
 def _activation_options(recipe: Recipe | None) -> dict[str, Any] | None:

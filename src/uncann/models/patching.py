@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from uncann.models.modules import MXLinear, RMSNorm, layer_forward, mlp_forward
+from uncann.models import deepseek
+from uncann.models.modules import MXLinear, RMSNorm, check_replaceable, layer_forward, mlp_forward
 from uncann.models.recipe import Recipe, matches
 from uncann.mx.formats import FORMATS
 from uncann.runtime.checks import FLOATS, check_tensor
@@ -28,25 +29,26 @@ _Model = TypeVar("_Model", bound=nn.Module)
 def check_architecture(model_type: Any, name: str) -> None:
     if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
         supported = ", ".join(ARCHITECTURES.values())
-        raise ValueError(f"model must be one of {supported}, got {name} (model_type {model_type!r})")
+        got = f"{name} (model_type {model_type!r})"
+        raise ValueError(f"model must be one of {supported} (or DeepSeek-V4, to patch without a recipe), got {got}")
+
+
+def _model_type(model: nn.Module) -> Any:
+    return getattr(getattr(model, "config", None), "model_type", None)
 
 
 def _layers(model: Any) -> dict[str, Any]:
     """The decoder layers by name, once it is certain that their forward pass is the one that ours stands for."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a Hugging Face model, got {type(model).__name__}")
-    model_type: Any = getattr(getattr(model, "config", None), "model_type", None)
+    model_type = _model_type(model)
     check_architecture(model_type, type(model).__name__)
     if any(isinstance(module, MXLinear) for module in model.modules()):
         raise ValueError("model must not be quantised already, but an earlier patch gave it MX weights")
     names = {module: name for name, module in model.named_modules()}
     layers = {names[layer]: layer for layer in model.base_model.layers}  # type: ignore[union-attr]
     for name, layer in layers.items():
-        expected = f"{ARCHITECTURES[model_type]}DecoderLayer"
-        if type(layer).__name__ != expected:
-            raise ValueError(f"model's {name} must be a {expected}, got {type(layer).__name__}")
-        if "forward" in vars(layer) and getattr(layer.forward, "func", None) is not layer_forward:
-            raise ValueError(f"model's {name} must have its own forward, got a replacement, as from offloading")
+        check_replaceable(name, layer, f"{ARCHITECTURES[model_type]}DecoderLayer", layer_forward)
     return layers
 
 
@@ -80,15 +82,22 @@ def _quantise_linears(model: nn.Module, recipe: Recipe) -> dict[str, nn.Module]:
 
 
 def patch(model: _Model, recipe: Recipe | None = None) -> _Model:
-    """Make a Hugging Face Llama, Mistral, Qwen2 or Qwen3 run on uncann's operators, in place, and return it.
+    """Make a Hugging Face Llama, Mistral, Qwen2, Qwen3 or DeepSeek-V4 run on our operators, in place, and return it.
 
     Each residual add is fused with the norm that follows it; across layers, only in eager inference. With a recipe,
     the decoder's linear layers keep MX weights. If it has activations, the norms and SwiGLU quantise as well, and no
     gradient passes those layers. Without a recipe nothing is quantised, and the state dict stays the same. On any error
     the model is left as it was.
+
+    DeepSeek-V4 gets our hyper-connections, residual mix and norms, and takes no recipe.
     """
     if recipe is not None and not isinstance(recipe, Recipe):
         raise TypeError(f"recipe must be a Recipe or None, got {type(recipe).__name__}")
+    if isinstance(model, nn.Module) and _model_type(model) == deepseek.MODEL_TYPE:
+        if recipe is not None:
+            raise ValueError(f"recipe must be None for DeepSeek-V4, whose layers are not quantised, got {recipe}")
+        deepseek.patch(model)
+        return model
     layers = _layers(model)
     decoder: Any = model.base_model
     modules = dict(model.named_modules())

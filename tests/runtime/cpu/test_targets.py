@@ -1,6 +1,7 @@
 """Instruction sets other than the host's."""
 
 import platform
+import re
 from pathlib import Path
 
 import pytest
@@ -8,10 +9,18 @@ import pytest
 from tests.support import run_python
 
 TESTS = Path(__file__).parents[2]
+LOAD = re.compile(r"vmov[ua]ps\s+-?\d*\(")
 
 
 @pytest.mark.parametrize(
-    "selection", [["mx/test_kernels.py", "self_check or rstd"], ["runtime/cpu/test_layer.py", "conversions or exp"]]
+    "selection",
+    [
+        ["bench/test_check.py", "not mhc and not sinkhorn"],
+        ["bench/test_check.py", "(mhc_p or sinkhorn) and bfloat16"],
+        ["mx/test_kernels.py", "rstd"],
+        ["runtime/cpu/test_layer.py", "conversions or exp"],
+    ],
+    ids=lambda selection: selection[1],
 )
 def test_a_generic_cpu_gives_the_same_bytes(selection):
     code = """
@@ -29,14 +38,20 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1], "-k", sys.arg
     ("cpu", "features", "register"),
     [("haswell", "+avx2,+f16c,+fma", "ymm"), ("skylake-avx512", "+avx2,+f16c,+fma,+avx512f,+avx512bw", "zmm")],
 )
-def test_the_fused_kernel_fills_the_widest_registers(cpu, features, register):
+def test_kernels_fill_the_widest_registers(cpu, features, register):
     code = """
 import sys, torch, uncann
 from uncann.runtime.cpu.kernel import Kernel
-Kernel.prepare = lambda self, items, *arguments: sys.exit(print(self.assembly(*arguments)))
-x = torch.ones(2, 64, dtype=torch.bfloat16)
+Kernel.prepare = lambda self, items, *arguments, **_: print(self.assembly(*arguments)) or (lambda *tensors: None)
+x = torch.ones(4, 64, dtype=torch.bfloat16)
 uncann.add_rms_norm_mx_quant(x, x, x[0])
+uncann.mhc_pre_sinkhorn(x, torch.ones(24, 256), torch.ones(3), torch.ones(24))
 """
     lines = run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features).splitlines()
     for instruction in ("vmulps", "vpsubusw", "vmovnt"):
         assert any(instruction in line and register in line for line in lines), instruction
+    # The projection's tile: twelve multiply-adds in registers, with only loads between them.
+    kinds = (
+        "F" if re.search(rf"vfmadd\w+ps\s+%{register}", line) else "" if LOAD.search(line) else "." for line in lines
+    )
+    assert "F" * 12 in "".join(kinds)

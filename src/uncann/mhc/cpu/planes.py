@@ -1,7 +1,7 @@
 """Coefficients, with one token to a lane.
 
-A token has a few dozen of them, in steps that depend on each other. So the kernels take a *group* of tokens at once, and
-keep each coefficient as a *plane*: a vector of its value for every token. No lane ever meets another.
+A token has a few dozen of them, in steps that depend on each other. So the kernels take a *group* of tokens at once,
+and keep each coefficient as a *plane*: a vector of its value for every token. No lane ever meets another.
 """
 
 import numpy as np

@@ -26,24 +26,16 @@ from uncann.runtime.cpu.vector import muladd, ordered_like
 from uncann.runtime.definition import Run
 
 _MAX_SUMS = MAX_MATRIX + MAX_STREAMS
-import os
-
-_AHEAD = int(os.environ.get("AHEAD", 0))
+_AHEAD = 256  # elements. Five rows a power of two apart are more than the hardware prefetches well.
 
 
 @blockwise
 def _mix(at: Block, x: Streams, h_res: Ptr, h_out: Ptr, h_post: Ptr, out: Streams, n: int) -> None:
     sources = vectors(x.first[at], MAX_STREAMS)  # all are read before any is written: out may be x
     for i in range(n):
-        if _AHEAD > 0:
-            prefetch(stream(x, i), at.start + _AHEAD, LANES)
-        if _AHEAD < 0:
-            prefetch(seek(stream(x, i), 1, 0), at.start, LANES)
+        prefetch(stream(x, i), at.start + _AHEAD, LANES)
         sources[i] = stream(x, i)[at]
-    if _AHEAD > 0:
-        prefetch(h_out, at.start + _AHEAD, LANES)
-    if _AHEAD < 0:
-        prefetch(seek(h_out, 1, 0), at.start, LANES)
+    prefetch(h_out, at.start + _AHEAD, LANES)
     update = ordered_like(h_out[at], sources[0])
     for j in range(n):
         # out[j] = h_post[j] * h_out + sum_i h_res[i, j] * x[i], from left to right, with each product rounded

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from uncann.mhc.cpu.operands import (
     MAX_LOGITS,
-    MAX_STREAMS,
     Streams,
     as_streams,
     at_token,

@@ -112,7 +112,8 @@ def _gates_backward(
                 mix[gate] = opening + s.hc_eps
             dz[gate] *= opening * closing
 
-        # With u = dz * a: w = r * u, and shrink = r^3 * dot(u, m) / (n * D). Spare lanes had no gradient, and add nothing.
+        # With u = dz * a: w = r * u, and shrink = r^3 * dot(u, m) / (n * D). Spare lanes had no gradient, and add
+        # nothing.
         own, dot = seek(partials, group, 0), plane(0.0)
         for kind in range(3):
             grad_alpha[kind] = plane(0.0)
@@ -138,7 +139,7 @@ def mhc_pre_backward(*args: Any) -> Run:
 
 
 def _prepare(tensors: tuple[Any, ...], iters: int, hc_eps: float, with_phi: bool) -> Run:
-    x, phi, alpha, bias, pre_mix, m, r, grad_h_in, *upstream, carried, grad_x, grad_phi, _, _, grad_mix = tensors
+    x, phi, alpha, bias, pre_mix, m, r, grad_h_in, *upstream, carried, grad_x, _, _, _, grad_mix = tensors
     tokens, (n, width), logits = x.shape[:-2].numel(), x.shape[-2:], len(phi)
     groups, stride, tiling = -(-tokens // GROUP), logits + n + 1, tiling_for(tokens, n, width, logits)
     shapes = [(tokens + TILE_ROWS + 1, stride), (groups, logits + 3), (tiling.runs, *phi.shape)]
@@ -161,7 +162,7 @@ def _prepare(tensors: tuple[Any, ...], iters: int, hc_eps: float, with_phi: bool
         flops=4 * logits * x.numel(),
     )
     carries, summed = carried is not None, with_phi and tiling.runs > 1
-    first_upstream = 6 + (pre_mix is not None)
+    place_of_grad_h_in = 4 + (pre_mix is not None)  # after alpha, bias, pre_mix, m and r
 
     @torch.no_grad()
     def run(x: Tensor, phi: Tensor, *rest: Tensor) -> None:
@@ -170,7 +171,7 @@ def _prepare(tensors: tuple[Any, ...], iters: int, hc_eps: float, with_phi: bool
         terms, partials = new_terms(), new_partials()
         gates(x, *small, grad_mix, terms, partials)
         target = new_phi_partials() if summed else grad_phi
-        products(x, phi, terms, small[first_upstream - 2], *carried, grad_x, *[target] * with_phi)
+        products(x, phi, terms, small[place_of_grad_h_in], *carried, grad_x, *[target] * with_phi)
         if summed:
             torch.sum(target, 0, out=grad_phi)
         totals = partials.sum(0, dtype=torch.float64)

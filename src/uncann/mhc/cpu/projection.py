@@ -84,7 +84,7 @@ _multiply_tile, _multiply_lone = _tile(TILE_TOKENS, _TILE_ROWS), _tile(1, _LONE_
 
 @inline
 def project(m: Vecs, x: Streams, tokens: int, n: int, width: int, phi: Ptr, rows: int) -> Vec:
-    """Fill the `rows` planes of `m` from the first `tokens` tokens of `x`. Returns the plane of their sums of squares."""
+    """Fill the `rows` planes of `m` from the first `tokens` tokens of `x`. Returns their sums of squares."""
     keep_out_of_line()
     values, totals, squares = stack("float32", _VALUES), vectors(register(), _TOTALS), vectors(zeros(), GROUP)
     for index in range((rows + _LONE_ROWS) * GROUP):

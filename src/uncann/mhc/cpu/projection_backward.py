@@ -4,8 +4,8 @@
     grad_phi = w^T @ v
 
 Each token's *terms* are its w, mix and shrink. An item is a *panel* of columns, over a run of tokens. It packs its part
-of phi, and keeps its part of grad_phi in the cache as the tokens go by, a *batch* at a time. So the order of the additions
-depends on the shape alone.
+of phi, and keeps its part of grad_phi in the cache as the tokens go by, a *batch* at a time. So the order of the
+additions depends on the shape alone.
 
 Scratch is laid out as `[block][row]`, in the lane order that x loads in. The products never look across lanes.
 """
@@ -24,18 +24,16 @@ from uncann.runtime.cpu.pointer import Ptr, cached, prefetch, present, seek
 from uncann.runtime.cpu.target import REGISTER_LANES
 from uncann.runtime.cpu.vector import Vec, muladd, splat
 
-import os
-
 # Six rows of two registers: twelve accumulators, with eight loads for twelve multiply-adds.
 TILE_ROWS = 6
 _TILE_LANES = 2 * REGISTER_LANES
 _TILES_PER_BLOCK = LANES // _TILE_LANES
 
-_PANEL = int(os.environ.get("PANEL", 512))
-_BATCH = int(os.environ.get("BATCH", 48))
-_BLOCKS = _PANEL // LANES
+# With four streams, scratch is 2 * (24 + 24) rows of 2 KiB: 192 KiB, well inside the second cache level.
+_PANEL = 512
+_BATCH = 4 * TILE_ROWS
 _ITEMS = 32  # enough for most machines' threads. Each further run of tokens costs a copy of grad_phi.
-_LEAST_RUN = 2 * _BATCH
+_LEAST_RUN = 4 * _BATCH
 
 
 class Tiling(NamedTuple):

@@ -1,7 +1,7 @@
 """The Sinkhorn iteration and its derivative on planes, and `sinkhorn`'s kernels.
 
-Step k leaves a *slice*: the n * n planes of N[k], and then the n of S[k]. A history holds the slices `stride` planes apart.
-With a stride of zero each overwrites the last, which is all that a forward pass needs.
+Step k leaves a *slice*: the n * n planes of N[k], and then the n of S[k]. A history holds the slices `stride` planes
+apart. With a stride of zero each overwrites the last, which is all that a forward pass needs.
 """
 
 from torch import Tensor
@@ -86,7 +86,7 @@ def _normalise_backward(g: Vecs, step: Vecs, n: int, between: int, along: int) -
 
 @inline
 def differentiate(z: Vecs, g: Vecs, scratch: Ptr, n: int, iters: int, eps: float) -> None:
-    """Turn `g` from the result's gradient into that of the logits `z`, which are lost. `scratch` is a `history_size`."""
+    """Turn `g` from the result's gradient into that of the logits `z`, which are lost. Needs a `history_size`."""
     keep_out_of_line()
     stride = n * n + n
     step = iterate(z, as_vectors(scratch, plane(0.0)), stride, n, iters, eps)

@@ -59,34 +59,18 @@ def _step(
     eps: float,
     codec: Codec | None,
 ) -> None:
-    """Takes either `y`, or `codes`, `scales` and `codec`. Only training has `h_in` and `rstd`; `scratch` holds a row."""
+    """Takes either `y`, or `codes`, `scales` and `codec`. Only training has `h_in` and `rstd`; `scratch` is a row."""
     z = vectors(plane(0.0), MAX_LOGITS)
     h_in = cached(h_in) if present(h_in) else retype(scratch, h_in)
     rstd = rstd if present(rstd) else stack("float32", 1)
-    mixed = Streams(cached(mixed.first), mixed.step)
+    mixed, scalars = Streams(cached(mixed.first), mixed.step), (s.width, inverse_width, eps)
     for first in range(start * s.group, stop * s.group, s.group):
         count = min(s.group, s.tokens - first)
         _post(first, first + count, x, h_res, h_out, h_post, mixed, n, s.width)
         find_coefficients(z, mixed, first, count, n, weights, out, scratch, s)
         for token in range(first, first + count):
             collapse(s.width, at_token(mixed, token, 0), n, z, token - first, seek(h_in, token, 0))
-            _norm(
-                token,
-                token + 1,
-                h_in,
-                None,
-                gamma,
-                None,
-                y,
-                None,
-                codes,
-                scales,
-                rstd,
-                s.width,
-                inverse_width,
-                eps,
-                codec,
-            )
+            _norm(token, token + 1, h_in, None, gamma, None, y, None, codes, scales, rstd, *scalars, codec)
 
 
 def _prepare(inputs: tuple[Any, ...], outputs: tuple[Tensor | None, ...], options: tuple[Any, ...]) -> Run:
