@@ -36,7 +36,10 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1], "-k", sys.arg
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
 @pytest.mark.parametrize(
     ("cpu", "features", "register"),
-    [("haswell", "+avx2,+f16c,+fma", "ymm"), ("skylake-avx512", "+avx2,+f16c,+fma,+avx512f,+avx512bw", "zmm")],
+    [
+        ("haswell", "+avx,+avx2,+f16c,+fma", "ymm"),
+        ("skylake-avx512", "+avx,+avx2,+f16c,+fma,+avx512f,+avx512bw", "zmm"),
+    ],
 )
 def test_kernels_fill_the_widest_registers(cpu, features, register):
     code = """
