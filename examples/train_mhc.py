@@ -74,7 +74,9 @@ class Run:
     """A model in training."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.model, self.optimizer = model, torch.optim.AdamW(model.parameters(), lr=1e-3, fused=True)
+        matrices, others = ([p for p in model.parameters() if (p.ndim > 1) == wanted] for wanted in (True, False))
+        groups = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]  # alpha and bias must not decay
+        self.model, self.optimizer = model, torch.optim.AdamW(groups, lr=1e-3, fused=True)
         self.seconds: list[float] = []
 
     def step(self, batch: Tensor) -> float:

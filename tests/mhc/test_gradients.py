@@ -105,3 +105,11 @@ def test_training_saves_its_inputs_and_25_floats_a_token():
     assert saved_bytes(uncann.mhc_pre_sinkhorn, *tensors) == sum(t.nbytes for t in tensors) + 10 * 25 * 4
     logits = torch.randn(10, 4, 4, requires_grad=True)
     assert saved_bytes(uncann.sinkhorn, logits) == logits.nbytes
+
+
+def test_a_bias_that_only_real_tokens_balance():
+    """On the bias alone, a column would sum to zero. A kernel's padding must not let that through."""
+    x, phi, bias = torch.ones(15, 4, 8), torch.zeros(24, 32), torch.zeros(24)
+    bias[8::4], phi[8::4] = -100, 100 / 32
+    tensors = oracle.leaves_of(x, phi, torch.ones(3), bias)
+    assert all(g.isfinite().all() for g in oracle.gradients(uncann.mhc_pre_sinkhorn(*tensors, hc_eps=0.0), tensors))

@@ -60,3 +60,12 @@ def test_gradients_are_those_of_the_separate_calls(dtype, used):
     )
     for actual in found:
         (assert_close if dtype == torch.float32 else assert_close_overall)(actual, expected)
+
+
+def test_second_derivatives():
+    tensors = oracle.leaves_of(*oracle.step_operands((3,), 4, 24, torch.float32))
+    found = []
+    for call in (uncann.mhc_step, separate):
+        (slope,) = torch.autograd.grad(sum(t.sin().sum() for t in call(*tensors)), tensors[0], create_graph=True)
+        found.append(oracle.gradients([slope], tensors))
+    assert_close(*found, 1e-4)

@@ -98,3 +98,13 @@ def test_a_refusal_leaves_the_model_alone():
     assert repr(model) == before and "forward" not in vars(model.model.layers[0])
     with pytest.raises(ValueError, match=r"hc_mult must be from 1 to 8, got 9"):
         patch(tiny_deepseek(hc_mult=9))
+
+
+def test_a_layer_takes_its_arguments_by_position():
+    model, calls = patch(tiny_deepseek()), []
+    layer = model.model.layers[0]
+    layer.register_forward_hook(lambda _, args, kwargs, output: calls.append((args, kwargs, output)), with_kwargs=True)
+    model(TOKENS, use_cache=False)
+    args, kwargs, output = calls[0]
+    names = ("input_ids", "attention_mask", "position_ids", "cache", "position_embeddings")
+    assert torch.equal(layer(*args, *(kwargs[name] for name in names)), output)

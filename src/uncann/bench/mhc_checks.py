@@ -32,6 +32,10 @@ def _pre(dtype: torch.dtype) -> None:
     for x, grad_h_res, grad_h_in, grad_h_post, phi, alpha, bias in _operands(dtype):
         expected = reference.pre(x, phi, alpha, bias, None, *_OPTIONS, MHCPreTraceResult._fields)
         assert_close(ops.mhc_pre_sinkhorn_trace(x, phi, alpha, bias), expected)
+        n = x.shape[-2]
+        assert_close(ops.mhc_head(x, phi[:n], alpha[:1], bias[:n]), expected[:1])
+        pre_mix = expected[1]
+        assert_same_bits(ops.mhc_pre_sinkhorn_mixed(x, phi, alpha, bias, pre_mix).h_in, reference.collapse(x, pre_mix))
         upstream = (grad_h_in, grad_h_post, grad_h_res, None, None)
         backward = (x, phi, alpha, bias, None, expected[4], expected[5], *upstream, 20, 1e-6, True)
         assert_close(torch.ops.uncann.mhc_pre_backward(*backward), reference.pre_backward(*backward), 1e-4)

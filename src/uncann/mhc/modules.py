@@ -26,7 +26,7 @@ class _Projection(nn.Module):
         check_count("streams", streams, MAX_STREAMS)
         check_number("hc_eps", hc_eps)
         check_number("norm_eps", norm_eps)
-        check_choice("dtype", where["dtype"], FLOATS)
+        check_choice("dtype", where["dtype"] or torch.get_default_dtype(), FLOATS)
         self.hidden, self.streams, self.hc_eps, self.norm_eps = hidden, streams, hc_eps, norm_eps
         logits = logit_count(streams, head=head)
         self.phi = nn.Parameter(torch.empty(logits, streams * hidden, **where))
@@ -74,7 +74,7 @@ class HyperConnection(_Projection):
         hc_eps: float = 1e-6,
         norm_eps: float = 1e-6,
         device: torch.device | str | None = None,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = None,
     ) -> None:
         if not callable(sublayer):
             raise TypeError(f"sublayer must be a module or a function, got {type(sublayer).__name__}")
@@ -121,7 +121,7 @@ class CollapseStreams(_Projection):
         hc_eps: float = 1e-6,
         norm_eps: float = 1e-6,
         device: torch.device | str | None = None,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(hidden, streams, hc_eps, norm_eps, head=True, device=device, dtype=dtype)
 

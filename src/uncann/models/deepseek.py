@@ -1,4 +1,4 @@
-"""`patch` for DeepSeek-V4. Its modules stay, with their parameters, settings and hooks, and get our forward passes."""
+"""`patch` for DeepSeek-V4. Its norms are replaced. Its layers and connections stay, and get our forward passes."""
 
 from collections.abc import Callable
 from functools import partial
@@ -39,8 +39,10 @@ def layer_forward(
     input_ids: Tensor | None = None,
     attention_mask: Any = None,
     position_ids: Tensor | None = None,
+    *others: Any,
     **kwargs: Any,
 ) -> Tensor:
+    kwargs.update(zip(("cache", "position_embeddings")[: len(others)], others, strict=True))
     h_post, h_res, h_in = layer.attn_hc(hidden_states)
     attended, _ = layer.self_attn(
         hidden_states=layer.input_layernorm(h_in), attention_mask=attention_mask, position_ids=position_ids, **kwargs
