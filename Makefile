@@ -25,9 +25,11 @@ test-model: .venv/installed
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow
 
-# torch goes first, so that nothing that depends on it chooses another version.
+# torch goes first, so that nothing that depends on it chooses another version. If it brings no Triton of its own, the
+# tests get the oldest that is supported.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@

@@ -11,7 +11,18 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 
 import torch
 
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=150)
+INTERPRETED = not torch.cuda.is_available()
+os.environ["TRITON_INTERPRET"] = str(int(INTERPRETED))  # read as Triton loads
+os.environ.setdefault("TRITON_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "triton"))
+
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=150,
+    suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.differing_executors],
+)
 hypothesis.settings.load_profile("seeded")
 
 
@@ -20,10 +31,57 @@ def _seed_from_name(request):
     torch.manual_seed(zlib.crc32(request.node.name.encode()))
 
 
-@pytest.fixture(params=["reference", "cpu"])
+TRITON = pytest.param("triton", marks=pytest.mark.triton)
+
+
+def _speed_up_the_interpreter(monkeypatch):
+    """It patches the whole language anew for every call of a helper. Once a launch for each module is enough."""
+    from triton.runtime import interpreter
+
+    patched, launch, call = set(), interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__
+
+    def launch_afresh(self, *args, **kwargs):
+        patched.clear()
+        return launch(self, *args, **kwargs)
+
+    def call_patching_once(self, *args, **kwargs):
+        if self.fn.__module__ in patched:
+            return self.rewrite()(*args, **kwargs)
+        patched.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_patching_once)
+
+
+def _use(name, monkeypatch):
+    monkeypatch.setenv("UNCANN_BACKEND", name)
+    if name == "triton" and INTERPRETED:
+        _speed_up_the_interpreter(monkeypatch)
+    elif name == "triton":
+        from tests.gpu.mirror import mirrored
+
+        monkeypatch.setattr("uncann.runtime.operator.Operator._run", mirrored("cuda"))
+    return name
+
+
+@pytest.fixture(params=["reference", "cpu", TRITON])
 def backend(request, monkeypatch):
-    monkeypatch.setenv("UNCANN_BACKEND", request.param)
-    return request.param
+    """Triton runs on a GPU where there is one, and is otherwise interpreted."""
+    return _use(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cpu", TRITON])
+def kernels(request, monkeypatch):
+    """`backend`, for tests against the reference."""
+    return _use(request.param, monkeypatch)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if INTERPRETED and item.get_closest_marker("triton") and item.get_closest_marker("slow_if_interpreted"):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from uncann.mx.swiglu import swiglu_mx_quant
     from uncann.mx.tensor import MXTensor
 
+__version__ = "0.1.0"
+
 __all__ = [
     "CollapseStreams",
     "ExpandStreams",

@@ -12,8 +12,8 @@ SMALL = sorted({Case(case.operator, case.fmt, 8, 256) for case in CASES}, key=st
 
 @pytest.fixture
 def benchmark():
-    benchmark = Benchmark(rounds=1)
-    benchmark._compiles = False
+    benchmark = Benchmark(1, torch.device("cpu"))
+    benchmark.rivals.compiles = False
     return benchmark
 
 

@@ -107,8 +107,8 @@ def test_inference_allocates_its_three_outputs_alone(backend):
 
 @pytest.mark.slow
 def test_more_than_2_to_the_31_elements(backend):
-    if backend == "reference":
-        pytest.skip("its float64 copy would not fit")
+    if backend != "cpu":
+        pytest.skip("the reference's float64 copy would not fit, and the GPU has a test of its own")
     tokens = 2**31 // (4 * 4096) + 3
     few = oracle.step_operands((1,), 4, 4096)
     x, h_res, h_out, h_post = (t.repeat(tokens, *[1] * (t.ndim - 1)) for t in few[:4])

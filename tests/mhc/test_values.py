@@ -76,8 +76,7 @@ def test_h_res_goes_from_its_row_to_its_column():
 
 
 def test_transformers_agrees():
-    from transformers.models.deepseek_v4 import modeling_deepseek_v4 as theirs
-
+    theirs = pytest.importorskip("transformers.models.deepseek_v4.modeling_deepseek_v4")
     config = theirs.DeepseekV4Config(hidden_size=96)
     connection, head = theirs.DeepseekV4HyperConnection(config), theirs.DeepseekV4HyperHead(config)
     x, *parameters = oracle.pre_operands((2, 5), 4, 96, torch.float32)

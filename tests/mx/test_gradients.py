@@ -32,7 +32,7 @@ def test_against_float64_autograd(shape, dtype, weights):
     assert [gradient.dtype for gradient in actual] == [dtype, weights]
 
 
-def test_gradients_depend_on_neither_threads_nor_strides(set_threads, monkeypatch):
+def test_gradients_depend_on_neither_threads_nor_strides(set_threads, monkeypatch, kernels):
     monkeypatch.setattr(slabs, "_SLAB_ELEMENTS", 30_000)
     tensors = trainable(*torch.randn(2, 3, 211, 700), torch.randn(700))
     y, total, _ = uncann.add_rms_norm(*tensors)

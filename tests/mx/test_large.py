@@ -16,7 +16,7 @@ def spread(tensor):
 
 
 @pytest.mark.parametrize("op", OPS, ids=str)
-def test_rows_at_a_huge_stride(op):
+def test_rows_at_a_huge_stride(op, kernels):
     tensors = op.arguments((3, 96))
     expected = op(*tensors)
     out = map_tensors(lambda t: spread(t.view(torch.uint8).bitwise_not().view(t.dtype)), expected)

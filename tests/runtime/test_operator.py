@@ -57,7 +57,7 @@ def test_a_failing_kernel_raises_and_the_reference_can_be_forced(monkeypatch):
     assert uncann.rms_norm(X, GAMMA).y.shape == X.shape
 
 
-@pytest.mark.parametrize(("name", "device"), [("fast", "cpu"), ("triton", "cpu"), ("cpu", "meta")])
+@pytest.mark.parametrize(("name", "device"), [("fast", "cpu"), ("triton", "meta"), ("cpu", "meta")])
 def test_a_backend_that_cannot_serve_is_refused(name, device, monkeypatch):
     monkeypatch.setenv("UNCANN_BACKEND", name)
     with pytest.raises(ValueError, match="UNCANN_BACKEND"):

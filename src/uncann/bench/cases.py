@@ -33,10 +33,11 @@ class Case:
         shape = [self.tokens, *[mhc_workloads.STREAMS] * self.is_mhc, self.hidden]
         return " ".join(filter(None, [self.operator, self.fmt, "x".join(map(str, shape))]))
 
-    def workload(self, dtype: torch.dtype) -> Workload:
-        if self.is_mhc:
-            return mhc_workloads.workload(self.operator, self.tokens, self.hidden, dtype)
-        return mx_workloads.workload(self.operator, self.fmt, self.tokens, self.hidden, dtype)
+    def workload(self, dtype: torch.dtype, device: torch.device) -> Workload:
+        with device:
+            if self.is_mhc:
+                return mhc_workloads.workload(self.operator, self.tokens, self.hidden, dtype)
+            return mx_workloads.workload(self.operator, self.fmt, self.tokens, self.hidden, dtype)
 
 
 FLOAT16_TARGET = 1.3
@@ -44,16 +45,13 @@ FLOAT16_TARGET = 1.3
 
 _FORMATS = ("e4m3", "e2m1")
 _FUSED = "add_rms_norm_mx_quant"
+_OTHERS = ("rms_norm_mx_quant", "swiglu_mx_quant", "mx_quantize", "dequantize")
 
 CASES = [
     *(Case(_FUSED, fmt, 4096, 7168, peer_target=5, copy_target=0.8) for fmt in _FORMATS),
     *(Case(_FUSED, fmt, 64, 4096, peer_target=5) for fmt in _FORMATS),
     *(Case(_FUSED, fmt, 1, 4096, peer_target=3) for fmt in _FORMATS),
-    *(
-        Case(operator, fmt, 4096, 7168)
-        for operator in ("rms_norm_mx_quant", "swiglu_mx_quant", "mx_quantize", "dequantize")
-        for fmt in _FORMATS
-    ),
+    *(Case(operator, fmt, 4096, 7168) for operator in _OTHERS for fmt in _FORMATS),
     Case("add_rms_norm", None, 4096, 7168),
     Case("rms_norm", None, 4096, 7168),
     Case("mhc_pre_sinkhorn", None, 1024, 4096, peer_target=2.5),
@@ -62,3 +60,18 @@ CASES = [
     Case("mhc_training", None, 1024, 4096, peer_target=2, saved_target=0.5),  # pre and post, forward and backward
     *(Case("mhc_step", None, tokens, 4096, separate_target=1.2) for tokens in (1024, 1)),
 ]
+
+GPU_CASES = [
+    Case(_FUSED, "e4m3", 16384, 7168, copy_target=0.85),
+    Case(_FUSED, "e2m1", 16384, 7168, copy_target=0.8),
+    Case(_FUSED, "e4m3", 1, 4096),
+    *(Case(operator, fmt, 16384, 7168) for operator in _OTHERS for fmt in _FORMATS),
+    Case("add_rms_norm", None, 16384, 7168),
+    Case("rms_norm", None, 16384, 7168),
+    Case("mhc_pre_sinkhorn", None, 8192, 4096, copy_target=0.6),
+    Case("mhc_pre_sinkhorn", None, 1, 4096),
+    Case("mhc_post", None, 8192, 4096, copy_target=0.85),
+    Case("mhc_training", None, 8192, 4096),
+    Case("mhc_step", None, 8192, 4096),
+]
+"""The targets are an H100's."""

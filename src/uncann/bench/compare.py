@@ -1,11 +1,14 @@
 """Comparing results, by their bits."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree
+
+On: TypeAlias = Callable[..., Any]
+"""`on(operator, *args)` calls it on the device that is being checked, from and to tensors on the CPU."""
 
 SWIGLU_TOLERANCE = 1e-4
 """The share of SwiGLU's bytes that may differ from the reference's.

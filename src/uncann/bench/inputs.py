@@ -5,7 +5,7 @@ from torch import Tensor
 
 
 def normal(*shape: int, dtype: torch.dtype, seed: int = 0) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+    return torch.randn(shape, generator=torch.Generator(torch.get_default_device()).manual_seed(seed)).to(dtype)
 
 
 def norm_weight(width: int, dtype: torch.dtype, seed: int = 2) -> Tensor:

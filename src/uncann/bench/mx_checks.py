@@ -8,7 +8,7 @@ import torch
 
 from uncann import ops
 from uncann.bench import inputs
-from uncann.bench.compare import SWIGLU_TOLERANCE, assert_close, assert_same_bits
+from uncann.bench.compare import SWIGLU_TOLERANCE, On, assert_close, assert_same_bits
 from uncann.mx import reference
 from uncann.mx.formats import FORMATS, ROUNDINGS, SCALE_RULES, FormatName
 
@@ -29,16 +29,16 @@ def _operands(dtype: torch.dtype) -> Iterator[tuple[torch.Tensor, ...]]:
         yield x, residual, inputs.norm_weight(width, weights), inputs.normal(width, dtype=weights, seed=3)
 
 
-def _quantize(dtype: torch.dtype) -> None:
+def _quantize(dtype: torch.dtype, on: On) -> None:
     blocks = inputs.hard_blocks(dtype)
     across = blocks.T.contiguous()
     for mode in MODES:
-        q = ops.mx_quantize(blocks, **mode)
+        q = on(ops.mx_quantize, blocks, **mode)
         assert_same_bits(q, reference.mx_quantize(blocks, **mode, axis=-1))
-        assert_same_bits(ops.mx_quantize(across, **mode, axis=0), reference.mx_quantize(across, **mode, axis=0))
+        assert_same_bits(on(ops.mx_quantize, across, **mode, axis=0), reference.mx_quantize(across, **mode, axis=0))
 
 
-def _dequantize(dtype: torch.dtype) -> None:
+def _dequantize(dtype: torch.dtype, on: On) -> None:
     """Every code under every scale: with the NaN codes, and without them, which kernels may take a shorter way for."""
     every = torch.arange(256, dtype=torch.uint8)
     for (fmt, form), axis in itertools.product(FORMATS.items(), (-1, 0)):
@@ -47,42 +47,44 @@ def _dequantize(dtype: torch.dtype) -> None:
             codes = row.repeat(256 * (1 if axis else 32), 1).view(form.dtype)
             scales = every[:, None].repeat(1, 256 * 8 // form.bits // (32 if axis else 1))
             q = ops.MXTensor(codes, scales, cast(FormatName, fmt), axis=axis)
-            assert_same_bits(q.dequantize(dtype), reference.mx_dequantize(codes, scales, fmt, axis, dtype))
+            assert_same_bits(
+                on(ops.MXTensor.dequantize, q, dtype), reference.mx_dequantize(codes, scales, fmt, axis, dtype)
+            )
 
 
-def _add_rms_norm_mx_quant(dtype: torch.dtype) -> None:
+def _add_rms_norm_mx_quant(dtype: torch.dtype, on: On) -> None:
     for (x, residual, gamma, beta), mode in itertools.product(_operands(dtype), MODES):
         for bias in (None, beta):
             expected = reference.add_rms_norm_mx_quant(x, residual, gamma, bias, 1e-6, **mode)
-            assert_same_bits(ops.add_rms_norm_mx_quant(x, residual, gamma, bias, **mode), expected)
+            assert_same_bits(on(ops.add_rms_norm_mx_quant, x, residual, gamma, bias, **mode), expected)
 
 
-def _rms_norm_mx_quant(dtype: torch.dtype) -> None:
+def _rms_norm_mx_quant(dtype: torch.dtype, on: On) -> None:
     for (x, _, gamma, beta), mode in itertools.product(_operands(dtype), MODES):
         for bias in (None, beta):
             expected = reference.rms_norm_mx_quant(x, gamma, bias, 1e-6, **mode)
-            assert_same_bits(ops.rms_norm_mx_quant(x, gamma, bias, **mode), expected)
+            assert_same_bits(on(ops.rms_norm_mx_quant, x, gamma, bias, **mode), expected)
 
 
-def _swiglu_mx_quant(dtype: torch.dtype) -> None:
+def _swiglu_mx_quant(dtype: torch.dtype, on: On) -> None:
     for (gate, up, _, _), mode in itertools.product(_operands(dtype), MODES):
         expected = reference.swiglu_mx_quant(gate, up, **mode)
-        assert_same_bits(ops.swiglu_mx_quant(gate, up, **mode), expected, SWIGLU_TOLERANCE)
+        assert_same_bits(on(ops.swiglu_mx_quant, gate, up, **mode), expected, SWIGLU_TOLERANCE)
 
 
-def _plain_norms(dtype: torch.dtype) -> None:
+def _plain_norms(dtype: torch.dtype, on: On) -> None:
     for x, residual, gamma, _ in _operands(dtype):
-        assert_same_bits(ops.rms_norm(x, gamma), reference.rms_norm(x, gamma, 1e-6))
-        assert_same_bits(ops.add_rms_norm(x, residual, gamma), reference.add_rms_norm(x, residual, gamma, 1e-6))
+        assert_same_bits(on(ops.rms_norm, x, gamma), reference.rms_norm(x, gamma, 1e-6))
+        assert_same_bits(on(ops.add_rms_norm, x, residual, gamma), reference.add_rms_norm(x, residual, gamma, 1e-6))
 
 
-def _gradients(dtype: torch.dtype) -> None:
+def _gradients(dtype: torch.dtype, on: On) -> None:
     for rows, width in _SHAPES:
         x, residual, grad_y, grad_residual = (inputs.normal(rows, width, dtype=dtype, seed=seed) for seed in range(4))
         gamma = inputs.norm_weight(width, dtype)
         rstd = reference.rms_norm(x, gamma, 1e-6)[1]
         for args in ((x, None, gamma, rstd, grad_y, None), (x, residual, gamma, rstd, grad_y, grad_residual)):
-            assert_close(torch.ops.uncann.rms_norm_backward(*args), reference.rms_norm_backward(*args))
+            assert_close(on(torch.ops.uncann.rms_norm_backward, *args), reference.rms_norm_backward(*args))
 
 
 CHECKS = {

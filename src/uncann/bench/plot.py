@@ -15,6 +15,7 @@ _COLOURS = {
     "torch.compile": "#e69f00",
     "eager": "#999999",
     "torchao": "#cc79a7",
+    "liger": "#009e73",
 }
 
 

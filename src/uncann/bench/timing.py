@@ -3,13 +3,20 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import torch
+
+Sampler: TypeAlias = Callable[[Callable[[], object]], float]
 
 _SAMPLE_SECONDS = 0.02
 _SECONDS_PER_CANDIDATE = 2.0
 _LEAST_SAMPLES = 3
+_CALLS_ON_A_GPU = 10
+_FLUSH_BYTES = 512 << 20  # several times any L2 cache, and 170 us of work on an H100
 
 
-def _sample(function: Callable[[], object]) -> float:
+def wall_sample(function: Callable[[], object]) -> float:
     """Seconds per call, over as many calls as fill a sample."""
     calls, start = 0, time.perf_counter()
     while (elapsed := time.perf_counter() - start) < _SAMPLE_SECONDS or not calls:
@@ -18,7 +25,30 @@ def _sample(function: Callable[[], object]) -> float:
     return elapsed / calls
 
 
-def race(candidates: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def cuda_sampler(device: torch.device) -> Sampler:
+    """Seconds between events around a call, each time after the L2 cache has been overwritten.
+
+    The host runs ahead while that is done, so launches count only as far as they take longer.
+    """
+    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
+
+    def sample(function: Callable[[], object]) -> float:
+        with torch.cuda.device_of(flush):
+            pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_CALLS_ON_A_GPU)]
+            for start, stop in pairs:
+                flush.zero_()
+                start.record()
+                function()
+                stop.record()
+            stop.synchronize()
+        return statistics.median(start.elapsed_time(stop) for start, stop in pairs) / 1e3
+
+    return sample
+
+
+def race(
+    candidates: Mapping[str, Callable[[], object]], rounds: int, sample: Sampler = wall_sample
+) -> dict[str, float]:
     """The median seconds per call of each candidate, which must have been called before.
 
     They take turns, so that a slow spell of the machine falls on all alike. A very slow one sits out some rounds.
@@ -29,5 +59,5 @@ def race(candidates: Mapping[str, Callable[[], object]], rounds: int) -> dict[st
             taken = samples[name]
             share = (done + 1) / rounds
             if len(taken) < _LEAST_SAMPLES * share or sum(taken) < _SECONDS_PER_CANDIDATE * share:
-                taken.append(_sample(function))
+                taken.append(sample(function))
     return {name: statistics.median(taken) for name, taken in samples.items()}

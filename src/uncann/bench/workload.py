@@ -1,11 +1,13 @@
 """`Workload`: what the benchmark needs to know about one operator on one set of inputs."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from uncann.bench.compare import assert_same_bits
+from uncann.bench.compare import assert_same_bits, leaves
 
 
 class Workload(NamedTuple):
@@ -25,3 +27,12 @@ class Workload(NamedTuple):
     """Our own calls that it fuses."""
     upstream: Tensor | None = None
     """A gradient of the result. With it, the backward pass is timed as well."""
+
+    def whole_call(self, forward: Callable[..., Any]) -> Callable[[], Any]:
+        """`forward` on the tensors, and the backward pass if there is one."""
+
+        def with_gradients() -> Sequence[Tensor]:
+            (result,) = leaves(forward(*self.tensors))
+            return result.detach(), *torch.autograd.grad(result, self.tensors, self.upstream)
+
+        return partial(forward, *self.tensors) if self.upstream is None else with_gradients

@@ -9,7 +9,7 @@ from uncann.cli.bench import bench
 from uncann.cli.check import check
 from uncann.cli.eval import evaluate
 
-_EXTRAS = {"transformers": "models", "huggingface_hub": "models", "matplotlib": "plot"}
+_EXTRAS = {"transformers": "models", "huggingface_hub": "models", "matplotlib": "plot", "triton": "gpu"}
 
 app = typer.Typer(
     help="Ascend's fused LLM operators, without the Ascend.",

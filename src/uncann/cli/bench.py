@@ -86,31 +86,35 @@ def bench(
             metavar="WORDS", help="Run the cases with all of these words, as in 'mx_quantize e2m1'. Repeatable."
         ),
     ] = None,
+    device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     rounds: Annotated[int, typer.Option(min=1, help="How many samples to take the median of.")] = 31,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a chart: .png, .svg or .pdf.")] = None,
     json: JsonFlag = False,
 ) -> None:
     """Time each operator beside its peers and the machine's limit."""
     from uncann.bench import machine
-    from uncann.bench.cases import CASES
+    from uncann.bench.cases import CASES, GPU_CASES
     from uncann.bench.measure import Benchmark
 
-    chosen = set()
+    where = machine.find_device(device)
+    cases, chosen = GPU_CASES if where.type == "cuda" else CASES, set()
     for words in only or [""]:
-        if not (found := [case for case in CASES if set(words.split()) <= set(case.name.split())]):
-            raise ValueError(f"--only must have words of a case, such as {CASES[0].name!r}, got {words!r}")
+        if not (found := [case for case in cases if set(words.split()) <= set(case.name.split())]):
+            raise ValueError(f"--only must have words of a case, such as {cases[0].name!r}, got {words!r}")
         chosen.update(found)
     if plot:
         from uncann.bench import plot as chart
 
         chart.check_destination(plot)
 
-    benchmark, description = Benchmark(rounds), machine.describe()
-    measurements = [benchmark.measure(case) for case in progress([c for c in CASES if c in chosen], "Measuring")]
+    benchmark, description = Benchmark(rounds, where), machine.describe(where)
+    measurements = [benchmark.measure(case) for case in progress([c for c in cases if c in chosen], "Measuring")]
     if json:
-        print_json({"machine": description, "notes": benchmark.notes, "cases": [_record(m) for m in measurements]})
+        print_json(
+            {"machine": description, "notes": benchmark.rivals.notes, "cases": [_record(m) for m in measurements]}
+        )
     else:
-        print(machine.summary(description), *benchmark.notes, "", sep="\n")
+        print(machine.summary(description), *benchmark.rivals.notes, "", sep="\n")
         _print(measurements)
     if plot:
         chart.plot(measurements, machine.summary(description), plot)

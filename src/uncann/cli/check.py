@@ -1,31 +1,39 @@
 """`uncann check`"""
 
+from typing import Annotated
+
 import typer
 
 from uncann.cli.output import JsonFlag, print_json, print_table, progress
 
 
-def check(json: JsonFlag = False) -> None:
+def check(
+    device: Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. The default is all.")] = None,
+    json: JsonFlag = False,
+) -> None:
     """Test this machine's kernels against the reference. Exits with 1 if any differs."""
     from uncann.bench import machine
     from uncann.bench.check import checks
 
+    devices = machine.devices() if device is None else [machine.find_device(device)]
     results = []
-    for item in progress(checks(), "Checking"):
+    for where, item in progress([(where, item) for where in devices for item in checks()], "Checking"):
         failure = None
         try:
-            item.run()
+            item.run(where)
         except AssertionError as error:
             failure = " ".join(str(error).split())
-        results.append({"operator": item.operator, "dtype": str(item.dtype).removeprefix("torch."), "failure": failure})
+        dtype = str(item.dtype).removeprefix("torch.")
+        results.append({"device": str(where), "operator": item.operator, "dtype": dtype, "failure": failure})
 
     failed = sum(result["failure"] is not None for result in results)
+    machines = [machine.describe(where) for where in devices]
     if json:
-        print_json({"machine": machine.describe(), "passed": not failed, "checks": results})
+        print_json({"machines": machines, "passed": not failed, "checks": results})
     else:
-        print(machine.summary(machine.describe()), end="\n\n")
-        rows = [[str(result["operator"]), str(result["dtype"]), result["failure"] or "ok"] for result in results]
-        print_table(["Operator", "Dtype", "Result"], rows, labels=3)
+        print(*map(machine.summary, machines), "", sep="\n")
+        rows = [[value or "ok" for value in result.values()] for result in results]
+        print_table(["Device", "Operator", "Dtype", "Result"], rows, labels=4)
         print(f"\n{len(results) - failed} passed, {failed} failed")
     if failed:
         raise typer.Exit(1)

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from uncann.mhc import reference
 from uncann.mhc.shapes import check_like, check_post, like, per_token
-from uncann.runtime.definition import Definition, Gradient, Spec
+from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
 from uncann.runtime.operator import Operator
 
 POST_TENSORS = "Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post"
@@ -31,7 +31,7 @@ _backward = Operator(
         outputs=["out.grad_x", "out.grad_h_res", "out.grad_h_out", "out.grad_h_post"],
         plan=_plan_backward,
         reference=reference.post_backward,
-        kernels={"cpu": "uncann.mhc.cpu.post:mhc_post_backward"},
+        kernels=kernels_in("uncann.mhc", "post:mhc_post_backward"),
     )
 )
 
@@ -60,7 +60,7 @@ _post = Operator(
         outputs=["out"],
         plan=_plan,
         reference=reference.post,
-        kernels={"cpu": "uncann.mhc.cpu.post:mhc_post"},
+        kernels=kernels_in("uncann.mhc", "post:mhc_post"),
         in_place={"out": ("x",)},
         gradient=Gradient(("x", "h_res", "h_out", "h_post"), _save, _gradient),
     )

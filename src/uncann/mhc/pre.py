@@ -14,7 +14,7 @@ from uncann.mhc import reference
 from uncann.mhc.pre_backward import pre_gradients
 from uncann.mhc.shapes import check_like, check_options, check_parameters, collapsed, needs_gradient, per_token
 from uncann.runtime.checks import check_fields
-from uncann.runtime.definition import Definition, Gradient, Spec
+from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
 from uncann.runtime.operator import Operator
 
 
@@ -89,7 +89,7 @@ def _define(name: str, outputs: Sequence[str], kernel: str, training: Operator |
             outputs=["out"] if len(outputs) == 1 else [f"out.{output}" for output in outputs],
             plan=plan,
             reference=lambda *args: reference.pre(*in_full(args), outputs),  # type: ignore[call-arg]
-            kernels={"cpu": f"uncann.mhc.cpu.pre:{kernel}"},
+            kernels=kernels_in("uncann.mhc", f"pre:{kernel}"),
             gradient=Gradient(("x", "phi", "alpha", "bias", "pre_mix"), save, gradient),
         )
     )

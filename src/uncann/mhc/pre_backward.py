@@ -9,7 +9,7 @@ from torch import Tensor
 from uncann.mhc import reference
 from uncann.mhc.shapes import check_like, check_options, check_parameters, collapsed, like, per_token
 from uncann.runtime.checks import check_choice
-from uncann.runtime.definition import Definition, Spec
+from uncann.runtime.definition import Definition, Spec, kernels_in
 from uncann.runtime.operator import Operator
 
 
@@ -48,7 +48,7 @@ _backward = Operator(
         outputs=["out.grad_x", "out.grad_phi", "out.grad_alpha", "out.grad_bias", "out.grad_mix"],
         plan=_plan,
         reference=reference.pre_backward,
-        kernels={"cpu": "uncann.mhc.cpu.pre_backward:mhc_pre_backward"},
+        kernels=kernels_in("uncann.mhc", "pre_backward:mhc_pre_backward"),
     )
 )
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from uncann.mhc import reference
 from uncann.mhc.shapes import MAX_STREAMS, check_like, check_options, like
 from uncann.runtime.checks import FLOATS, check_tensor
-from uncann.runtime.definition import Definition, Gradient, Spec
+from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
 from uncann.runtime.operator import Operator
 
 
@@ -35,7 +35,7 @@ _backward = Operator(
         outputs=["out"],
         plan=_plan_backward,
         reference=reference.sinkhorn_backward,
-        kernels={"cpu": "uncann.mhc.cpu.sinkhorn:sinkhorn_backward"},
+        kernels=kernels_in("uncann.mhc", "sinkhorn:sinkhorn_backward"),
     )
 )
 
@@ -57,7 +57,7 @@ _sinkhorn = Operator(
         outputs=["out"],
         plan=_plan,
         reference=reference.sinkhorn,
-        kernels={"cpu": "uncann.mhc.cpu.sinkhorn:sinkhorn"},
+        kernels=kernels_in("uncann.mhc", "sinkhorn:sinkhorn"),
         gradient=Gradient(("logits",), _save, _gradient),
     )
 )

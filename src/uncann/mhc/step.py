@@ -14,7 +14,7 @@ from uncann.mx.formats import FormatName, Rounding, ScaleRule, plan_codes
 from uncann.mx.norm import rms_norm_gradients
 from uncann.mx.tensor import unwrap, wrap
 from uncann.runtime.checks import FLOATS, check_fields, check_tensor
-from uncann.runtime.definition import Definition, Gradient, Spec
+from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
 from uncann.runtime.operator import Operator
 
 
@@ -76,7 +76,7 @@ def _define(name: str, outputs: Sequence[str], options: str = "", **parts: Any) 
             tensors=f"{POST_TENSORS}, Tensor phi, Tensor alpha, Tensor bias, Tensor gamma",
             options=f"int iters, float hc_eps, float norm_eps, float eps{options}",
             outputs=[f"out.{output}" for output in outputs],
-            kernels={"cpu": f"uncann.mhc.cpu.step:{name}"},
+            kernels=kernels_in("uncann.mhc", f"step:{name}"),
             in_place={"out.streams": ("x",), "out.h_post": ("h_post",), "out.h_res": ("h_res",)},
             **parts,
         )

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uncann.mx import reference
 from uncann.runtime.checks import FLOATS, check_fields, check_number, check_tensor
-from uncann.runtime.definition import Definition, Gradient, Spec
+from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
 from uncann.runtime.operator import Operator
 
 
@@ -56,7 +56,7 @@ _backward = Operator(
         outputs=["out.grad_x", "out.grad_gamma"],
         plan=_plan_backward,
         reference=reference.rms_norm_backward,
-        kernels={"cpu": "uncann.mx.cpu.norm_backward:rms_norm_backward"},
+        kernels=kernels_in("uncann.mx", "norm_backward:rms_norm_backward"),
     )
 )
 
@@ -97,7 +97,7 @@ _rms_norm = Operator(
         outputs=["out.y", "out.rstd"],
         plan=plan_rms_norm,
         reference=reference.rms_norm,
-        kernels={"cpu": "uncann.mx.cpu.norm:rms_norm"},
+        kernels=kernels_in("uncann.mx", "norm:rms_norm"),
         gradient=Gradient(("x", "gamma"), _save, _rms_norm_gradient),
     )
 )
@@ -110,7 +110,7 @@ _add_rms_norm = Operator(
         outputs=["out.y", "out.residual", "out.rstd"],
         plan=plan_add_rms_norm,
         reference=reference.add_rms_norm,
-        kernels={"cpu": "uncann.mx.cpu.norm:add_rms_norm"},
+        kernels=kernels_in("uncann.mx", "norm:add_rms_norm"),
         in_place={"out.residual": ("x", "residual")},
         gradient=Gradient(("x", "residual", "gamma"), _save, _add_rms_norm_gradient),
     )

@@ -9,7 +9,7 @@ from uncann.mx.formats import FormatName, Rounding, ScaleRule, plan_codes
 from uncann.mx.norm import plan_add_rms_norm, plan_rms_norm
 from uncann.mx.tensor import MXTensor, unwrap, wrap
 from uncann.runtime.checks import FLOATS, check_fields, check_tensor
-from uncann.runtime.definition import Definition, Gradient, Spec
+from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
 from uncann.runtime.operator import Operator
 
 
@@ -67,7 +67,7 @@ _rms_norm_mx_quant = Operator(
         outputs=["out.y.codes", "out.y.scales", "out.rstd"],
         plan=_plan,
         reference=reference.rms_norm_mx_quant,
-        kernels={"cpu": "uncann.mx.cpu.norm:rms_norm_mx_quant"},
+        kernels=kernels_in("uncann.mx", "norm:rms_norm_mx_quant"),
     )
 )
 
@@ -80,7 +80,7 @@ _add_rms_norm_mx_quant = Operator(
         outputs=["out.residual", "out.y.codes", "out.y.scales", "out.rstd"],
         plan=_plan_add,
         reference=_reference_add,
-        kernels={"cpu": "uncann.mx.cpu.norm:add_rms_norm_mx_quant"},
+        kernels=kernels_in("uncann.mx", "norm:add_rms_norm_mx_quant"),
         in_place={"out.residual": ("x", "residual")},
         gradient=Gradient(("x", "residual"), _mark, _gradient),
     )

@@ -6,7 +6,7 @@ from uncann.mx import reference
 from uncann.mx.formats import FormatName, Rounding, ScaleRule, plan_codes
 from uncann.mx.tensor import MXTensor, unwrap, wrap
 from uncann.runtime.checks import FLOATS, check_axis, check_tensor
-from uncann.runtime.definition import Definition, Spec
+from uncann.runtime.definition import Definition, Spec, kernels_in
 from uncann.runtime.operator import Operator
 
 
@@ -23,7 +23,7 @@ _quantize = Operator(
         outputs=["out.codes", "out.scales"],
         plan=_plan,
         reference=reference.mx_quantize,
-        kernels={"cpu": "uncann.mx.cpu.quantize:mx_quantize"},
+        kernels=kernels_in("uncann.mx", "quantize:mx_quantize"),
     )
 )
 

@@ -6,7 +6,7 @@ from uncann.mx import reference
 from uncann.mx.formats import FormatName, Rounding, ScaleRule, plan_codes
 from uncann.mx.tensor import MXTensor, unwrap, wrap
 from uncann.runtime.checks import FLOATS, check_tensor
-from uncann.runtime.definition import Definition, Spec
+from uncann.runtime.definition import Definition, Spec, kernels_in
 from uncann.runtime.operator import Operator
 
 
@@ -24,7 +24,7 @@ _swiglu = Operator(
         outputs=["out.codes", "out.scales"],
         plan=_plan,
         reference=reference.swiglu_mx_quant,
-        kernels={"cpu": "uncann.mx.cpu.swiglu:swiglu_mx_quant"},
+        kernels=kernels_in("uncann.mx", "swiglu:swiglu_mx_quant"),
     )
 )
 

@@ -36,7 +36,7 @@ _dequantize = Operator(
         outputs=["out"],
         plan=_plan_dequantize,
         reference=reference.mx_dequantize,
-        kernels={"cpu": "uncann.mx.cpu.dequantize:mx_dequantize"},
+        kernels={"cpu": "uncann.mx.cpu.dequantize:mx_dequantize", "triton": "uncann.mx.gpu.quantize:mx_dequantize"},
     )
 )
 

@@ -1,34 +1,16 @@
 """`Call`: an operator, checked and prepared once for one layout of its arguments, and then cheap to repeat."""
 
-import functools
 import pkgutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from uncann.runtime import aliasing
-from uncann.runtime.checks import check_choice
-from uncann.runtime.cpu import pages
-from uncann.runtime.definition import Definition, Run, Spec, Tensors
-
-BACKENDS = ("reference", "cpu")
-
-
-def _choose_backend(forced: str | None, device: torch.device) -> str:
-    if not forced:
-        return "cpu" if device.type == "cpu" else "reference"
-    check_choice("UNCANN_BACKEND", forced, BACKENDS)
-    if forced == "cpu" and device.type != "cpu":
-        raise ValueError(f"UNCANN_BACKEND=cpu needs CPU tensors, got tensors on {device}")
-    return forced
-
-
-def _allocator(spec: Spec, device: torch.device) -> Callable[[], Tensor]:
-    if device.type == "cpu":
-        return pages.allocator(tuple(spec.shape), spec.dtype)
-    return functools.partial(torch.empty, spec.shape, dtype=spec.dtype, device=device)
+from uncann.runtime.backends import choose_backend
+from uncann.runtime.definition import Definition, Run, Tensors
+from uncann.runtime.staging import allocator
 
 
 def _prepare_reference(definition: Definition, tensors: Tensors, options: tuple[Any, ...]) -> Run:
@@ -72,8 +54,8 @@ class Call:
         self._definition = definition
         self._names = [name for name, _ in named]
         self._extents = [0 if tensor.is_meta else aliasing.extent(tensor) for _, tensor in named]
-        self._allocators = [_allocator(spec, device) for spec in specs] if out is None else []
-        backend = _choose_backend(forced, device)
+        self._allocators = [allocator(*spec, device) for spec in specs] if out is None else []
+        backend = choose_backend(forced, device)
         if backend == "reference" or tensors[0].numel() == 0:
             self._run = _prepare_reference(definition, tensors, options)
         elif any(tensor.is_neg() for _, tensor in named):

@@ -31,6 +31,11 @@ class Gradient(NamedTuple):
     backward: Callable[..., Any]
 
 
+def kernels_in(package: str, launcher: str) -> dict[str, str]:
+    """`Definition.kernels`, for a "module:function" that is in both the package's `cpu` and `gpu` folders."""
+    return {"cpu": f"{package}.cpu.{launcher}", "triton": f"{package}.gpu.{launcher}"}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Definition:
     name: str

@@ -27,7 +27,7 @@ def test_a_generic_cpu_gives_the_same_bytes(selection):
 import sys, pytest
 from uncann.runtime.cpu import target
 assert target.CPU == "generic" and not target.FEATURES
-sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1], "-k", sys.argv[2]]))
+sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1], "-m", "not triton", "-k", sys.argv[2]]))
 """
     output = run_python(code, TESTS / selection[0], selection[1], NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
     assert " passed" in output

@@ -1,18 +1,14 @@
-"""How mHC's tensors reach a kernel: as they are where it can address them, and otherwise through a contiguous copy."""
+"""Streams, as the kernels address them."""
 
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from uncann.mhc import shapes
-from uncann.runtime.cpu import pages
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.job import Absent, Fixed
 from uncann.runtime.cpu.pointer import Ptr, seek
-from uncann.runtime.cpu.slabs import row_stride
-from uncann.runtime.definition import Run
 
 MAX_STREAMS = 8
 MAX_MATRIX = MAX_STREAMS * MAX_STREAMS
@@ -49,48 +45,3 @@ def or_absent(tensor: Tensor | None) -> Tensor | Absent:
 def stream_count(n: int) -> Fixed | int:
     """Four streams get kernels of their own, with the loops over streams unrolled. All other counts share one."""
     return Fixed(n) if n == 4 else n
-
-
-class Need(NamedTuple):
-    """A tensor, and what to copy it to if the kernel cannot take it as it is."""
-
-    tensor: Tensor | None
-    copy_as: torch.dtype | None = None
-
-
-def rows(x: Tensor | None) -> Need:
-    return Need(x) if x is None or row_stride(x) is not None else Need(x, x.dtype)
-
-
-def streams(x: Tensor | None) -> Need:
-    return Need(x) if x is None or row_stride(x.select(-2, 0)) is not None else Need(x, x.dtype)
-
-
-def dense(x: Tensor | None) -> Need:
-    """Contiguous float32, which a kernel indexes as flat."""
-    return Need(x) if x is None or (x.dtype == torch.float32 and x.is_contiguous()) else Need(x, torch.float32)
-
-
-def staged(prepare: Callable[..., Run], inputs: Sequence[Need], outputs: Sequence[Need]) -> Run:
-    """`prepare(*tensors)`, which sees only tensors that meet their needs."""
-    needs = [*inputs, *outputs]
-    kernel = prepare(
-        *(torch.empty(t.shape, dtype=dtype, device="meta") if t is not None and dtype else t for t, dtype in needs)
-    )
-    allocators = [dtype and pages.allocator(tuple(t.shape), dtype) for t, dtype in needs if t is not None]
-    if not any(allocators):
-        return kernel
-    read = sum(need.tensor is not None for need in inputs)
-
-    @torch.no_grad()
-    def run(*tensors: Tensor) -> None:
-        copies = {index: allocate() for index, allocate in enumerate(allocators) if allocate}
-        for index, copy in copies.items():
-            if index < read:
-                copy.copy_(tensors[index])
-        kernel(*(copies.get(index, tensor) for index, tensor in enumerate(tensors)))
-        for index, copy in copies.items():
-            if index >= read:
-                tensors[index].copy_(copy)
-
-    return run

@@ -8,13 +8,9 @@ from uncann.mhc.cpu.operands import (
     Streams,
     as_streams,
     at_token,
-    dense,
     or_absent,
-    rows,
-    staged,
     stream,
     stream_count,
-    streams,
 )
 from uncann.mhc.cpu.projection import register
 from uncann.runtime.cpu.arrays import Vecs, vectors
@@ -24,6 +20,7 @@ from uncann.runtime.cpu.lanes import accumulate_products, reduce_sum
 from uncann.runtime.cpu.pointer import Ptr, prefetch, present, seek
 from uncann.runtime.cpu.vector import muladd, ordered_like
 from uncann.runtime.definition import Run
+from uncann.runtime.staging import dense, rows, staged, streams
 
 _MAX_SUMS = MAX_MATRIX + MAX_STREAMS
 _AHEAD = 256  # elements. Five rows a power of two apart are more than the hardware prefetches well.

@@ -8,19 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uncann.mhc.cpu.operands import (
-    MAX_LOGITS,
-    Streams,
-    as_streams,
-    at_token,
-    dense,
-    or_absent,
-    rows,
-    staged,
-    stream,
-    stream_count,
-    streams,
-)
+from uncann.mhc.cpu.operands import MAX_LOGITS, Streams, as_streams, at_token, or_absent, stream, stream_count
 from uncann.mhc.cpu.planes import GROUP, gather, plane, scatter
 from uncann.mhc.cpu.projection import TILE_TOKENS, project
 from uncann.mhc.cpu.sinkhorn import MAX_SLICE, history_size, iterate, sinkhorn_flops
@@ -33,6 +21,7 @@ from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.pointer import Ptr, present, seek
 from uncann.runtime.cpu.vector import Vec
 from uncann.runtime.definition import Run
+from uncann.runtime.staging import dense, rows, staged, streams
 
 
 class Parameters(NamedTuple):

@@ -12,17 +12,12 @@ from torch import Tensor
 from uncann.mhc.cpu.operands import (
     MAX_LOGITS,
     MAX_STREAMS,
-    Need,
     Streams,
     as_streams,
     at_token,
-    dense,
     or_absent,
-    rows,
-    staged,
     stream,
     stream_count,
-    streams,
 )
 from uncann.mhc.cpu.planes import GROUP, gather, plane, scatter
 from uncann.mhc.cpu.pre import Settings, kind_of, to_logits
@@ -38,6 +33,7 @@ from uncann.runtime.cpu.lanes import accumulate_products, reduce_sum
 from uncann.runtime.cpu.pointer import Ptr, present, seek
 from uncann.runtime.cpu.vector import muladd
 from uncann.runtime.definition import Run
+from uncann.runtime.staging import Need, dense, rows, staged, streams
 
 _MAX_TERMS = MAX_LOGITS + MAX_STREAMS + 1
 
@@ -112,8 +108,10 @@ def _gates_backward(
                 mix[gate] = opening + s.hc_eps
             dz[gate] *= opening * closing
 
-        # With u = dz * a: w = r * u, and shrink = r^3 * dot(u, m) / (n * D). Spare lanes had no gradient, and add
-        # nothing.
+        for lane in range(count, GROUP):  # spare lanes ran on the bias alone, which need not have stayed finite
+            for logit in range(s.logits):
+                dz[logit, lane] = 0.0
+        # With u = dz * a: w = r * u, and shrink = r^3 * dot(u, m) / (n * D)
         own, dot = seek(partials, group, 0), plane(0.0)
         for kind in range(3):
             grad_alpha[kind] = plane(0.0)

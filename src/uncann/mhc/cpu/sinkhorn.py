@@ -6,7 +6,7 @@ apart. With a stride of zero each overwrites the last, which is all that a forwa
 
 from torch import Tensor
 
-from uncann.mhc.cpu.operands import MAX_MATRIX, MAX_STREAMS, dense, staged, stream_count
+from uncann.mhc.cpu.operands import MAX_MATRIX, MAX_STREAMS, stream_count
 from uncann.mhc.cpu.planes import GROUP, gather, plane, scatter
 from uncann.runtime.cpu.arrays import Vecs, as_vectors, vectors
 from uncann.runtime.cpu.elementary import exp
@@ -16,6 +16,7 @@ from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.pointer import Ptr
 from uncann.runtime.cpu.vector import maximum, muladd
 from uncann.runtime.definition import Run
+from uncann.runtime.staging import dense, staged
 
 MAX_SLICE = MAX_MATRIX + MAX_STREAMS
 

@@ -8,18 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from uncann.mhc.cpu import pre
-from uncann.mhc.cpu.operands import (
-    MAX_LOGITS,
-    Streams,
-    as_streams,
-    at_token,
-    dense,
-    or_absent,
-    rows,
-    staged,
-    stream_count,
-    streams,
-)
+from uncann.mhc.cpu.operands import MAX_LOGITS, Streams, as_streams, at_token, or_absent, stream_count
 from uncann.mhc.cpu.planes import plane
 from uncann.mhc.cpu.post import post_tokens
 from uncann.mhc.cpu.pre import Coefficients, Parameters, Settings, collapse, find_coefficients
@@ -31,6 +20,7 @@ from uncann.runtime.cpu.job import Absent, Scratch
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.pointer import Ptr, cached, present, retype, seek, stack
 from uncann.runtime.definition import Run
+from uncann.runtime.staging import dense, rows, staged, streams
 
 _post, _norm = post_tokens.body, norm_rows.body
 

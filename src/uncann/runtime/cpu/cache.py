@@ -28,7 +28,9 @@ def directory() -> Path:
 def _fingerprint() -> bytes:
     """Kernel sources are the files in the package's `cpu` folders. Constants from elsewhere arrive as arguments."""
     toolchain = (numba.__version__, llvmlite.__version__, target.TRIPLE, target.CPU, target.FEATURES)
-    sources = [path.read_bytes() for path in sorted(_PACKAGE.glob("*/cpu/*.py"))]
+    sources = [
+        path.read_bytes() for path in sorted([*_PACKAGE.glob("*/cpu/*.py"), _PACKAGE / "runtime/exponential.py"])
+    ]
     return hashlib.sha256(b"\0".join([repr(toolchain).encode(), *sources])).digest()
 
 

@@ -1,0 +1,1 @@
+"""The mHC kernels, in Triton."""

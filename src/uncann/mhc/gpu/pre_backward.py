@@ -1,0 +1,158 @@
+"""The gradient of pre + Sinkhorn in Triton, from x and the saved m and r.
+
+One kernel correlates the streams with h_in's gradient. The next runs the Sinkhorn steps again, and works back to the
+gradient of m. `projection_backward` does the rest.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from uncann.mhc.gpu.operands import Streams, as_streams
+from uncann.mhc.gpu.post import add_products, load_streams, token_tiling, zero_sums
+from uncann.mhc.gpu.pre import logits_of, to_logits
+from uncann.mhc.gpu.projection_backward import new_terms, project_backward
+from uncann.mhc.gpu.sinkhorn import coefficient_tiling, differentiate, new_history, sum_along, tokens_from
+from uncann.runtime.definition import Run
+from uncann.runtime.gpu.floats import Tile, sigmoid, widen
+from uncann.runtime.gpu.launch import architecture, as_float32, launch, matrix, prepared
+from uncann.runtime.gpu.products import pieces_of
+from uncann.runtime.gpu.tiles import (
+    Matrix,
+    Ptr,
+    Scalar,
+    add_neighbours,
+    columns_from,
+    load,
+    load_flat,
+    program,
+    rows_from,
+)
+from uncann.runtime.staging import Need, contiguous, dense, rows, streams
+
+
+@triton.jit
+def _correlate(
+    x: Streams,
+    grad_h_in: Matrix,
+    grad_mix: Ptr,
+    tokens: Scalar,
+    width: Scalar,
+    N: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """grad_mix = x @ grad_h_in"""
+    token = rows_from(program() * ROWS, ROWS)
+    inside, sums, start = token < tokens, zero_sums(N, ROWS), tl.full((), 0, tl.int64)
+    while start < width:
+        column = columns_from(start, COLUMNS)
+        mask = inside & (column < width)
+        sources, g = load_streams(x, token, column, mask, N), load(grad_h_in, token, column, mask)
+        added = ()
+        for i in tl.static_range(N):
+            added += (add_products(sums[i], sources[i], g),)  # type: ignore[assignment]
+        sums = added
+        start += COLUMNS
+    for i in tl.static_range(N):
+        tl.store(grad_mix + token * N + i, add_neighbours(sums[i], 1), inside)
+
+
+@triton.jit
+def _load_or_zero(source: Ptr, index: Tile, mask: Tile) -> Tile:
+    return tl.zeros(index.shape, tl.float32) if source is None else load_flat(source, index, mask)
+
+
+@triton.jit(do_not_specialize=["iters"])
+def _gates_backward(
+    alpha: Ptr,
+    bias: Ptr,
+    pre_mix: Ptr,
+    saved_m: Ptr,
+    saved_r: Ptr,
+    grad_h_post: Ptr,
+    grad_h_res: Ptr,
+    grad_h_pre: Ptr,
+    grad_mix: Ptr,
+    w: Ptr,
+    mix: Ptr,
+    shares: Ptr,
+    histories: Ptr,
+    tokens: Scalar,
+    inverse_length: Scalar,
+    iters: Scalar,
+    hc_eps: Scalar,
+    N: tl.constexpr,
+    M: tl.constexpr,
+    LOGITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """A token's row of `shares` gets its part of the gradients of bias, and then of alpha."""
+    KINDS: tl.constexpr = 1 if M == N else 3
+    first, eps = program() * ROWS, tl.cast(hc_eps, tl.float32)
+    while first < tokens:
+        token = tokens_from(first, ROWS)
+        inside, mix_at, share_at = token < tokens, mix + token * (N + 1), shares + token * (M + KINDS)
+        r, dot = load_flat(saved_r, token, inside), tl.zeros((ROWS, 1, 1), tl.float32)
+        for KIND in tl.static_range(KINDS):
+            entry, logit, real = logits_of(KIND, N, COLUMNS)
+            mask = inside & real
+            m = load_flat(saved_m, token * M + logit, mask)
+            z = to_logits(m, r, alpha, bias, logit, real, KIND)
+            if KIND == 2:
+                dz = differentiate(z, _load_or_zero(grad_h_res, token * N * N + entry, mask), histories, iters, eps, N)
+            else:
+                gate, opening = token * N + entry, sigmoid(z)
+                if KIND == 1:
+                    dz = 2.0 * _load_or_zero(grad_h_post, gate, mask)
+                elif pre_mix is None:
+                    dz = _load_or_zero(grad_h_pre, gate, mask) + load_flat(grad_mix, gate, mask)
+                    tl.store(mix_at + entry, opening + eps, mask)
+                else:
+                    dz = _load_or_zero(grad_h_pre, gate, mask)
+                    tl.store(mix_at + entry, load_flat(pre_mix, gate, mask), mask)
+                dz *= opening * sigmoid(-z)  # 1 - opening would cancel
+            # With u = dz * a: w = r * u, and shrink = r^3 * dot(u, m) / (n * D)
+            scale, by_alpha = widen(tl.load(alpha + KIND)), sum_along(sum_along(dz * (m * r), 2), 1)
+            tl.store(share_at + logit, dz, mask)
+            tl.store(share_at + M + KIND, by_alpha, inside)
+            pieces = pieces_of(dz * (r * scale))
+            for piece in tl.static_range(3):
+                tl.store(w + (token * 3 + piece) * LOGITS + logit, pieces[piece], mask)
+            dot += by_alpha * scale
+        tl.store(mix_at + N, dot * r * r * tl.cast(inverse_length, tl.float32), inside)
+        first += tl.num_programs(0) * ROWS
+
+
+def _launch(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, *rest: Any) -> None:
+    pre_mix, m, r, grad_h_in, grad_h_post, grad_h_res, grad_h_pre, carried = rest[:8]
+    grad_x, grad_phi, grad_alpha, grad_bias, grad_mix, iters, hc_eps, with_phi = rest[8:]
+    tokens, (n, width), logits = x.shape[:-2].numel(), x.shape[-2:], len(phi)
+    tiling = token_tiling(tokens, n, architecture(x))
+    launch(_correlate, tiling.count(tokens, 1), tiling, as_streams(x), matrix(grad_h_in), grad_mix, tokens, width, n)
+
+    tiling = coefficient_tiling(tokens, n, architecture(x))
+    history, (w, mix) = new_history(x, tokens, tiling, int(iters)), new_terms(x, logits)
+    shares = x.new_empty((tokens, logits + len(alpha)), dtype=torch.float32)
+    launch(
+        _gates_backward,
+        len(history),
+        tiling,
+        *(alpha, bias, pre_mix, m, r, grad_h_post, grad_h_res, grad_h_pre, grad_mix, w, mix, shares, history),
+        *(tokens, 1 / (n * width), int(iters), as_float32(hc_eps), n, logits, w.shape[-1]),
+    )
+    totals = shares.sum(0, dtype=torch.float64)
+    grad_bias.copy_(totals[:logits])
+    grad_alpha.copy_(totals[logits:])
+    project_backward(x, phi, w, mix, grad_h_in, carried, grad_x, grad_phi if with_phi else None)
+
+
+def mhc_pre_backward(*args: Any) -> Run:
+    kinds = [streams, rows, contiguous, contiguous, dense, dense, dense, rows, dense, dense, dense, streams]
+    kinds += [streams, Need, Need, Need, dense]  # type: ignore[list-item]
+    needs = [need(tensor) for need, tensor in zip(kinds, args, strict=False)]
+    return prepared(_launch, needs[:12], needs[12:], *args[17:])

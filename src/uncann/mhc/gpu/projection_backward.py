@@ -1,0 +1,121 @@
+"""The gradients of x and phi, on the matrix units:
+
+    grad_x   = w @ phi + outer(mix, grad_h_in) - shrink * v
+    grad_phi = w^T @ v
+
+A token's `w` comes in three pieces, and its `mix` has `shrink` behind it. A program takes some columns of one stream over a run of tokens. It keeps
+their part of phi and of grad_phi on the chip, so nothing is added atomically and the bits repeat.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from uncann.mhc.gpu.operands import Streams, as_streams, stream
+from uncann.runtime.gpu.floats import widen
+from uncann.runtime.gpu.launch import Tiling, architecture, launch, matrix, power_of_two
+from uncann.runtime.gpu.products import pieces_of, product
+from uncann.runtime.gpu.tiles import (
+    Matrix,
+    Ptr,
+    Scalar,
+    columns_from,
+    load,
+    load_flat,
+    load_raw,
+    locate,
+    rows_from,
+    store,
+)
+
+_RUN = 1024  # tokens. Each run costs a copy of grad_phi, which is as large as 48 tokens of bfloat16.
+
+
+def backward_tiling(logits: int, architecture: int) -> Tiling:
+    """`logits` is padded to a power of two."""
+    return (
+        Tiling(64, 64, 4 if logits <= 32 else 8, stages=2 if logits <= 64 else 1)
+        if architecture
+        else Tiling(64, 512, 4)
+    )
+
+
+@triton.jit
+def _backward(
+    x: Streams,
+    phi: Matrix,
+    w: Ptr,
+    mix: Ptr,
+    grad_h_in: Matrix,
+    carried: Streams,
+    grad_x: Streams,
+    partials: Ptr,
+    tokens: Scalar,
+    width: Scalar,
+    N: tl.constexpr,
+    M: tl.constexpr,
+    LOGITS: tl.constexpr,
+    STEPS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """`carried` is added to grad_x. `partials` is `[runs, M, n * width]`. Either may be None."""
+    band, start = locate(width, COLUMNS)
+    run, i, column = band // N, band % N, columns_from(start, COLUMNS)
+    across, down = columns_from(0, LOGITS), rows_from(tl.full((), 0, tl.int64), LOGITS)
+    weights = pieces_of(load_raw(phi, down, i * width + column, (down < M) & (column < width)))
+    grad_phi = tl.zeros((COLUMNS, LOGITS), tl.float32)  # transposed: the matrix units want 64 rows
+    for step in range(STEPS):
+        token = rows_from((run * STEPS + step) * ROWS, ROWS)
+        inside, w_at, mix_at = token < tokens, w + token * 3 * LOGITS + across, mix + token * (N + 1)
+        mask = inside & (column < width)
+        pieces = [tl.load(w_at + piece * LOGITS, inside, other=0.0) for piece in (0, 1, 2)]
+        v, upstream = load_raw(stream(x, i), token, column, mask), load(grad_h_in, token, column, mask)
+        total = tl.fma(upstream, load_flat(mix_at, i, inside), product(pieces, weights))
+        total = tl.fma(widen(v), -load_flat(mix_at, N, inside), total)
+        if carried is not None:
+            total += load(stream(carried, i), token, column, mask)
+        store(stream(grad_x, i), token, column, mask, total)
+        if partials is not None:
+            grad_phi += product(pieces_of(tl.trans(v)), pieces)
+    if partials is not None:
+        at = partials + ((run * M + down) * N + i) * width + column
+        tl.store(at, tl.trans(grad_phi), (down < M) & (column < width))
+
+
+def new_terms(x: Tensor, logits: int) -> tuple[Tensor, Tensor]:
+    """Room for `w`, padded with zeros to a size that the matrix units take, and for `mix`."""
+    tokens, n = x.shape[:-2].numel(), x.shape[-2]
+    w = x.new_zeros((tokens, 3, max(power_of_two(logits), 16)), dtype=torch.bfloat16)
+    return w, x.new_empty((tokens, n + 1), dtype=torch.float32)
+
+
+def project_backward(
+    x: Tensor,
+    phi: Tensor,
+    w: Tensor,
+    mix: Tensor,
+    grad_h_in: Tensor,
+    carried: Tensor | None,
+    grad_x: Tensor,
+    grad_phi: Tensor | None,
+) -> None:
+    tokens, (n, width), padded = len(w), x.shape[-2:], w.shape[-1]
+    tiling = backward_tiling(padded, architecture(x))
+    steps = -(-min(power_of_two(tokens), _RUN if architecture(x) else 128) // tiling.rows)
+    runs = -(-tokens // (steps * tiling.rows))
+    partials = None if grad_phi is None else x.new_empty((runs, *phi.shape), dtype=torch.float32)
+    operands = (
+        as_streams(x),
+        matrix(phi),
+        w,
+        mix,
+        matrix(grad_h_in),
+        as_streams(carried),
+        as_streams(grad_x),
+        partials,
+    )
+    launch(_backward, runs * n * tiling.count(1, width), tiling, *operands, tokens, width, n, len(phi), padded, steps)
+    if grad_phi is not None and partials is not None:
+        grad_phi.copy_(partials.sum(0))

@@ -1,0 +1,1 @@
+"""The MX kernels, in Triton."""

@@ -1,0 +1,190 @@
+"""The four RMSNorm operators in Triton: one kernel, with or without a residual and a quantiser.
+
+A row of up to 16384 is read once and stays in registers. A longer one is read twice, in a loop. The squares are summed
+in the vendor's order, so every result has the CPU's bits.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from uncann.mx.gpu.codec import make_codec, quantize_rows
+from uncann.runtime import staging
+from uncann.runtime.definition import Run
+from uncann.runtime.gpu.floats import Tile, narrow, widen
+from uncann.runtime.gpu.launch import Tiling, architecture, as_float32, launch, matrix, power_of_two, prepared
+from uncann.runtime.gpu.tiles import (
+    Matrix,
+    Scalar,
+    add_halves,
+    add_neighbours,
+    columns_from,
+    load,
+    load_flat,
+    program,
+    rows_from,
+    store,
+)
+
+_LONGEST = 16384  # 32 values for each thread of 16 warps, which may have 128 registers
+
+
+def norm_tiling(rows: int, width: int, architecture: int) -> Tiling:
+    """The columns are the vendor's padded length, if that fits. Short rows share a program."""
+    if width > _LONGEST:
+        return Tiling(1, 4096, 8)
+    columns = max(power_of_two(width), 128)
+    if not architecture:
+        return Tiling(min(65536 // columns, power_of_two(rows)), columns, 4)
+    return Tiling(max(2048 // columns, 1), columns, max(columns // 1024, 4))
+
+
+@triton.jit
+def load_sum(x: Matrix, residual: Matrix, row: Tile, column: Tile, mask: Tile) -> Tile:
+    """s = x + residual, unrounded"""
+    s = load(x, row, column, mask)
+    if residual is not None:
+        s += load(residual, row, column, mask)
+    return s
+
+
+@triton.jit
+def _sum_of_squares(s: Tile) -> Tile:
+    sums = add_halves(s * s, s.shape[1] // 2)
+    if s.shape[1] == 16384:
+        sums = add_halves(add_neighbours(sums, 128), 64)
+    return add_neighbours(sums, 1)
+
+
+@triton.jit
+def _sum_of_squares_in_chunks(
+    x: Matrix, residual: Matrix, row: Tile, width: Scalar, half: Scalar, COLUMNS: tl.constexpr
+) -> Tile:
+    """The same tree, for a row padded to `2 * half`. `pending` holds, for each level, a sum that awaits its neighbour."""
+    levels, pending, total = columns_from(0, 32), tl.zeros((1, 32), tl.float32), tl.zeros((1, 1), tl.float32)
+    chunk = tl.full((), 0, tl.int64)
+    while chunk * COLUMNS < half:
+        column = columns_from(chunk * COLUMNS, COLUMNS)
+        first = load_sum(x, residual, row, column, column < width)
+        second = load_sum(x, residual, row, column + half, column + half < width)
+        total = add_neighbours(first * first + second * second, 1)
+        level = 0
+        while (chunk >> level) & 1 == 1:
+            total += tl.sum(tl.where(levels == level, pending, 0.0), 1, keep_dims=True)
+            level += 1
+        pending = tl.where(levels == level, total, pending)
+        chunk += 1
+    return total
+
+
+@triton.jit
+def _normalise(
+    s: Tile,
+    rstd: Tile,
+    weights: tl.tuple,
+    y: Matrix,
+    total: Matrix,
+    codes: Matrix,
+    scales: Matrix,
+    row: Tile,
+    inside: Tile,
+    start: Scalar,
+    width: Scalar,
+    mode: Scalar,
+    dtype: tl.constexpr,
+    CODEC: tl.constexpr,
+) -> None:
+    column = columns_from(start, s.shape[1])
+    if total is not None:
+        store(total, row, column, inside & (column < width), s)
+    # y = (s * rstd) * gamma + beta. Past the end that is 0, unless rstd has spoilt every block of the row anyway.
+    v = s * rstd * load_flat(weights[0], column, column < width)
+    if len(weights) == 2:
+        v += load_flat(weights[1], column, column < width)
+    if y is not None:
+        store(y, row, column, inside & (column < width), v)
+    else:
+        quantize_rows(widen(narrow(v, dtype)), codes, scales, row, inside, start, width, mode, dtype, CODEC)
+
+
+@triton.jit(do_not_specialize=["mode"])
+def _norm(
+    x: Matrix,
+    residual: Matrix,
+    weights: tl.tuple,
+    y: Matrix,
+    total: Matrix,
+    codes: Matrix,
+    scales: Matrix,
+    rstds: Matrix,
+    rows: Scalar,
+    width: Scalar,
+    half: Scalar,
+    inverse_width: Scalar,
+    eps: Scalar,
+    mode: Scalar,
+    CODEC: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Takes either `y`, or `codes` and `scales`. `weights` is gamma and perhaps beta. Only long rows have a `half`."""
+    dtype: tl.constexpr = x[0].dtype.element_ty
+    row = rows_from(program() * ROWS, ROWS)
+    inside = row < rows
+    if half is None:
+        column = columns_from(0, COLUMNS)
+        s = load_sum(x, residual, row, column, inside & (column < width))
+        squares = _sum_of_squares(s)
+    else:
+        squares = _sum_of_squares_in_chunks(x, residual, row, width, half, COLUMNS)
+    # rstd = 1 / sqrt(sum(s^2) * (1 / N) + eps). Through float64 it is correctly rounded, as the vendor's is.
+    variance = squares * tl.cast(inverse_width, tl.float32) + tl.cast(eps, tl.float32)
+    rstd = (1.0 / tl.sqrt(variance.to(tl.float64))).to(tl.float32)
+    tl.store(rstds[0] + row * rstds[1], rstd, inside)
+    if half is None:
+        _normalise(s, rstd, weights, y, total, codes, scales, row, inside, 0, width, mode, dtype, CODEC)
+    else:
+        start = tl.full((), 0, tl.int64)
+        while start < width:
+            column = columns_from(start, COLUMNS)
+            s = load_sum(x, residual, row, column, column < width)
+            _normalise(s, rstd, weights, y, total, codes, scales, row, inside, start, width, mode, dtype, CODEC)
+            start += COLUMNS
+
+
+def launch_norm(x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor | None, *rest: Any) -> None:
+    """`rest` is y, total, codes, scales and rstd; eps; and the quantiser's options, if any."""
+    outputs, eps, quantizer = rest[:5], rest[5], rest[6:]
+    rows, width = x.shape[:-1].numel(), x.shape[-1]
+    tiling = norm_tiling(rows, width, architecture(x))
+    launch(
+        _norm,
+        -(-rows // tiling.rows),
+        tiling,
+        *(matrix(x), matrix(residual), (gamma,) if beta is None else (gamma, beta), *map(matrix, outputs)),
+        *(rows, width, power_of_two(width) // 2 if width > tiling.columns else None, 1 / width, as_float32(eps)),
+        *(make_codec(*quantizer) if quantizer else (0, None)),
+    )
+
+
+def _prepare(*args: Any) -> Run:
+    needs = [staging.rows(tensor) for tensor in args[:9]]
+    return prepared(launch_norm, needs[:4], needs[4:], *args[9:])
+
+
+def rms_norm(x: Tensor, gamma: Tensor, y: Tensor, *rest: Any) -> Run:
+    return _prepare(x, None, gamma, None, y, None, None, None, *rest)
+
+
+def add_rms_norm(x: Tensor, residual: Tensor, gamma: Tensor, y: Tensor, total: Tensor, *rest: Any) -> Run:
+    return _prepare(x, residual, gamma, None, y, total, None, None, *rest)
+
+
+def rms_norm_mx_quant(x: Tensor, gamma: Tensor, beta: Tensor | None, *rest: Any) -> Run:
+    return _prepare(x, None, gamma, beta, None, None, *rest)
+
+
+def add_rms_norm_mx_quant(x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None, *rest: Any) -> Run:
+    return _prepare(x, residual, gamma, beta, None, *rest)

@@ -1,0 +1,1 @@
+"""What the Triton kernels stand on."""

@@ -1,0 +1,44 @@
+"""Matrix products of float32 accuracy, on the bfloat16 matrix units.
+
+A float is the exact sum of a few bfloat16 *pieces*, each with eight bits of its significand: one piece for bfloat16, two
+for float16 and three for float32. Products of pieces are exact. So bfloat16 times float32 takes three passes and loses
+nothing, where TF32 would take two passes' time and cut the float32 to 10 bits.
+"""
+
+import triton
+import triton.language as tl
+
+from uncann.runtime.gpu.floats import Tile, bits_of, float_of, high_half, widen
+from uncann.runtime.gpu.launch import INTERPRETED
+
+_INTERPRETED = tl.constexpr(INTERPRETED)
+
+
+@triton.jit
+def pieces_of(v: Tile) -> tl.tuple:
+    """The largest first."""
+    pieces = (v,)
+    if v.dtype != tl.bfloat16:
+        rest = widen(v)
+        pieces = (high_half(bits_of(rest)),)
+        for _ in tl.static_range(1 if v.dtype == tl.float16 else 2):
+            rest -= float_of(bits_of(rest) & -0x10000)
+            pieces += (high_half(bits_of(rest)),)  # type: ignore[assignment]
+    return pieces
+
+
+@triton.jit
+def product(a: tl.tuple, b: tl.tuple) -> Tile:
+    """a @ b, from their pieces, without the terms of 2^-24 and less.
+
+    The matrix units truncate as they add, so the small terms go first, and a long sum should be kept outside.
+    """
+    total = tl.zeros((a[0].shape[0], b[0].shape[1]), tl.float32)
+    for order in tl.static_range(2, -1, -1):
+        for i in tl.static_range(len(a)):
+            if i <= order and order - i < len(b):
+                if _INTERPRETED:  # which would multiply bfloat16's bits as integers
+                    total = tl.dot(widen(a[i]), widen(b[order - i]), total, input_precision="ieee")
+                else:
+                    total = tl.dot(a[i], b[order - i], total)
+    return total

@@ -1,0 +1,89 @@
+"""What only CUDA tensors can show. The conformance suite covers the values."""
+
+import pytest
+import torch
+
+import uncann
+from tests.mhc import oracle
+from tests.mhc.forms import FORMS
+from tests.support import OPS, map_tensors
+from uncann.bench.compare import assert_same_bits, leaves
+
+pytestmark = [pytest.mark.triton, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+
+CALLS = [
+    *(pytest.param(op, op.arguments((33, 512)), id=str(op)) for op in OPS),
+    *(pytest.param(form, form.operands((33,), 4, 512, torch.bfloat16), id=str(form)) for form in FORMS),
+]
+
+
+def moved(tensors, device="cuda"):
+    return [None if t is None else t.to(device) for t in tensors]
+
+
+def with_gradients(call, tensors):
+    tensors = oracle.leaves_of(*tensors)
+    results = leaves(call(*tensors))
+    trained = [t for t in results if t.requires_grad]
+    inputs = [t for t in tensors if t is not None]
+    gradients = (
+        torch.autograd.grad(trained, inputs, [t.detach() for t in trained], allow_unused=True) if trained else []
+    )
+    return [t.detach() for t in (*results, *gradients) if t is not None]
+
+
+@pytest.mark.parametrize(("call", "tensors"), CALLS)
+def test_nothing_waits_for_the_gpu(call, tensors):
+    tensors = moved(tensors)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        results = with_gradients(call, tensors)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(t.is_cuda for t in results)
+
+
+@pytest.mark.parametrize(("call", "tensors"), CALLS)
+def test_a_cuda_graph_replays_on_new_values(call, tensors):
+    """Only work on the current stream is captured."""
+    tensors, graph = moved(tensors), torch.cuda.CUDAGraph()
+    with_gradients(call, tensors)
+    with torch.cuda.graph(graph):
+        results = with_gradients(call, tensors)
+    tensors[0].neg_()
+    graph.replay()
+    assert_same_bits(results, with_gradients(call, tensors))
+
+
+@pytest.mark.parametrize(("call", "tensors"), CALLS)
+def test_torch_compile_changes_no_byte(call, tensors):
+    torch.compiler.reset()
+    tensors = moved(tensors)
+    assert_same_bits(torch.compile(lambda *args: call(*args), fullgraph=True)(*tensors), call(*tensors))
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@pytest.mark.parametrize(("call", "tensors"), CALLS)
+def test_a_device_that_is_not_current(call, tensors):
+    results = with_gradients(call, moved(tensors, "cuda:1"))
+    assert torch.cuda.current_device() == 0
+    assert_same_bits(moved(results, "cuda:0"), with_gradients(call, moved(tensors, "cuda:0")))
+
+
+def test_more_than_2_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 24 << 30:
+        pytest.skip("needs 24 GiB")
+    x = torch.zeros(2**31 // 16384 + 3, 4, 4096, dtype=torch.bfloat16, device="cuda")
+    few, h_res, h_out, h_post, *parameters, gamma = moved(oracle.step_operands((1,), 4, 4096))
+    x[-1:] = few
+
+    def post(x):
+        return uncann.mhc_post(x, *(t.expand(len(x), *t.shape[1:]) for t in (h_res, h_out, h_post)))
+
+    for call in (
+        lambda x: uncann.add_rms_norm_mx_quant(x, x, gamma),
+        lambda x: uncann.mx_quantize(x, "e2m1").dequantize(x.dtype),
+        lambda x: uncann.mhc_pre_sinkhorn(x, *parameters),
+        post,
+    ):
+        assert_same_bits(map_tensors(lambda t: t[-1:], leaves(call(x))), call(few))
