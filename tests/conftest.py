@@ -1,4 +1,6 @@
+import dataclasses
 import os
+import re
 import zlib
 from pathlib import Path
 
@@ -50,6 +52,9 @@ def _speed_up_the_interpreter(monkeypatch):
         patched.add(self.fn.__module__)
         return call(self, *args, **kwargs)
 
+    # Outside debug mode, the overflow checks are computed and thrown away.
+    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
     monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_patching_once)
 
@@ -80,8 +85,9 @@ def kernels(request, monkeypatch):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if INTERPRETED and item.get_closest_marker("triton") and item.get_closest_marker("slow_if_interpreted"):
-            item.add_marker(pytest.mark.slow)
+        mark = item.get_closest_marker("slow_if_interpreted")
+        if mark and item.get_closest_marker("triton") and not re.search(mark.kwargs.get("but", "^$"), item.name):
+            item.add_marker(pytest.mark.slow if INTERPRETED else pytest.mark.thorough)
 
 
 @pytest.fixture

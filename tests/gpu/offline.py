@@ -2,8 +2,9 @@
 
     python -m tests.gpu.offline 90 benchmark,other_paths [FOLDER]
 
-The public functions are called on untouched CPU tensors, and Triton's own launcher specialises each kernel as it would for real
-ones. It needs a process of its own for each architecture, without TRITON_INTERPRET. FOLDER gets the assembly, to read.
+The public functions are called on untouched CPU tensors, and Triton's own launcher specialises each kernel as it would
+for real ones. It needs a process of its own for each architecture, without TRITON_INTERPRET. FOLDER gets the assembly,
+to read.
 """
 
 import json

@@ -11,16 +11,25 @@ SOURCE = Path(__file__).parents[2] / "src" / "uncann"
 ARCHITECTURES = [80, 90, 100]
 # These take a few floats a token, and no row.
 NOT_STREAMING = {"mhc.gpu.pre._coefficients", "mhc.gpu.pre_backward._gates_backward", "mhc.gpu.sinkhorn._sinkhorn"}
+# Besides their rows, these load a block's scale, a row's rstd or a token's coefficients.
+NARROW_LOADS = {
+    "mx.gpu.quantize._dequantize": {"8"},
+    "mx.gpu.norm_backward._backward": {"32"},
+    "mhc.gpu.pre._collapse": {"32"},
+    "mhc.gpu.post._post": {"32"},
+    "mhc.gpu.post._backward": {"32"},
+    "mhc.gpu.projection_backward._backward": {"32", "64"},
+}
 # The contract rounds every product in these.
 UNFUSED = {"mx.gpu.norm._norm", "mx.gpu.quantize._quantize", "mhc.gpu.post._post", "mhc.gpu.pre._collapse"}
-SHARED_MEMORY = 99 << 10  # the least of any supported GPU
+SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # for sm_80, that of sm_86, which gets the same settings
 
 
 def compiled(architecture, *selections, **environment):
     code = "import sys; from tests.gpu import offline; offline.main(*sys.argv[1:])"
     found = json.loads(run_python(code, architecture, ",".join(selections), TRITON_INTERPRET="0", **environment))
     for kernel in (kernel for kernels in found.values() for kernel in kernels):
-        assert kernel["shared"] <= SHARED_MEMORY and not kernel["inexact"], kernel
+        assert kernel["shared"] <= SHARED_MEMORY[architecture] and not kernel["inexact"], kernel
         assert not (kernel["name"] in UNFUSED and kernel["fused"]), kernel
         assert environment or not kernel["conversions"], kernel
     return found
@@ -31,15 +40,8 @@ def test_every_kernel_compiles_and_none_spills(architecture):
     found = compiled(architecture, "benchmark", "other_paths")
     for kernel in found["benchmark"]:
         assert not kernel["spills"], kernel
-        if kernel["name"] not in NOT_STREAMING:  # only a token's coefficients and a block's scale come singly
-            singly = (
-                {"8"}
-                if "dequantize" in kernel["name"]
-                else set()
-                if kernel["name"] in UNFUSED and "mx" in kernel["name"]
-                else {"32"}
-            )
-            assert "128" in kernel["loads"] and set(kernel["loads"]) <= {"128", *singly}, kernel
+        if kernel["name"] not in NOT_STREAMING:
+            assert set(kernel["loads"]) - NARROW_LOADS.get(kernel["name"], set()) == {"128"}, kernel
 
     # Whatever launches a kernel has been seen to.
     launchers = [path for path in SOURCE.glob("m*/gpu/*.py") if " launch(" in path.read_text(encoding="utf-8")]

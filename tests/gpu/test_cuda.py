@@ -87,3 +87,9 @@ def test_more_than_2_to_the_31_elements():
         post,
     ):
         assert_same_bits(map_tensors(lambda t: t[-1:], leaves(call(x))), call(few))
+
+    # Three rows, 2^30 elements apart: the stride fits 32 bits, but the last offset does not.
+    rows = x.flatten().as_strided((3, 4096), (2**30, 1)).copy_(few[0, :3])
+    for op in OPS:
+        rest = [gamma] * op.normalises
+        assert_same_bits(op(*[rows] * op.activations, *rest), op(*[few[0, :3]] * op.activations, *rest))

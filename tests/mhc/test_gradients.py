@@ -25,18 +25,21 @@ def assert_exact(ours, theirs, tensors, tolerance):
 
 @pytest.mark.parametrize("spread", [1, 5, 20])
 @pytest.mark.parametrize(("n", "dtype"), [(4, torch.float32), (3, torch.float32), (8, torch.float32), (4, torch.half)])
+@pytest.mark.slow_if_interpreted(but=r"-20")
 def test_sinkhorn(spread, n, dtype):
     assert_exact(uncann.sinkhorn, oracle.sinkhorn, [(spread * torch.randn(50, n, n)).to(dtype)], 1e-5)
 
 
 @pytest.mark.parametrize("spread", [1, 5, 20])
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.slow_if_interpreted(but=r"bfloat16-20")
 def test_pre(spread, dtype):
     tensors = oracle.pre_operands((3, 11), 4, 100, dtype, spread=spread)
     assert_exact(uncann.mhc_pre_sinkhorn, oracle.trace, tensors, 1e-4)
 
 
 @pytest.mark.parametrize(("tokens", "n", "width"), [(5, 1, 33), (7, 2, 1), (18, 5, 70), (5, 8, 40), (230, 3, 530)])
+@pytest.mark.slow_if_interpreted(but=r"7-2-1")
 def test_every_form_at_other_sizes(tokens, n, width):
     tensors = oracle.pre_operands((tokens,), n, width, torch.float32)
     for pre_mix in (None, torch.randn(tokens, n)):
@@ -57,6 +60,7 @@ def test_each_tensor_has_a_dtype_of_its_own(dtype, other):
     assert_exact(uncann.mhc_post, oracle.post, (x, h_res, h_out.to(other), h_post), 1e-5)
 
 
+@pytest.mark.slow_if_interpreted
 def test_options_reach_the_backward_pass():
     options = {"iters": 3, "hc_eps": 0.02, "norm_eps": 0.3}
     tensors = oracle.pre_operands((6,), 4, 40, torch.float32)
@@ -68,6 +72,7 @@ def test_options_reach_the_backward_pass():
 
 @pytest.mark.parametrize("output", range(3))
 @pytest.mark.parametrize("trained", range(4))
+@pytest.mark.slow_if_interpreted(but=r"0-0")
 def test_one_output_and_one_input(output, trained):
     tensors = list(oracle.pre_operands((6,), 4, 40, torch.float32))
     wide = oracle.wide(*tensors)
@@ -78,6 +83,7 @@ def test_one_output_and_one_input(output, trained):
 
 
 @pytest.mark.parametrize("form", [form for form in FORMS if form.differentiable], ids=str)
+@pytest.mark.slow_if_interpreted
 def test_backward_repeats_on_any_number_of_threads(form, set_threads):
     tensors = form.operands((210,), 4, 96, torch.bfloat16)
     expected = form.with_gradients(tensors)
@@ -86,6 +92,7 @@ def test_backward_repeats_on_any_number_of_threads(form, set_threads):
         assert_same_bits(form.with_gradients(tensors), expected)
 
 
+@pytest.mark.slow_if_interpreted
 def test_second_derivatives():
     def penalty(pre, post, x, *parameters):
         h_in, h_post, h_res = pre(x, *parameters)[:3]

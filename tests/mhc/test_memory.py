@@ -34,6 +34,7 @@ def streams_first(t):
 
 @pytest.mark.parametrize("form", [*FORMS, TRACE], ids=str)
 @pytest.mark.parametrize("lay_out", [padded, padded_rows, reversed_dimensions, streams_first])
+@pytest.mark.slow_if_interpreted(but=r"padded_rows-(mixed|post)")
 def test_strides_change_no_bit(form, lay_out):
     tensors = form.operands((2, 5), 4, 70, torch.bfloat16)
     strided = [None if t is None else lay_out(t) for t in tensors]
@@ -43,6 +44,7 @@ def test_strides_change_no_bit(form, lay_out):
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
 @pytest.mark.parametrize("dim", [0, -2])
+@pytest.mark.slow_if_interpreted(but=r"-2-post")
 def test_expanded_inputs_and_gradients(form, dim):
     tensors = [
         t.narrow(dim, 0, 1).expand(t.shape) if index in form.per_token else t
@@ -55,6 +57,7 @@ def test_expanded_inputs_and_gradients(form, dim):
 
 @pytest.mark.parametrize("form", [*(form for form in FORMS if form.name != "sinkhorn"), TRACE], ids=str)
 @pytest.mark.parametrize("layout", [{}, {"gap": 5}, {"step": 2}], ids=str)
+@pytest.mark.slow_if_interpreted(but=r"gap")
 def test_out_is_filled_and_nothing_else(form, layout):
     tensors = form.operands((19,), 4, 70, torch.bfloat16)
     expected, guarded = form.function(*tensors), Guarded(0xA5, **layout)
@@ -65,6 +68,7 @@ def test_out_is_filled_and_nothing_else(form, layout):
 
 
 @pytest.mark.parametrize(("tokens", "n", "width"), [(1, 4, 1), (31, 4, 545), (101, 3, 33)])
+@pytest.mark.slow_if_interpreted(but=r"-1-4-1")
 def test_backward_writes_nothing_else(tokens, n, width):
     x, h_res, h_out, h_post, phi, alpha, bias, _ = oracle.step_operands((tokens,), n, width, torch.float32)
     m, r = uncann.mhc_pre_sinkhorn_trace(x, phi, alpha, bias)[4:6]

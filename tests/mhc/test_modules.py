@@ -58,6 +58,7 @@ def test_settings_reach_the_operators():
     assert {(p.device.type, p.dtype) for p in made.parameters()} == {("meta", torch.bfloat16)}
 
 
+@pytest.mark.slow_if_interpreted
 def test_autocast_leaves_the_streams_and_coefficients_alone(backend):
     model, x = network(), torch.randn(2, 9, 32)
     plain = uncann.HyperConnection(nn.Identity(), 32)

@@ -19,6 +19,7 @@ def separate(x, h_res, h_out, h_post, phi, alpha, bias, gamma, *, eps=1e-6, mode
 
 
 @pytest.mark.parametrize(("n", "dtype"), [*((4, dtype) for dtype in DTYPES), (3, torch.float32)], ids=str)
+@pytest.mark.slow_if_interpreted(but=r"bfloat16")
 def test_the_bytes_are_those_of_the_separate_calls(n, dtype):
     x, h_res, *rest = oracle.step_operands((3, 7), n, 1090, dtype)
     options = {"iters": 5, "hc_eps": 1e-3, "norm_eps": 0.1, "eps": 0.2}
@@ -31,6 +32,7 @@ def test_the_bytes_are_those_of_the_separate_calls(n, dtype):
     [{"fmt": "e4m3"}, {"fmt": "e5m2", "scale_rule": "rceil"}, {"fmt": "e2m1", "rounding": "round"}, {"fmt": "e1m2"}],
     ids=str,
 )
+@pytest.mark.slow_if_interpreted(but=r"e2m1")
 def test_so_are_the_quantised_ones(mode):
     tensors = oracle.step_operands((19,), 4, 200)
     result = uncann.mhc_step(*oracle.leaves_of(*tensors), **mode)
@@ -49,6 +51,7 @@ def test_one_result_can_serve_every_layer(mode):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("used", [(0, 1, 2, 3), (1,), (0, 3)], ids=str)
+@pytest.mark.slow_if_interpreted(but=r"\(1,\)-torch.float32")
 def test_gradients_are_those_of_the_separate_calls(dtype, used):
     """In 16 bits, the separate calls round the two gradients of the streams before they add them."""
     tensors = oracle.leaves_of(*oracle.step_operands((19,), 4, 200, dtype))
@@ -62,6 +65,7 @@ def test_gradients_are_those_of_the_separate_calls(dtype, used):
         (assert_close if dtype == torch.float32 else assert_close_overall)(actual, expected)
 
 
+@pytest.mark.slow_if_interpreted
 def test_second_derivatives():
     tensors = oracle.leaves_of(*oracle.step_operands((3,), 4, 24, torch.float32))
     found = []

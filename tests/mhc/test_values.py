@@ -22,6 +22,7 @@ SHAPES = [
 
 
 @pytest.mark.parametrize(("leading", "n", "width", "dtype"), SHAPES, ids=str)
+@pytest.mark.slow_if_interpreted(but=r"100-torch.float16|-3-37|1100")
 def test_every_form_of_pre(leading, n, width, dtype):
     tensors = oracle.pre_operands(leading, n, width, dtype)
     traced = uncann.mhc_pre_sinkhorn_trace(*tensors)
@@ -89,6 +90,7 @@ def test_transformers_agrees():
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
+@pytest.mark.slow_if_interpreted(but=r"-pre")
 def test_a_token_depends_on_nothing_else(form, set_threads):
     tensors = form.operands((37,), 4, 1056, torch.bfloat16)
     expected = form(*tensors)
@@ -102,6 +104,7 @@ def test_a_token_depends_on_nothing_else(form, set_threads):
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.slow_if_interpreted(but=r"nan-pre")
 def test_a_nan_stays_in_its_token(form, poison):
     tensors = form.operands((6,), 4, 64, torch.bfloat16)
     count = len(form(*tensors))

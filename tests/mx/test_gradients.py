@@ -16,6 +16,7 @@ def trainable(*tensors):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(70,), (3, 5, 33), (300, 1100), (0, 8), (2, 0)])
+@pytest.mark.slow_if_interpreted(but=r"dtype0")
 def test_against_float64_autograd(shape, dtype, weights):
     x, residual, grad_y, grad_residual = torch.randn(4, *shape).to(dtype)
     ours = trainable(x, residual, torch.randn(shape[-1]).to(weights))
@@ -32,6 +33,7 @@ def test_against_float64_autograd(shape, dtype, weights):
     assert [gradient.dtype for gradient in actual] == [dtype, weights]
 
 
+@pytest.mark.slow_if_interpreted
 def test_gradients_depend_on_neither_threads_nor_strides(set_threads, monkeypatch, kernels):
     monkeypatch.setattr(slabs, "_SLAB_ELEMENTS", 30_000)
     tensors = trainable(*torch.randn(2, 3, 211, 700), torch.randn(700))

@@ -28,6 +28,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("op", OPS, ids=str)
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
+@pytest.mark.slow_if_interpreted(but=r"e2m1-dtype0-add_rms_norm_mx_quant")
 def test_every_tail_stays_inside_its_guard_bands(op, dtype, fmt, kernels):
     widths = [*range(1, 70), 126, 128, 130, 1022, 1024, 1026, 2080]
     for width in (width for width in widths if fmt == "e4m3" or width % 2 == 0):
@@ -47,6 +48,7 @@ def test_every_tail_stays_inside_its_guard_bands(op, dtype, fmt, kernels):
     dtype=st.sampled_from(DTYPES),
     data=st.data(),
 )
+@pytest.mark.slow_if_interpreted
 def test_any_axis_round_trips_as_the_reference_does(shape, mode, dtype, data, kernels):
     shape[-1] += shape[-1] % 2 if mode["fmt"] in ("e2m1", "e1m2") else 0
     axis = data.draw(st.integers(-len(shape), len(shape) - 1))
@@ -64,6 +66,7 @@ def test_any_axis_round_trips_as_the_reference_does(shape, mode, dtype, data, ke
 
 @pytest.mark.parametrize("width", [64, 65, 129, 4096, 4100, 8192, 8200, 16384, 16385, 40000, 140001])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.slow_if_interpreted(but=r"dtype0-(65|4100|8200|16385)")
 def test_rstd_has_the_bits_of_the_vendors_summation_order(width, dtype, kernels):
     x, gamma = torch.randn(24, width).exp().to(dtype), torch.ones(width)
     assert_same_bits(uncann.rms_norm(x, gamma), reference.rms_norm(x, gamma, 1e-6))
@@ -72,6 +75,7 @@ def test_rstd_has_the_bits_of_the_vendors_summation_order(width, dtype, kernels)
 @pytest.mark.parametrize("op", OPS, ids=str)
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("slab", [1 << 19, 1000, 64])
+@pytest.mark.slow_if_interpreted(but=r"-524288-")
 def test_any_strides_give_the_bits_of_a_contiguous_copy(op, layout, slab, monkeypatch, kernels):
     monkeypatch.setattr(slabs, "_SLAB_ELEMENTS", slab)
     tensors = [LAYOUTS[layout](t) if t.ndim > 1 else t.repeat_interleave(2)[::2] for t in op.arguments((3, 7, 202))]
@@ -81,6 +85,7 @@ def test_any_strides_give_the_bits_of_a_contiguous_copy(op, layout, slab, monkey
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("fmt", ["e5m2", "e1m2"])
+@pytest.mark.slow_if_interpreted(but=r"e1m2-.-transposed")
 def test_slabs_are_cut_between_blocks(layout, axis, fmt, monkeypatch, kernels):
     monkeypatch.setattr(slabs, "_SLAB_ELEMENTS", 500)
     x = LAYOUTS[layout](torch.randn(35, 40, 38))
@@ -126,6 +131,7 @@ def test_flushing_subnormals_changes_nothing_and_stays_on():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.slow_if_interpreted(but=r"dtype0")
 def test_swiglu_on_every_gate(dtype, kernels):
     """One value to a block, so that each keeps its own scale. Each must be a code of the true value, give or take."""
     gate = inputs.every_pattern(dtype)[:, None]

@@ -17,6 +17,8 @@ def spread(tensor):
 
 @pytest.mark.parametrize("op", OPS, ids=str)
 def test_rows_at_a_huge_stride(op, kernels):
+    if kernels == "triton" and torch.cuda.is_available():
+        pytest.skip("the mirror would copy the gaps; tests/gpu has this on CUDA tensors")
     tensors = op.arguments((3, 96))
     expected = op(*tensors)
     out = map_tensors(lambda t: spread(t.view(torch.uint8).bitwise_not().view(t.dtype)), expected)

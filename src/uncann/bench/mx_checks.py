@@ -44,8 +44,12 @@ def _dequantize(dtype: torch.dtype, on: On) -> None:
     for (fmt, form), axis in itertools.product(FORMATS.items(), (-1, 0)):
         finite = every if form.bits == 4 else torch.where(every % 128 > form.largest_code, 0, every)
         for row in (every, finite):
-            codes = row.repeat(256 * (1 if axis else 32), 1).view(form.dtype)
-            scales = every[:, None].repeat(1, 256 * 8 // form.bits // (32 if axis else 1))
+            if axis:
+                codes, scales = row.repeat(256, 1), every[:, None].repeat(1, 256 * 8 // form.bits // 32)
+            else:  # two blocks deep. A column has 32 of the codes, and each such set meets every scale.
+                codes = row.view(8, 32).T.repeat_interleave(256, 1).repeat(2, 1)
+                scales = torch.stack([every, every.flip(0)]).repeat(1, 8 * 8 // form.bits)
+            codes = codes.view(form.dtype)
             q = ops.MXTensor(codes, scales, cast(FormatName, fmt), axis=axis)
             assert_same_bits(
                 on(ops.MXTensor.dequantize, q, dtype), reference.mx_dequantize(codes, scales, fmt, axis, dtype)

@@ -13,8 +13,8 @@ LOG2_E = 1.4426950408889634
 LN2_HIGH = 355 / 512
 LN2_LOW = 0.6931471805599453 - LN2_HIGH
 
-# One ulp of 1.5 * 2^23 is 1, so adding it rounds to an integer, which lands in the low bits. 126 biases n - 1: the result
-# is 2 e^r times 2^(n-1), because 2^n is out of range at n = 128.
+# One ulp of 1.5 * 2^23 is 1, so adding it rounds to an integer, which lands in the low bits. 126 biases n - 1: the
+# result is 2 e^r times 2^(n-1), because 2^n is out of range at n = 128.
 ROUNDER = 1.5 * 2**23 + 126
 
 # q is the quartic of least relative error in e^r, 3.1e-09, by a minimax fit.

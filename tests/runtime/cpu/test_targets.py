@@ -15,8 +15,8 @@ LOAD = re.compile(r"vmov[ua]ps\s+-?\d*\(")
 @pytest.mark.parametrize(
     "selection",
     [
-        ["bench/test_check.py", "not mhc and not sinkhorn"],
-        ["bench/test_check.py", "(mhc_p or sinkhorn) and bfloat16"],
+        ["bench/test_check.py", "(quantize or add_rms_norm_mx_quant or mhc_post) and torch.float16"],
+        pytest.param(["bench/test_check.py", "self_check"], marks=pytest.mark.slow),
         ["mx/test_kernels.py", "rstd"],
         ["runtime/cpu/test_layer.py", "conversions or exp"],
     ],

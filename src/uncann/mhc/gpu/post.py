@@ -136,7 +136,7 @@ def launch_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor, 
     tokens, (n, width) = x.shape[:-2].numel(), x.shape[-2:]
     tiling = flat_tiling(tokens, width, architecture(x), elements=1024)  # one load from each of the n + 1 rows
     operands = (as_streams(x), h_res, matrix(h_out), h_post, as_streams(out))
-    launch(_post, tiling.count(tokens, width), tiling, *operands, tokens, width, n)
+    launch(_post, tiling.tiles(tokens, width), tiling, *operands, tokens, width, n)
 
 
 def _launch_backward(
@@ -154,7 +154,7 @@ def _launch_backward(
     tiling = token_tiling(tokens, n, architecture(x))
     inputs = (as_streams(x), h_res, matrix(h_out), h_post, as_streams(grad))
     outputs = (as_streams(grad_x), grad_h_res, matrix(grad_h_out), grad_h_post)
-    launch(_backward, tiling.count(tokens, 1), tiling, *inputs, *outputs, tokens, width, n)
+    launch(_backward, tiling.tiles(tokens, 1), tiling, *inputs, *outputs, tokens, width, n)
 
 
 def mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor, out: Tensor) -> Run:

@@ -1,4 +1,4 @@
-"""Pre + Sinkhorn in Triton, in all its forms: the projection, then the coefficients, then the collapse of the streams."""
+"""Pre + Sinkhorn in Triton, in all its forms: the projection, the coefficients, and the collapse of the streams."""
 
 from typing import Any
 
@@ -33,7 +33,7 @@ _COEFFICIENTS = 7  # h_post, h_res, h_pre, m, r, and every step's sums and matri
 
 @triton.jit
 def logits_of(KIND: tl.constexpr, N: tl.constexpr, P: tl.constexpr) -> tuple[Tile, Tile, Tile]:
-    """For pre (0), post (1) or the matrix (2): each entry's index within that kind, among the logits, and if it is real."""
+    """For pre (0), post (1) or the matrix (2): each entry's index there and among the logits, and if it is real."""
     if KIND == 2:
         entry, real = matrix_entries(N, P)
     else:
@@ -137,13 +137,13 @@ def launch_pre(
     tiling = coefficient_tiling(tokens, n, architecture(x))
     launch(
         _coefficients,
-        tiling.count(tokens, 1),
+        tiling.tiles(tokens, 1),
         tiling,
         *(sums, alpha, bias, h_post, h_res, h_pre, *saved, tokens, sums.shape[1], 1 / (n * width)),
         *(int(iters), as_float32(hc_eps), as_float32(norm_eps), n, len(phi)),
     )
     tiling, mix = flat_tiling(tokens, width, architecture(x), elements=1024), h_pre if pre_mix is None else pre_mix
-    launch(_collapse, tiling.count(tokens, width), tiling, as_streams(x), mix, matrix(h_in), tokens, width, n)
+    launch(_collapse, tiling.tiles(tokens, width), tiling, as_streams(x), mix, matrix(h_in), tokens, width, n)
 
 
 def mhc_pre_sinkhorn_mixed(

@@ -133,7 +133,7 @@ def _launch(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, *rest: Any) -> 
     grad_x, grad_phi, grad_alpha, grad_bias, grad_mix, iters, hc_eps, with_phi = rest[8:]
     tokens, (n, width), logits = x.shape[:-2].numel(), x.shape[-2:], len(phi)
     tiling = token_tiling(tokens, n, architecture(x))
-    launch(_correlate, tiling.count(tokens, 1), tiling, as_streams(x), matrix(grad_h_in), grad_mix, tokens, width, n)
+    launch(_correlate, tiling.tiles(tokens, 1), tiling, as_streams(x), matrix(grad_h_in), grad_mix, tokens, width, n)
 
     tiling = coefficient_tiling(tokens, n, architecture(x))
     history, (w, mix) = new_history(x, tokens, tiling, int(iters)), new_terms(x, logits)

@@ -1,7 +1,7 @@
 """m = phi @ v and the sum of v's squares, on the matrix units.
 
-A program takes 64 tokens and a *part* of one stream's columns, so that even one token keeps several multiprocessors busy.
-The parts depend on the width alone, and so a token's bits do not depend on the batch.
+A program takes 64 tokens and a *part* of one stream's columns, so that even one token keeps several multiprocessors
+busy. The parts depend on the width alone, and so a token's bits do not depend on the batch.
 """
 
 import torch
@@ -66,6 +66,6 @@ def project(x: Tensor, phi: Tensor) -> Tensor:
     steps = -(-min(power_of_two(width), _PART) // tiling.columns)
     parts, at_once = n * -(-width // (steps * tiling.columns)), min(max(power_of_two(logits), 16), _LOGITS)
     sums = x.new_empty((tokens, parts, logits + 1), dtype=torch.float32)
-    programs = tiling.count(tokens, 1) * parts * -(-logits // at_once)
+    programs = tiling.tiles(tokens, 1) * parts * -(-logits // at_once)
     launch(_project, programs, tiling, as_streams(x), matrix(phi), sums, tokens, width, n, logits, at_once, steps)
     return sums

@@ -3,8 +3,9 @@
     grad_x   = w @ phi + outer(mix, grad_h_in) - shrink * v
     grad_phi = w^T @ v
 
-A token's `w` comes in three pieces, and its `mix` has `shrink` behind it. A program takes some columns of one stream over a run of tokens. It keeps
-their part of phi and of grad_phi on the chip, so nothing is added atomically and the bits repeat.
+A token's `w` comes in three pieces, and its `mix` has `shrink` behind it. A program takes some columns of one stream
+over a run of tokens. It keeps their part of phi and of grad_phi on the chip, so nothing is added atomically and the
+bits repeat.
 """
 
 import torch
@@ -33,12 +34,15 @@ _RUN = 1024  # tokens. Each run costs a copy of grad_phi, which is as large as 4
 
 
 def backward_tiling(logits: int, architecture: int) -> Tiling:
-    """`logits` is padded to a power of two."""
-    return (
-        Tiling(64, 64, 4 if logits <= 32 else 8, stages=2 if logits <= 64 else 1)
-        if architecture
-        else Tiling(64, 512, 4)
-    )
+    """`logits` is padded to a power of two. Only Hopper feeds its matrix units from shared memory alone.
+
+    Elsewhere the pieces take registers, or tensor memory and its staging, and so half the tokens must do.
+    """
+    if not architecture:
+        return Tiling(64, 512, 4)
+    if architecture == 90:
+        return Tiling(64, 64, 4 if logits <= 32 else 8, stages=2 if logits <= 64 else 1)
+    return Tiling(32, 64 if logits <= 64 else 32, 8, stages=2)
 
 
 @triton.jit
@@ -116,6 +120,6 @@ def project_backward(
         as_streams(grad_x),
         partials,
     )
-    launch(_backward, runs * n * tiling.count(1, width), tiling, *operands, tokens, width, n, len(phi), padded, steps)
+    launch(_backward, runs * n * tiling.tiles(1, width), tiling, *operands, tokens, width, n, len(phi), padded, steps)
     if grad_phi is not None and partials is not None:
         grad_phi.copy_(partials.sum(0))

@@ -1,7 +1,8 @@
 """Sinkhorn's iteration and its gradient in Triton.
 
-Coefficients are tiles of `[tokens, P, P]` for a matrix and `[tokens, 1, P]` for gates, where P is n rounded up to a power
-of two. The padding is zero throughout. Steps that the backward pass needs go to a *history*, a program's own scratch.
+Coefficients are tiles of `[tokens, P, P]` for a matrix and `[tokens, 1, P]` for gates, where P is n rounded up to a
+power of two. The padding is zero throughout. Steps that the backward pass needs go to a *history*, a program's own
+scratch.
 """
 
 import torch
@@ -27,7 +28,7 @@ def coefficient_tiling(tokens: int, n: int, architecture: int) -> Tiling:
 def new_history(x: Tensor, tokens: int, tiling: Tiling, iters: int) -> Tensor:
     """A row for each program: as many as have work, within a limit on memory."""
     size = 2 * iters * tiling.rows * tiling.columns * (tiling.columns + 1)
-    programs = min(tiling.count(tokens, 1), max(_HISTORY_BYTES // (4 * size), 1))
+    programs = min(tiling.tiles(tokens, 1), max(_HISTORY_BYTES // (4 * size), 1))
     return x.new_empty((programs, size), dtype=torch.float32)
 
 
@@ -173,7 +174,7 @@ def _launch(logits: Tensor, grad: Tensor | None, out: Tensor, iters: int, eps: f
     tokens, n = logits.shape[:-2].numel(), logits.shape[-1]
     tiling = coefficient_tiling(tokens, n, architecture(logits))
     history = None if grad is None else new_history(logits, tokens, tiling, iters)
-    programs = tiling.count(tokens, 1) if history is None else len(history)
+    programs = tiling.tiles(tokens, 1) if history is None else len(history)
     launch(_sinkhorn, programs, tiling, logits, grad, out, history, tokens, iters, as_float32(eps), n)
 
 

@@ -54,7 +54,7 @@ def _scale(amax: Tile, mode: Scalar, CODEC: tl.constexpr) -> tuple[Tile, Tile]:
 
 @triton.jit
 def _encode(v: Tile, multiplier: Tile, finite: Tile, mode: Scalar, dtype: tl.constexpr, CODEC: tl.constexpr) -> Tile:
-    """The code of each `v * multiplier`, saturated. A block that is not `finite` saturates at zero, and has no signs."""
+    """The code of each `v * multiplier`, saturated. A block that is not `finite` saturates at zero, unsigned."""
     M: tl.constexpr = CODEC.mantissa_bits
     limit = tl.where(finite, CODEC.largest, 0.0).to(tl.uint32, bitcast=True)
     size = float_of(tl.minimum((tl.abs(v) * multiplier).to(tl.uint32, bitcast=True), limit))  # NaN is above any limit
@@ -62,8 +62,8 @@ def _encode(v: Tile, multiplier: Tile, finite: Tile, mode: Scalar, dtype: tl.con
         size = float_of(
             bits_of(size) | (mode // _TIES_AWAY)
         )  # the last bit lifts a tie, and moves nothing else past one
-    # One ulp of 2^(e + 23 - M) is the format's spacing at exponent e, so adding it rounds, and leaves the significand in
-    # the low bits. The exponent field's part of the code, (e - least) << M, is put there beforehand. Being even, it
+    # One ulp of 2^(e + 23 - M) is the format's spacing at exponent e, so adding it rounds, and leaves the significand
+    # in the low bits. The exponent field's part of the code, (e - least) << M, is put there beforehand. Being even, it
     # changes no tie. Subnormals are spaced like the least exponent.
     LEAST: tl.constexpr = 128 - CODEC.bias
     exponent = tl.maximum(bits_of(size) >> 23, LEAST)
@@ -82,7 +82,7 @@ def _encode(v: Tile, multiplier: Tile, finite: Tile, mode: Scalar, dtype: tl.con
 def quantize_blocks(
     v: Tile, AXIS: tl.constexpr, mode: Scalar, dtype: tl.constexpr, CODEC: tl.constexpr
 ) -> tuple[Tile, Tile]:
-    """The codes, one to a byte, and the scales of blocks that lie along AXIS. `v` holds values of `dtype` as float32."""
+    """The codes, one to a byte, and the scales of blocks along AXIS. `v` holds values of `dtype` as float32."""
     amax = tl.max(bits_of(v) & 0x7FFFFFFF, AXIS, keep_dims=True)  # as integers, so that no NaN is dropped
     b, multiplier = _scale(amax, mode, CODEC)
     finite = amax < _INFINITY

@@ -62,7 +62,7 @@ def _sum_of_squares(s: Tile) -> Tile:
 def _sum_of_squares_in_chunks(
     x: Matrix, residual: Matrix, row: Tile, width: Scalar, half: Scalar, COLUMNS: tl.constexpr
 ) -> Tile:
-    """The same tree, for a row padded to `2 * half`. `pending` holds, for each level, a sum that awaits its neighbour."""
+    """The same tree, for a row padded to `2 * half`. `pending` has each level's sum that awaits a neighbour."""
     levels, pending, total = columns_from(0, 32), tl.zeros((1, 32), tl.float32), tl.zeros((1, 1), tl.float32)
     chunk = tl.full((), 0, tl.int64)
     while chunk * COLUMNS < half:

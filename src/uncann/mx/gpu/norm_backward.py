@@ -114,10 +114,10 @@ def _launch(
     dots = x.new_empty(rows, dtype=torch.float32) if width > tiling.columns else None
     if dots is not None:
         launch(_correlate, rows, tiling, *operands, dots, width)
-    runs = min(-(-rows // tiling.rows), -(-(_RUNS if architecture(x) else 4) // tiling.count(1, width)))
+    runs = min(-(-rows // tiling.rows), -(-(_RUNS if architecture(x) else 4) // tiling.tiles(1, width)))
     partials = x.new_empty((runs * tiling.rows, width), dtype=torch.float32)
     outputs = (matrix(grad_residual), matrix(grad_x), partials)
-    launch(_backward, runs * tiling.count(1, width), tiling, *operands, dots, *outputs, rows, width, 1 / width, runs)
+    launch(_backward, runs * tiling.tiles(1, width), tiling, *operands, dots, *outputs, rows, width, 1 / width, runs)
     grad_gamma.copy_(partials.sum(0))
 
 

@@ -98,13 +98,13 @@ def _launch(kernel: Any, axis: int, values: Tensor, codes: Tensor, scales: Tenso
     if axis == values.ndim - 1:
         length, width = shape[:-1].numel(), shape[-1]
         tiling = flat_tiling(length, width, architecture(values))
-        launch(kernel, tiling.count(length, width), tiling, *map(matrix, tensors), length, width, *rest, DOWN=False)
+        launch(kernel, tiling.tiles(length, width), tiling, *map(matrix, tensors), length, width, *rest, DOWN=False)
         return
     length, width = shape[axis], shape[axis + 1 :].numel()
     tiling = Tiling(formats.BLOCK, min(max(power_of_two(width), 16), 128 if architecture(values) else 4096), 4)
     matrices = [(tensor, math.prod(tensor.shape[axis + 1 :])) for tensor in tensors]
     launch(
-        kernel, shape[:axis].numel() * tiling.count(length, width), tiling, *matrices, length, width, *rest, DOWN=True
+        kernel, shape[:axis].numel() * tiling.tiles(length, width), tiling, *matrices, length, width, *rest, DOWN=True
     )
 
 

@@ -38,7 +38,7 @@ def _launch(gate: Tensor, up: Tensor, codes: Tensor, scales: Tensor, mode: int, 
     rows, width = gate.shape[:-1].numel(), gate.shape[-1]
     tiling = flat_tiling(rows, width, architecture(gate), elements=2048)
     launch(
-        _swiglu, tiling.count(rows, width), tiling, *map(matrix, (gate, up, codes, scales)), rows, width, mode, codec
+        _swiglu, tiling.tiles(rows, width), tiling, *map(matrix, (gate, up, codes, scales)), rows, width, mode, codec
     )
 
 

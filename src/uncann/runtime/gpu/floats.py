@@ -1,7 +1,7 @@
 """Conversions to and from float32, and `exp`.
 
-By default bfloat16 and FP8 are rounded in integer arithmetic, which Triton's interpreter runs faithfully and so can test.
-Its own casts to them are wrong. `UNCANN_NATIVE_CONVERSIONS=1` takes the hardware's instructions instead.
+By default bfloat16 and FP8 are rounded in integer arithmetic, which Triton's interpreter runs faithfully and so can
+test. Its own casts to them are wrong. `UNCANN_NATIVE_CONVERSIONS=1` takes the hardware's instructions instead.
 """
 
 import os

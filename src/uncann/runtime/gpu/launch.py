@@ -39,7 +39,7 @@ class Tiling(NamedTuple):
     stages: int = 1
     """How many iterations of a loop have their loads in flight."""
 
-    def count(self, rows: int, width: int) -> int:
+    def tiles(self, rows: int, width: int) -> int:
         """The tiles of a matrix."""
         return -(-rows // self.rows) * -(-width // self.columns)
 

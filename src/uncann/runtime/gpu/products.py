@@ -1,8 +1,8 @@
 """Matrix products of float32 accuracy, on the bfloat16 matrix units.
 
-A float is the exact sum of a few bfloat16 *pieces*, each with eight bits of its significand: one piece for bfloat16, two
-for float16 and three for float32. Products of pieces are exact. So bfloat16 times float32 takes three passes and loses
-nothing, where TF32 would take two passes' time and cut the float32 to 10 bits.
+A float is the exact sum of a few bfloat16 *pieces*, each with eight bits of its significand: one piece for bfloat16,
+two for float16 and three for float32. Products of pieces are exact. So bfloat16 times float32 takes three passes and
+loses nothing, where TF32 would take two passes' time and cut the float32 to 10 bits.
 """
 
 import triton

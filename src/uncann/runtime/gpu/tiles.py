@@ -67,8 +67,8 @@ def store(x: Matrix, row: Tile, column: Tile, mask: Tile, v: Tile) -> None:
     tl.store(x[0] + row * x[1] + column, narrow(v, x[0].dtype.element_ty), mask)
 
 
-# The order of `tl.sum` follows the layout that the compiler picks, which follows the pointers' alignment. A sum of two has
-# no order. So these give the same bits for any strides, on any GPU and in the interpreter.
+# The order of `tl.sum` follows the layout that the compiler picks, which follows the pointers' alignment. A sum of two
+# has no order. So these give the same bits for any strides, on any GPU and in the interpreter.
 
 
 @triton.jit
