@@ -1,0 +1,45 @@
+"""What is emulated. The environment holds it, so that child processes agree. This module does not load torch."""
+
+import os
+
+ASCEND_950, ASCEND_910B = "Ascend950", "Ascend910B"
+
+DEVICE_NAMES = {ASCEND_950: "Ascend950PR_9589", ASCEND_910B: "Ascend910B3"}
+"""What each chip calls itself."""
+
+BACKINGS = ("cpu", "cuda")
+MAX_DEVICES = 64
+
+
+def _choice(name: str, value: object, choices: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name} must be {' or '.join(map(repr, choices))}, got {value!r}")
+    return value
+
+
+def check_chip(name: str, value: object) -> str:
+    return _choice(name, value, tuple(DEVICE_NAMES))
+
+
+def check_backing(name: str, value: object) -> str:
+    return _choice(name, value, BACKINGS)
+
+
+def check_devices(name: str, value: object) -> int:
+    if str(value) not in map(str, range(1, MAX_DEVICES + 1)):
+        raise ValueError(f"{name} must be a whole number from 1 to {MAX_DEVICES}, got {value!r}")
+    return int(str(value))
+
+
+def chip() -> str:
+    return check_chip("UNCANN_CHIP", os.environ.get("UNCANN_CHIP") or ASCEND_950)
+
+
+def backing() -> str:
+    """The kind of device whose memory the npu's is."""
+    return check_backing("UNCANN_DEVICE", os.environ.get("UNCANN_DEVICE") or "cpu")
+
+
+def devices() -> int:
+    name = "UNCANN_DEVICES" if os.environ.get("UNCANN_DEVICES") else "LOCAL_WORLD_SIZE"
+    return check_devices(name, os.environ.get(name) or 1)
