@@ -1,0 +1,116 @@
+"""Makes an operator's real, fake and autograd kernels from a plan, a function and a gradient."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+import torch
+from torch import Tensor
+
+from uncann.ascend.operators.registry import register
+from uncann.runtime.definition import Spec
+
+Arguments: TypeAlias = SimpleNamespace
+"""A call's arguments under the schema's names, with the defaults filled in."""
+
+
+class Gradient(NamedTuple):
+    differentiable: Callable[[Arguments], int]
+    """How many of the results, from the first on, have a gradient."""
+    kept: Sequence[int]
+    """The indices of the results that `backward` needs."""
+    backward: Callable[[Arguments, Sequence[Any], Sequence[Tensor]], Mapping[str, Tensor]]
+    """`backward(arguments, kept, grads)` calls one operator, and returns the gradients by the arguments' names."""
+
+
+class _Last(torch.autograd.Function):
+    """A backward pass under `create_graph=True`, whose results would otherwise pass for constants."""
+
+    @staticmethod
+    def forward(ctx: Any, name: str, backward: Callable[[], Any], *sources: Tensor | None) -> Any:
+        ctx.operator = name
+        return backward()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise RuntimeError(f"{ctx.operator} has no second derivative")
+
+
+def _differentiating(name: str, call: Callable[[Arguments], Any], gradient: Gradient) -> Callable[[Arguments], Any]:
+    def forward(ctx: Any, names: tuple[str, ...], *values: Any) -> Any:
+        given = dict(zip(names, values, strict=True))
+        arguments = Arguments(**given)
+        with torch._C._AutoDispatchBelowAutograd():
+            output = call(arguments)
+        results = (output,) if isinstance(output, Tensor) else output
+        ctx.count = gradient.differentiable(arguments)
+        ctx.tensors = [key for key in names if isinstance(given[key], Tensor)]
+        ctx.save_for_backward(*(given.pop(key) for key in ctx.tensors), *(results[index] for index in gradient.kept))
+        ctx.names, ctx.options = names, given
+        ctx.mark_non_differentiable(*(result for result in results[ctx.count :] if isinstance(result, Tensor)))
+        return output
+
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        saved = ctx.saved_tensors
+        arguments = Arguments(**dict(zip(ctx.tensors, saved, strict=False)), **ctx.options)
+
+        def run() -> tuple[Tensor | None, ...]:
+            found = gradient.backward(arguments, saved[len(ctx.tensors) :], grads[: ctx.count])
+            return None, *(found.get(key) if key in ctx.tensors else None for key in ctx.names)
+
+        return _Last.apply(name, run, *saved, *grads) if torch.is_grad_enabled() else run()
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(name, (torch.autograd.Function,), methods)  # `grad_fn` shows this name
+    return lambda arguments: function.apply(tuple(vars(arguments)), *vars(arguments).values())
+
+
+def _check_one_device(arguments: Arguments) -> Tensor:
+    """Returns the first tensor."""
+    (first, model), *others = ((key, value) for key, value in vars(arguments).items() if isinstance(value, Tensor))
+    for name, tensor in others:
+        if tensor.device != model.device:
+            raise RuntimeError(f"{name} must be on the same device as {first}, {model.device}, got {tensor.device}")
+    return model
+
+
+def define(
+    schema: str,
+    plan: Callable[[Arguments], Sequence[Spec | int | None]],
+    run: Callable[[Arguments], Sequence[Any]],
+    gradient: Gradient | None = None,
+    *,
+    namespace: str = "npu",
+    **options: Any,
+) -> None:
+    """`plan` makes every check and describes the results, and `run` computes them. `options` are `register`'s."""
+    parsed = torch._C.parse_schema(schema)
+    defaults = {argument.name: argument.default_value for argument in parsed.arguments}
+
+    def taking_the_schema(kernel: Callable[[Arguments], Any]) -> Callable[..., Any]:
+        return lambda *args, **kwargs: kernel(Arguments(**defaults | dict(zip(defaults, args, strict=False)) | kwargs))
+
+    def returned(results: Sequence[Any]) -> Any:
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def real(arguments: Arguments) -> Any:
+        device = _check_one_device(arguments).device
+        plan(arguments)
+        with torch.autocast(device.type, enabled=False):
+            results = run(arguments)
+        # Detached, since autograd forbids writing to a result that it takes for a view.
+        return returned([result.contiguous().detach() if isinstance(result, Tensor) else result for result in results])
+
+    def fake(arguments: Arguments) -> Any:
+        model = _check_one_device(arguments)
+        return returned(
+            [model.new_empty(s.shape, dtype=s.dtype) if isinstance(s, Spec) else s for s in plan(arguments)]
+        )
+
+    def call(arguments: Arguments) -> Any:
+        return getattr(getattr(torch.ops, namespace), parsed.name).default(**vars(arguments))
+
+    autograd = taking_the_schema(_differentiating(parsed.name, call, gradient)) if gradient else None
+    register(
+        schema, taking_the_schema(real), taking_the_schema(fake), namespace=namespace, autograd=autograd, **options
+    )
