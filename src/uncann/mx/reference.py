@@ -4,6 +4,7 @@ Codes are found by searching the list of a format's values, so nothing here shar
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
@@ -21,17 +22,17 @@ def _magnitudes(form: Format, count: int, device: torch.device) -> Tensor:
     return torch.tensor([form.magnitude(code) for code in range(count)], dtype=torch.float32, device=device)
 
 
-def _fields(x: Tensor) -> tuple[Tensor, Tensor]:
+def fields(x: Tensor) -> tuple[Tensor, Tensor]:
     """The biased exponent and the 23-bit fraction of non-negative float32 values."""
     bits = x.view(torch.int32)
     return bits // 2**23, bits % 2**23
 
 
-def _scale_bytes(amax: Tensor, form: Format, scale_rule: str) -> Tensor:
+def scale_bytes(amax: Tensor, form: Format, scale_rule: str) -> Tensor:
     if scale_rule == "rceil":
-        exponent, fraction = _fields(amax * amax.new_tensor(1 / form.largest))
+        exponent, fraction = fields(amax * amax.new_tensor(1 / form.largest))
         return exponent + torch.where(exponent == 0, fraction > 2**22, (exponent < 254) & (fraction > 0))
-    exponent, fraction = _fields(amax)
+    exponent, fraction = fields(amax)
     if scale_rule == "even":
         exponent = exponent + (fraction >= 2**23 - 2 ** (22 - form.mantissa_bits))
     return (exponent - form.emax).clamp(0, 254)
@@ -52,18 +53,18 @@ def _round(p: Tensor, form: Format, rounding: str) -> Tensor:
     return below + up + p.signbit() * 2 ** (form.bits - 1)
 
 
-def mx_quantize(x: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int) -> tuple[Tensor, Tensor]:
-    form, length = FORMATS[fmt], x.shape[axis]
-    padded = F.pad(x.float().movedim(axis, -1), (0, -length % BLOCK))
-    blocks = padded.unflatten(-1, (padded.shape[-1] // BLOCK, BLOCK))
+def quantize_blocks(
+    x: Tensor, form: Format, rounding: str, axis: int, size: int, rule: Callable[[Tensor], tuple[Tensor, Tensor]]
+) -> tuple[Tensor, Tensor]:
+    """`rule(amax)` gives each block's scale byte, and whether its values become signed zeros."""
+    length = x.shape[axis]
+    padded = F.pad(x.float().movedim(axis, -1), (0, -length % size))
+    blocks = padded.unflatten(-1, (padded.shape[-1] // size, size))
     finite = blocks.isfinite().all(-1, keepdim=True)
     blocks = torch.where(finite, blocks, 0)
 
-    scales = _scale_bytes(blocks.abs().amax(-1, keepdim=True), form, scale_rule)
-    multiplier = _power_of_two(127 - scales)
-    if scale_rule != "rceil":
-        multiplier = torch.where(scales == 0, 0, multiplier)
-    p = blocks * multiplier
+    scales, flushed = rule(blocks.abs().amax(-1, keepdim=True))
+    p = blocks * torch.where(flushed, 0, _power_of_two(127 - scales))
     if x.dtype == torch.bfloat16:
         p = p.bfloat16().float()  # changes only products that underflow
 
@@ -72,6 +73,16 @@ def mx_quantize(x: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int) 
         codes = codes[..., 0::2] + 16 * codes[..., 1::2]
     scales = torch.where(finite, scales, 255).squeeze(-1).movedim(-1, axis)
     return codes.to(torch.uint8), scales.to(torch.uint8)
+
+
+def mx_quantize(
+    x: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int, size: int = BLOCK
+) -> tuple[Tensor, Tensor]:
+    def rule(amax: Tensor) -> tuple[Tensor, Tensor]:
+        scales = scale_bytes(amax, FORMATS[fmt], scale_rule)
+        return scales, (scales == 0) & (scale_rule != "rceil")
+
+    return quantize_blocks(x, FORMATS[fmt], rounding, axis, size, rule)
 
 
 def mx_dequantize(codes: Tensor, scales: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> tuple[Tensor]:
@@ -159,7 +170,11 @@ def add_rms_norm_mx_quant(
     return *mx_quantize(y.to(x.dtype), fmt, scale_rule, rounding, -1), s.to(x.dtype), rstd
 
 
-def swiglu_mx_quant(gate: Tensor, up: Tensor, fmt: str, scale_rule: str, rounding: str) -> tuple[Tensor, Tensor]:
+def swiglu(gate: Tensor, up: Tensor, alpha: float = 1.0) -> Tensor:
+    """gate * sigmoid(alpha * gate) * up, in float32."""
     a = gate.float()
-    y = a / (1 + torch.exp(-a.double()).float()) * up.float()  # exp is correctly rounded, whatever the device
-    return mx_quantize(y.to(gate.dtype), fmt, scale_rule, rounding, -1)
+    return a / (1 + torch.exp((-alpha * a).double()).float()) * up.float()  # exp is correctly rounded on any device
+
+
+def swiglu_mx_quant(gate: Tensor, up: Tensor, fmt: str, scale_rule: str, rounding: str) -> tuple[Tensor, Tensor]:
+    return mx_quantize(swiglu(gate, up).to(gate.dtype), fmt, scale_rule, rounding, -1)

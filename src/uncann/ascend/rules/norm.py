@@ -1,0 +1,74 @@
+"""The rules of the norms, plain and fused with the MX quantiser.
+
+The vendor checks a fused norm in this order: null pointers; nothing more if there are no rows; `check_fused_inputs`;
+the outputs' dtypes; `check_fused_options`; the outputs' shapes.
+"""
+
+from collections.abc import Sequence
+
+import torch
+
+from uncann.ascend.rules import FLOATS, HALVES, Operand, check_dtype, check_rank, check_shape
+from uncann.ascend.rules.mx import MAX_RANK, Quantizer, check_packs, check_quantizer
+from uncann.ascend.status import INVALID, TILING, Refusal
+from uncann.runtime.definition import Spec
+
+MAX_PLAIN_RANK = 8
+
+
+def rstd_spec(shape: Sequence[int], normalised: int = 1) -> Spec:
+    """For an input of this shape, whose last `normalised` dimensions are normalised together."""
+    return Spec((*shape[:-normalised], *[1] * normalised), torch.float32)
+
+
+def has_no_rows(x: Operand) -> bool:
+    return 0 in x.shape[:-1]
+
+
+def _check_spans(gamma: Operand, x: Operand) -> None:
+    check_rank(TILING, "gamma", gamma, 1, len(x.shape))
+    check_shape(TILING, "gamma", gamma, x.shape[-len(gamma.shape) :])
+
+
+def plan_rms_norm(x: Operand, gamma: Operand) -> list[Spec]:
+    """y and rstd."""
+    check_rank(TILING, "self", x, 1, MAX_PLAIN_RANK)
+    _check_spans(gamma, x)
+    check_dtype(INVALID, "self", x, FLOATS)
+    check_dtype(INVALID, "gamma", gamma, (x.dtype, torch.float32))
+    return [Spec(x.shape, x.dtype), rstd_spec(x.shape, len(gamma.shape))]
+
+
+def plan_add_rms_norm(x1: Operand, x2: Operand, gamma: Operand) -> list[Spec]:
+    """y, rstd and the sum."""
+    check_rank(TILING, "x1", x1, 1, MAX_PLAIN_RANK)
+    check_shape(TILING, "x2", x2, x1.shape)
+    _check_spans(gamma, x1)
+    check_dtype(INVALID, "x1", x1, FLOATS)
+    check_dtype(INVALID, "x2", x2, (x1.dtype,))
+    check_dtype(INVALID, "gamma", gamma, (x1.dtype,))
+    y = Spec(x1.shape, x1.dtype)
+    return [y, rstd_spec(x1.shape, len(gamma.shape)), y]
+
+
+def check_fused_inputs(name: str, x: Operand, x2: Operand | None, gamma: Operand, beta: Operand | None) -> None:
+    """`name` is that of `x`. An empty `beta` counts as absent."""
+    if beta is not None and 0 in beta.shape:
+        beta = None
+    check_rank(TILING, name, x, 1, MAX_RANK)
+    if x2 is not None:
+        check_shape(TILING, "x2", x2, x.shape)
+    check_shape(TILING, "gamma", gamma, x.shape[-1:])
+    if beta is not None:
+        check_shape(TILING, "beta", beta, gamma.shape)
+    check_dtype(INVALID, name, x, HALVES)
+    if x2 is not None:
+        check_dtype(INVALID, "x2", x2, (x.dtype,))
+    check_dtype(INVALID, "gamma", gamma, (x.dtype, torch.float32))
+    if beta is not None and beta.dtype != gamma.dtype:
+        raise Refusal(TILING, f"beta must have the dtype of gamma, {gamma.dtype}, got {beta.dtype}")
+
+
+def check_fused_options(name: str, x: Operand, quantizer: Quantizer) -> None:
+    check_quantizer(TILING, quantizer)
+    check_packs(TILING, name, x.shape[-1], quantizer.fmt)

@@ -1,0 +1,41 @@
+"""The vendor's layout of scales. Private.
+
+Block `j` along `axis` is at `j // 2` there, and at `j % 2` in a last dimension of 2. A spare entry holds 0.
+"""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from uncann.mx.formats import BLOCK, FormatName, logical_shape, scales_shape
+from uncann.mx.tensor import MXTensor
+
+
+def paired_shape(shape: Sequence[int], axis: int, size: int = BLOCK) -> list[int]:
+    """For values of this shape, in blocks of `size`."""
+    sizes = list(shape)
+    sizes[axis] = (sizes[axis] + 2 * size - 1) // (2 * size)
+    return [*sizes, 2]
+
+
+def pair_into(paired: Tensor, scales: Tensor, axis: int) -> None:
+    """Fill `paired`, spare entries included, from scales in the layout of `MXTensor`."""
+    target, source = paired.movedim(axis % scales.ndim, 0), scales.movedim(axis, 0)
+    whole = len(source) // 2
+    target[..., 0] = source[0::2]
+    target[:whole, ..., 1] = source[1::2]
+    target[whole:, ..., 1] = 0
+
+
+def as_input(codes: Tensor, paired: Tensor, fmt: FormatName) -> MXTensor:
+    """Codes in blocks along the last axis, with their scales. Contiguous scales are not copied."""
+    blocks = scales_shape(logical_shape(codes.shape, fmt), -1)[-1]
+    return MXTensor(codes, paired.flatten(-2)[..., :blocks], fmt)
+
+
+def as_output(codes: Tensor, paired: Tensor, fmt: FormatName) -> MXTensor:
+    """An `out=` through which a kernel fills `codes` and the contiguous `paired`. This writes the spare entries."""
+    out = as_input(codes, paired, fmt)
+    if out.scales.shape[-1] % 2:
+        paired[..., -1, 1] = 0
+    return out
