@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from uncann import ascend as ascend
     from uncann import models as models
     from uncann.mhc.modules import CollapseStreams, ExpandStreams, HyperConnection
     from uncann.mhc.post import mhc_post
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from uncann.mx.quantize import mx_quantize
     from uncann.mx.swiglu import swiglu_mx_quant
     from uncann.mx.tensor import MXTensor
+    from uncann.mx.transfer import copy
 
 __version__ = "0.1.0"
 
@@ -28,6 +30,7 @@ __all__ = [
     "MXTensor",
     "add_rms_norm",
     "add_rms_norm_mx_quant",
+    "copy",
     "mhc_head",
     "mhc_post",
     "mhc_pre_sinkhorn",
@@ -41,9 +44,11 @@ __all__ = [
     "swiglu_mx_quant",
 ]
 
+_MODULES = ("ascend", "models", "ops")
+
 
 def __getattr__(name: str) -> Any:
-    if name in ("models", "ops"):
+    if name in _MODULES:
         return importlib.import_module(f"uncann.{name}")
     if name not in __all__:
         raise AttributeError(f"module 'uncann' has no attribute {name!r}")
@@ -52,4 +57,4 @@ def __getattr__(name: str) -> Any:
 
 
 def __dir__() -> list[str]:
-    return [*__all__, "models", "ops"]
+    return [*__all__, *_MODULES]

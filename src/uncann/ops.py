@@ -17,3 +17,4 @@ from uncann.mx.norm_quant import rms_norm_mx_quant as rms_norm_mx_quant
 from uncann.mx.quantize import mx_quantize as mx_quantize
 from uncann.mx.swiglu import swiglu_mx_quant as swiglu_mx_quant
 from uncann.mx.tensor import MXTensor as MXTensor
+from uncann.mx.transfer import copy as copy

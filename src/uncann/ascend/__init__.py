@@ -1,1 +1,56 @@
-"""The vendor's interfaces."""
+"""Ascend code, without the Ascend: the npu device and the vendor's packages. Nothing happens until `install`."""
+
+import importlib
+import os
+import sys
+import warnings
+
+from uncann.ascend import environment, settings
+
+__all__ = ["install"]
+
+
+def _transformers_has_looked() -> bool:
+    detect = getattr(sys.modules.get("transformers.utils.import_utils"), "is_torch_npu_available", None)
+    return hasattr(detect, "cache_info") and detect.cache_info().currsize > 0  # type: ignore[union-attr]
+
+
+def install(chip: str | None = None, device: str | None = None, devices: int | None = None) -> None:
+    """Give this process, and those that it starts, the npu device, `torch_npu` and the vendor's other packages.
+
+    It cannot be undone. Call it before importing anything that looks for an NPU. A further call may change the chip.
+
+    Args:
+        chip: "Ascend950" or "Ascend910B". The default is `UNCANN_CHIP`, or else the first.
+        device: "cpu" or "cuda", which does the work. The default is `UNCANN_DEVICE`, or else the CPU.
+        devices: How many npu devices there are. The default is `UNCANN_DEVICES`, or `LOCAL_WORLD_SIZE`, or else 1.
+    """
+    variables = environment.variables(chip, device, devices)
+    if (loaded := sys.modules.get("torch_npu")) is not None:
+        if not environment.is_ours(getattr(loaded, "__file__", None)):
+            raise RuntimeError(
+                f"another torch_npu is already imported, {loaded!r}: call install() before it and before torch, "
+                "or start the program with `uncann run`"
+            )
+        for name, wanted, actual in (("device", device, settings.backing()), ("devices", devices, settings.devices())):
+            if wanted is not None and str(wanted) != str(actual):
+                raise ValueError(f"{name} must stay {actual!r} now that the npu device exists, got {wanted!r}")
+        os.environ.update(variables)
+        return
+    if notice := environment.shadowing():
+        warnings.warn(notice, stacklevel=2)
+    if _transformers_has_looked():
+        message = "transformers has already looked for an NPU, and remembers finding none: call install() earlier"
+        warnings.warn(message, stacklevel=2)
+
+    before = dict(os.environ)
+    os.environ.update(variables)
+    sys.path.insert(0, str(environment.SITE))
+    try:
+        importlib.import_module("torch_npu")
+    except ValueError:  # a setting that this machine cannot serve, found before anything was registered
+        sys.path.remove(str(environment.SITE))
+        for name in variables:
+            os.environ.pop(name)
+        os.environ.update(before)
+        raise

@@ -8,6 +8,8 @@ import typer
 from uncann.cli.bench import bench
 from uncann.cli.check import check
 from uncann.cli.eval import evaluate
+from uncann.cli.run import run
+from uncann.cli.supported import supported
 
 _EXTRAS = {"transformers": "models", "huggingface_hub": "models", "matplotlib": "plot", "triton": "gpu"}
 
@@ -20,6 +22,8 @@ app = typer.Typer(
 app.command("eval")(evaluate)
 app.command()(bench)
 app.command()(check)
+app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(supported)
 
 
 def main(args: list[str] | None = None) -> int:

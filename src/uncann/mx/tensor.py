@@ -1,6 +1,7 @@
 """`MXTensor`: codes and scales, and the operator that decodes them."""
 
-from collections.abc import Iterable
+import reprlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch.utils import _pytree
 
 from uncann.mx import reference
 from uncann.mx.formats import FORMATS, FormatName, logical_shape, scales_shape
+from uncann.mx.indexing import check_join, split_index
 from uncann.runtime.checks import FLOATS, check_axis, check_choice, check_tensor
 from uncann.runtime.definition import Definition, Spec
 from uncann.runtime.operator import Operator
@@ -83,13 +85,37 @@ class MXTensor:
         parts = unwrap("self", self, self.fmt, self.axis)
         return _dequantize(parts, (self.fmt, self.axis, dtype), None if out is None else (out,))[0]
 
-    def to(self, device: torch.device | str | int) -> "MXTensor":
+    def _layout(self) -> tuple[torch.Size, str, int]:
+        """The shape, the format, and the axis counted from the front."""
+        return self.shape, self.fmt, self.axis % self.codes.ndim
+
+    def to(self, device: torch.device | str | int, *, non_blocking: bool = False) -> "MXTensor":
         """The same bytes on `device`."""
         if not isinstance(device, (torch.device, str, int)):
             raise TypeError(
                 f"device must be a torch.device, a str or an int, got {device!r}; see dequantize for dtypes"
             )
-        return MXTensor(self.codes.to(device), self.scales.to(device), self.fmt, axis=self.axis)
+        codes, scales = (
+            part.to(device, non_blocking=non_blocking) for part in unwrap("self", self, self.fmt, self.axis)
+        )
+        return MXTensor(codes.view(self.codes.dtype), scales, self.fmt, axis=self.axis)
+
+    def __getitem__(self, index: Any) -> "MXTensor":
+        """A view, by ints and slices of the values. Along `axis`, a slice starts with a block, and has no step."""
+        codes, scales, axis = split_index(index, self.shape, self.fmt, self.axis)
+        return MXTensor(self.codes[codes], self.scales[scales], self.fmt, axis=axis)
+
+    @staticmethod
+    def cat(parts: "Sequence[MXTensor]", dim: int = 0) -> "MXTensor":
+        """Join tensors of one format and axis. Along that axis, all but the last must end with a whole block."""
+        if not isinstance(parts, Sequence) or not parts or not all(isinstance(part, MXTensor) for part in parts):
+            raise TypeError(f"parts must be a list of one or more MXTensors, got {reprlib.repr(parts)}")
+        first = parts[0]
+        check_join([part._layout() for part in parts], check_axis("dim", dim, first.codes.ndim))
+        if len(devices := {str(part.device) for part in parts}) > 1:
+            raise ValueError(f"parts must be on one device, got {' and '.join(sorted(devices))}")
+        codes = torch.cat([part.codes.view(torch.uint8) for part in parts], dim)
+        return wrap(codes, torch.cat([part.scales for part in parts], dim), first.fmt, first.axis)
 
     def __repr__(self) -> str:
         return f"MXTensor(shape={tuple(self.shape)}, fmt={self.fmt!r}, axis={self.axis}, device='{self.device}')"

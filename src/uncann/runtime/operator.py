@@ -34,6 +34,13 @@ def _observed() -> bool:
     )
 
 
+def _emulator(x: Any) -> Any:
+    """For a tensor on uncann's own npu device, the function that makes a call on its host memory."""
+    return (
+        isinstance(x, Tensor) and x.device.type == "npu" and getattr(torch.get_device_module("npu"), "_on_host", None)
+    )
+
+
 class Operator:
     """Registers `torch.ops.uncann.<name>`, and `<name>_out`, which takes the outputs as further arguments."""
 
@@ -80,10 +87,24 @@ class Operator:
             self.definition.check(tensors, options, out)
             raise
         if call is None:
+            if on_host := _emulator(tensors[0]):
+                return self._run_on_host(on_host, tensors, options, out)
             if len(self._calls) >= _MAX_PREPARED_CALLS:
                 self._calls.clear()
             call = self._calls[key] = Call(self.definition, tensors, options, out, os.environ.get("UNCANN_BACKEND"))
         return call(given, out)
+
+    def _run_on_host(self, on_host: Any, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None) -> Any:
+        definition, count = self.definition, len(tensors)
+        definition.check(tensors, options, out)
+        names, given = [*definition.inputs, *definition.outputs], tensors + (out or ())
+
+        def run(*views: Tensor) -> Sequence[Tensor]:
+            return self._run(views[:count], options, views[count:] or None)
+
+        results = on_host(definition.name, names, len(given) - count, run, *given)
+        torch._C._increment_version(out or [])
+        return results
 
     def _refuse_tangents(self, tensors: Tensors) -> None:
         """The dispatcher would drop them in silence."""

@@ -1,0 +1,30 @@
+"""The npu device, in one of two forms. A process has only one.
+
+Backed by the CPU, it is a device of its own, PyTorch's PrivateUse1, whose tensors point at host memory. Backed by CUDA,
+"npu" is another name for "cuda": a second accelerator would break CUDA's backward pass, and slow every call.
+"""
+
+import warnings
+from typing import Any
+
+import torch
+
+from uncann.ascend import settings
+
+
+def create() -> Any:
+    """Returns `torch.npu`. A ValueError leaves PyTorch as it was."""
+    from uncann.ascend.device import alias, module, private
+
+    settings.chip()
+    count, backing = settings.devices(), settings.backing()
+    if backing == "cuda":
+        if (found := torch.cuda.device_count()) < count:
+            raise ValueError(f"device 'cuda' needs a GPU for each npu device, {count}, but PyTorch sees {found}")
+    elif obstacle := private.obstacle():
+        warnings.warn(f'"npu" is only another name for "cpu" in this process, as {obstacle}', stacklevel=2)
+    else:
+        from uncann.ascend.device import emulation
+
+        return emulation.install(module.build("cpu", count))
+    return alias.install(module.build(backing, count), backing)

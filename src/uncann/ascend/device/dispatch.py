@@ -1,0 +1,146 @@
+"""An operator on npu tensors: relabel them as host tensors, call it, and relabel its results. Nothing is copied."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from uncann.ascend.device import graphs, memory, private, state
+
+_HOST = torch.device("cpu")
+
+# As on any device, these arguments may be CPU tensors of any size.
+_ON_HOST = {"indices", "input_lengths", "target_lengths", "batch_sizes"}
+_WITH_HOST_ARGUMENTS = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index", "_unsafe_index_put"}
+_WITH_HOST_ARGUMENTS |= {"_ctc_loss", "_ctc_loss_backward", "_pack_padded_sequence_backward"}
+
+
+class Signature(NamedTuple):
+    """What must be known about a function to call it on the host."""
+
+    name: str
+    arguments: tuple[str, ...] = ()
+    written: frozenset[str] = frozenset()
+    anywhere: frozenset[str] = frozenset()
+    """The arguments that may be on another device."""
+    strict_tensors: frozenset[str] = frozenset()
+    """Those that C++ may give a number for, and Python may not."""
+    sees_requires_grad: bool = False
+
+
+@functools.cache
+def signature_of(op: Any) -> Signature:
+    arguments, base = op._schema.arguments, op._opname
+    names = tuple(argument.name for argument in arguments)
+    tensors = {argument.name for argument in arguments if str(argument.type) in ("Tensor", "Optional[Tensor]")}
+    return Signature(
+        str(op),
+        names,
+        frozenset(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write),
+        frozenset(names if base in ("copy_", "_foreach_copy_") else _ON_HOST if base in _WITH_HOST_ARGUMENTS else ()),
+        frozenset(() if private.takes_numbers_as_tensors(op) else tensors),
+        op.namespace != "aten",
+    )
+
+
+class _Call:
+    """One call's tensors, on the way to the host and back."""
+
+    __slots__ = ("device", "originals", "signature", "storages", "stranger", "written")
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.device: Any = None
+        self.stranger: tuple[str, Tensor] | None = None
+        self.originals: dict[int, Tensor] = {}
+        self.storages: dict[int, Any] = {}
+        self.written: list[tuple[Tensor, Tensor]] = []
+
+    def to_host(self, name: str, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)([self.to_host(name, item) for item in value]) if _has_tensors(value) else value
+        if not isinstance(value, Tensor):
+            return value
+        signature, device = self.signature, value.device
+        if device.type != "npu":
+            if name not in signature.anywhere and (value.ndim or name in signature.written or not value.is_cpu):
+                self.stranger = name, value
+            self.originals[id(value)] = value
+            return value
+        if self.device is None:
+            self.device = device
+        elif device != self.device and name not in signature.anywhere:
+            self.stranger = name, value
+        storage = value.untyped_storage()
+        host = memory.host_storage(storage)
+        view = private.tensor_on(host, None, value)
+        if signature.sees_requires_grad and value.requires_grad:
+            view.requires_grad_()
+        self.originals[id(view)], self.storages[host._cdata] = value, storage
+        if name in signature.written:
+            self.written.append((value, view))
+        return view
+
+    def to_device(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return type(value)([self.to_device(item) for item in value])
+        if not isinstance(value, Tensor):
+            return value
+        if (original := self.originals.get(id(value))) is not None:
+            return original
+        if value.layout != torch.strided or value.is_quantized or value.is_nested:
+            raise NotImplementedError(f"{self.signature.name}: uncann's npu device has only dense, unquantized tensors")
+        if value._is_zerotensor():  # which has no memory
+            value = torch.zeros(value.shape, dtype=value.dtype, device=_HOST)
+        host = value.untyped_storage()
+        if (storage := self.storages.get(host._cdata)) is None:
+            storage = self.storages[host._cdata] = memory.label(host, self.device)
+        return private.tensor_on(storage, storage.device.index, value)
+
+
+def _has_tensors(values: Any) -> bool:
+    return bool(values) and not isinstance(values[0], int | float)
+
+
+def _as_tensor(number: Any, args: Any) -> Tensor:
+    """A tensor that promotes as the number would have."""
+    other = next(value for value in args if isinstance(value, Tensor))
+    dtype = torch.result_type(other, number)
+    exact = torch.tensor(number, dtype=torch.float64 if type(number) is float else None, device=_HOST)
+    return exact if torch.result_type(other, exact) == dtype else exact.to(dtype)
+
+
+def call_on_host(signature: Signature, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    call = _Call(signature)
+    args = [call.to_host(name, value) for name, value in zip(signature.arguments, args, strict=False)]
+    for place, value in enumerate(args):
+        if type(value) in (int, float, bool, complex) and signature.arguments[place] in signature.strict_tensors:
+            args[place] = _as_tensor(value, args)
+    target = None
+    if kwargs:
+        kwargs = {name: call.to_host(name, value) for name, value in kwargs.items()}
+        if (target := kwargs.get("device")) is not None and target.type == "npu":
+            call.device, kwargs["device"] = state.device_of(target), _HOST
+        if kwargs.get("non_blocking"):  # which would ask for pinned memory
+            kwargs["non_blocking"] = False
+    if call.stranger and target is None:  # with a device of its own, it only takes after its arguments
+        name, tensor = call.stranger
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but {signature.name} got {name} on {tensor.device} "
+            f"beside tensors on {call.device}"
+        )
+
+    if graphs.capturing:
+        result = graphs.capturing[-1].record(signature.name, function, args, kwargs, [view for _, view in call.written])
+    else:
+        result = function(*args, **kwargs)
+    for tensor, view in call.written:
+        memory.follow(tensor, view)
+    return result if target is not None and target.type != "npu" else call.to_device(result)
+
+
+def run(op: Any, *args: Any, **kwargs: Any) -> Any:
+    """The kernel of nearly every operator."""
+    return call_on_host(signature_of(op), op._op, args, kwargs)

@@ -1,0 +1,87 @@
+"""The npu device as a device of its own, backed by the CPU."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from uncann.ascend.device import autocast, dispatch, host, kernels, private, state, storages, streams
+from uncann.ascend.device.stand_ins import stand_in
+
+_LIBRARIES: list[torch.library.Library] = []  # their kernels last as long as they do
+
+_Generator, _Event = torch.Generator, torch.Event
+
+
+def _is_npu(device: Any) -> bool:
+    return isinstance(device, int) or torch.device(device).type == "npu"
+
+
+class NPUGenerator(_Generator):  # type: ignore[misc, valid-type]
+    """A CPU generator that says it is on the npu."""
+
+    _device: torch.device
+    device = property(lambda self: self._device)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _generator, (self.device, self.get_state())
+
+
+def _generator(device: Any = "cpu", saved: torch.Tensor | None = None) -> torch.Generator:
+    if not _is_npu(device):
+        return _Generator(device)
+    generator = NPUGenerator()
+    generator._device = state.device_of(torch.device(device))
+    if saved is not None:
+        generator.set_state(saved)
+    return generator
+
+
+class NPUEvent(streams.Event, _Event):  # type: ignore[misc, valid-type]
+    """What `torch.Event` makes."""
+
+    def __new__(cls, **options: bool) -> "NPUEvent":
+        return _Event.__new__(cls, "npu")
+
+
+def _event(device: Any = None, **options: bool) -> Any:
+    return NPUEvent(**options) if device is None or _is_npu(device) else _Event(device, **options)
+
+
+def _on_host(name: str, arguments: Sequence[str], outputs: int, function: Callable[..., Any], *tensors: Any) -> Any:
+    """For uncann's own operators: `function(*tensors)`, which writes the last so many."""
+    written = frozenset(arguments[len(tensors) - outputs : len(tensors)])
+    return dispatch.call_on_host(dispatch.Signature(name, tuple(arguments), written), function, tensors, {})
+
+
+def _patch_accelerator() -> None:
+    """`torch.accelerator` asks C++ for what only Python knows here."""
+    renamed = {"current_device_index": "current_device", "set_device_index": "set_device", "device_index": "device"}
+    renamed |= {
+        "current_device_idx": "current_device",
+        "set_device_idx": "set_device",
+        "get_memory_info": "mem_get_info",
+    }
+    for name in torch.accelerator.__all__:
+        if (ours := renamed.get(name, name)) in host.__all__:
+            setattr(torch.accelerator, name, getattr(host, ours))
+
+
+def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
+    """C++ would refuse our streams. No memory is reused early here, so there is nothing to record."""
+    if not isinstance(stream, streams.Stream):
+        torch._C.TensorBase.record_stream(tensor, stream)
+
+
+def install(module: Any) -> Any:
+    private.register_device(module)
+    module._on_host = _on_host
+    _LIBRARIES.extend([everything := torch.library.Library("_", "IMPL"), aten := torch.library.Library("aten", "IMPL")])
+    kernels.register(everything, aten)
+    autocast.register(everything, aten)
+    storages.register(aten)
+    _patch_accelerator()
+    for name, construct in (("Generator", _generator), ("Event", _event)):
+        setattr(torch, name, stand_in(getattr(torch, name), construct))
+    torch.Tensor.record_stream = _record_stream  # type: ignore[method-assign, assignment]
+    return module

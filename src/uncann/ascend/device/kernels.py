@@ -1,0 +1,121 @@
+"""Which kernel each of PyTorch's operators gets on the npu device."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from uncann.ascend.device import dispatch, memory, private, state
+
+aten: Any = torch.ops.aten
+
+# These read and write only sizes and pointers.
+_WITHOUT_DATA = [aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default]
+_WITHOUT_DATA += [aten.view_as_real.default, aten.view_as_complex.default, aten.set_.source_Tensor]
+_WITHOUT_DATA += [aten.set_.source_Storage, aten.set_.source_Storage_storage_offset]
+
+# PyTorch's own code for any device is right for these, and a call on the host would not be.
+_LEFT_ALONE = {"_pack_padded_sequence", "is_pinned", "_pin_memory", "is_same_size", "_has_same_storage_numel"}
+_LEFT_ALONE |= {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "_lazy_clone", "copy", "_to_cpu"}
+
+_FLASH_ATTENTION = 1
+
+
+def _runs_whole_on_the_host(op: Any) -> bool:
+    """An operator that PyTorch would take apart for us is quicker in one call, and then has the CPU's very result."""
+    views = op.is_view or torch.Tag.inplace_view in op.tags
+    return not (views or op._opname in _LEFT_ALONE or "sparse" in op._opname or "nested" in op._opname)
+
+
+def _attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    **kwargs: Any,
+) -> Tensor:
+    """The CPU's fused kernel where the CPU would take it. PyTorch's default builds the whole matrix of scores."""
+    tensors = [query, key, value, *[mask] * (mask is not None)]
+    if all(type(t) in (Tensor, torch.nn.Parameter) and t.device == query.device for t in tensors):
+        views = [memory.host_view(t).requires_grad_(t.requires_grad) for t in tensors]
+        if aten._fused_sdp_choice(*views, dropout_p=dropout, is_causal=causal, **kwargs) == _FLASH_ATTENTION:
+            if mask is not None and mask.dtype == torch.bool:
+                mask = query.new_zeros(()).where(mask, -torch.inf)
+            flash = aten._scaled_dot_product_flash_attention_for_cpu
+            return flash(query, key, value, dropout, causal, attn_mask=mask, scale=kwargs.get("scale"))[0]
+    return aten.scaled_dot_product_attention.default.decompose(query, key, value, mask, dropout, causal, **kwargs)
+
+
+def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
+    return gates if bias is None else gates + bias
+
+
+def _lstm_cell(x: Tensor, h: Tensor, c: Tensor, x_bias: Any = None, h_bias: Any = None) -> tuple[Tensor, ...]:
+    gates = _biased(x, x_bias) + _biased(h, h_bias)
+    admit, forget, candidate, emit = gates.chunk(4, 1)
+    c = forget.sigmoid() * c + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * c.tanh(), c, gates
+
+
+def _gru_cell(x: Tensor, h: Tensor, state: Tensor, x_bias: Any = None, h_bias: Any = None) -> tuple[Tensor, ...]:
+    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = _biased(x, x_bias).chunk(3, 1), _biased(h, h_bias).chunk(3, 1)
+    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return (state - new) * (x_keep + h_keep).sigmoid() + new, new
+
+
+def _shares_its_kind(tensor: Tensor, other: Tensor) -> bool:
+    """`Module.to` keeps a parameter, and so its ties, only if its data may be swapped for the other's."""
+    return all(t.layout == torch.strided and t.device.type in ("cpu", "npu") for t in (tensor, other))
+
+
+def _empty_again(tensor: Tensor) -> Tensor:
+    nothing = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    return private.point_at(tensor, memory.label(nothing.untyped_storage(), tensor.device), nothing)
+
+
+def _refuse_sparse(op: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(f"{op}: uncann's npu device has only dense, unquantized tensors")
+
+
+def _to_the_current_device(library: torch.library.Library) -> None:
+    """`to` fills in a missing index itself, and with a device made in Python that is always 0."""
+
+    def fill_in(value: Any) -> Any:
+        return state.device_of(value) if isinstance(value, torch.device) and value.type == "npu" else value
+
+    def to(kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return kernel.call_boxed(keys, *map(fill_in, args), **{name: fill_in(value) for name, value in kwargs.items()})
+
+    for op in (aten.to.device, aten.to.dtype_layout):
+        kernel = functools.partial(to, torch.library.get_kernel(op, "CPU"))
+        for key in ("CPU", "AutogradCPU", "PrivateUse1", "AutogradPrivateUse1"):
+            library.impl(op, kernel, key, with_keyset=True)
+
+
+def register(everything: torch.library.Library, library: torch.library.Library) -> None:
+    everything.fallback(dispatch.run, "PrivateUse1")
+    for kind in ("Sparse", "SparseCsr", "Quantized"):
+        everything.fallback(_refuse_sparse, f"{kind}PrivateUse1")
+
+    composites = private.aten_operators("CompositeExplicitAutograd", "CompositeExplicitAutogradNonFunctional")
+    kernels: dict[Any, Callable[..., Any]] = {
+        op: functools.partial(dispatch.run, op) for op in composites if _runs_whole_on_the_host(op)
+    }
+    kernels |= {op: private.cpu_kernel(op) for op in _WITHOUT_DATA}
+    kernels |= {aten.set_.default: _empty_again, aten.record_stream.default: lambda tensor, stream: None}
+    # Autograd sees through these.
+    in_other_operators: dict[Any, Callable[..., Any]] = {
+        aten.scaled_dot_product_attention.default: _attention,
+        aten._thnn_fused_lstm_cell.default: _lstm_cell,
+        aten._thnn_fused_gru_cell.default: _gru_cell,
+        aten._has_compatible_shallow_copy_type.default: _shares_its_kind,
+    }
+    for op, kernel in (kernels | in_other_operators).items():
+        library.impl(op, kernel, "PrivateUse1")
+    for op, kernel in in_other_operators.items():
+        library.impl(op, kernel, "AutogradPrivateUse1")
+    state.on_leaving_the_first.append(functools.partial(_to_the_current_device, library))

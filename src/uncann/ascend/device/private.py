@@ -1,0 +1,136 @@
+"""What the CPU backing needs of PyTorch's private interface. It is probed before use."""
+
+import ctypes
+import functools
+import operator
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+_NEEDED = (
+    "_C._acc.DeviceGuard",
+    "_C._construct_storage_from_data_pointer",
+    "_C._dispatch_get_all_op_names",
+    "_C._dynamo.guards._empty_strided_cpu",
+    "autograd._engine_run_backward",
+    "library.get_kernel",
+    "utils.backend_registration._setup_privateuseone_for_python_backend",
+)
+_DLPACK_EXTENSION_DEVICE = 12
+
+_C: Any = torch._C
+_CPU = _C.DispatchKeySet(_C.DispatchKey.CPU)
+_ALIAS, _SET = torch.ops.aten.alias.default, torch.ops.aten.set_.source_Storage_storage_offset
+_pending = threading.local()
+
+
+def obstacle() -> str | None:
+    """Why there can be no device of our own, if there cannot."""
+    for path in _NEEDED:
+        try:
+            operator.attrgetter(path)(torch)
+        except AttributeError:
+            return f"torch {torch.__version__} lacks torch.{path}"
+    if (name := _C._get_privateuse1_backend_name()) != "privateuseone":
+        return f"PyTorch's one custom device is taken by {name!r}"
+    return None
+
+
+def register_device(module: Any) -> None:
+    kind = _C._autograd.DeviceType.PrivateUse1
+    is_initialized = ctypes.pythonapi.Py_IsInitialized
+
+    class Guard(_C._acc.DeviceGuard):
+        def type_(self) -> Any:
+            # A destructor calls this while a hook's exception is pending, and would abort the process if it came out.
+            # Any call into C brings it to light, and `_run_backward` raises it again.
+            try:
+                is_initialized()
+            except BaseException as error:
+                _pending.error = error.__cause__ if type(error) is SystemError and error.__cause__ else error
+            return kind
+
+    module._guard = Guard()  # C++ does not keep it alive
+    torch.utils.backend_registration._setup_privateuseone_for_python_backend("npu", module, None, module._guard)
+    run = functools.partial(_run_backward, torch.autograd._engine_run_backward)
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run
+
+
+def _run_backward(engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """On this thread: the engine has a queue for npu:0 alone."""
+    _pending.error = None
+    try:
+        with torch.autograd.set_multithreading_enabled(False):
+            return engine(*args, **kwargs)
+    except SystemError:  # the exception was taken from under the engine
+        if _pending.error is None:
+            raise
+    error, _pending.error = _pending.error, None
+    raise error
+
+
+def storage_at(address: int, device: torch.device, nbytes: int) -> UntypedStorage:
+    """It does not own the memory."""
+    return _C._construct_storage_from_data_pointer(address, device, nbytes)
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), ("device_type", ctypes.c_int32), ("device_id", ctypes.c_int32))
+
+
+@functools.cache
+def _template(dtype: torch.dtype, index: int, inference: bool) -> Tensor:
+    """A tensor on `npu:index`. Only DLPack can make one for an index above 0."""
+    signature = ctypes.PYFUNCTYPE(ctypes.POINTER(_DLTensor), ctypes.py_object, ctypes.c_char_p)
+    with torch.inference_mode(inference), _C.DisableTorchFunction(), _C._DisableTorchDispatch():
+        capsule = _C._to_dlpack(_C._dynamo.guards._empty_strided_cpu((16,), (1,), torch.uint8))
+        header = signature(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor").contents
+        header.device_type, header.device_id = _DLPACK_EXTENSION_DEVICE, index
+        return torch.ops.aten.view.dtype.redispatch(_CPU, _C._from_dlpack(capsule), dtype)
+
+
+def point_at(tensor: Tensor, storage: UntypedStorage, like: Tensor) -> Tensor:
+    """Give `tensor` this storage and the layout of `like`, unseen by autograd."""
+    return _SET._handle.redispatch_boxed(_CPU, tensor, storage, like.storage_offset(), like.shape, like.stride())
+
+
+def tensor_on(storage: UntypedStorage, index: int | None, like: Tensor) -> Tensor:
+    """A new tensor over `storage`, on `npu:index` or with None on the CPU, that is otherwise `like` the other."""
+    if index is None:
+        tensor = point_at(_C._dynamo.guards._empty_strided_cpu((0,), (1,), like.dtype), storage, like)
+    else:
+        template = _template(like.dtype, index, torch.is_inference_mode_enabled())
+        tensor = point_at(_ALIAS._handle.redispatch_boxed(_CPU, template), storage, like)
+    if like.is_conj():
+        _C._set_conj(tensor, True)
+    if like.is_neg():
+        _C._set_neg(tensor, True)
+    return tensor
+
+
+def cpu_kernel(op: Any) -> Callable[..., Any]:
+    """The CPU's kernel of an operator that touches no data, and so serves any device."""
+    return functools.partial(op._handle.redispatch_boxed, _CPU)
+
+
+def aten_operators(*keys: str) -> list[Any]:
+    """Those that have a kernel for one of these dispatch keys."""
+    names = {name for key in keys for name in _C._dispatch_get_registrations_for_dispatch_key(key)}
+    parts = [name.removeprefix("aten::").partition(".") for name in sorted(names) if name.startswith("aten::")]
+    return [getattr(getattr(torch.ops.aten, name), overload or "default") for name, _, overload in parts]
+
+
+def takes_numbers_as_tensors(op: Any) -> bool:
+    return op.namespace == "aten" and _C._should_allow_numbers_as_tensors(op._opname)
+
+
+def without_autocast() -> Any:
+    return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1))
+
+
+def is_dispatched(op: Any) -> bool:
+    """Some overloads are TorchScript's alone."""
+    return _C._dispatch_has_kernel(op.name())

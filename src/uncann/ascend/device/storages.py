@@ -1,0 +1,70 @@
+"""What PyTorch would ask a device's allocator for, and Python cannot give it: npu storages, and pinned memory."""
+
+import functools
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+
+from uncann.ascend.device import memory, state
+
+_Base: Any = torch._C.StorageBase
+
+
+def _on_host(storage: Any) -> Any:
+    plain = getattr(storage, "_untyped_storage", storage)
+    return memory.host_storage(plain) if isinstance(plain, UntypedStorage) and plain.device.type == "npu" else storage
+
+
+def _new(cls: type, *args: Any, **kwargs: Any) -> UntypedStorage:
+    device = kwargs.get("device")
+    if device is None or torch.device(device).type != "npu":
+        return _Base.__new__(cls, *args, **kwargs)
+    return memory.label(_Base.__new__(UntypedStorage, *args), state.device_of(torch.device(device)))
+
+
+def _copy(storage: UntypedStorage, source: Any, *args: Any, **kwargs: Any) -> UntypedStorage:
+    _Base.copy_(_on_host(storage), _on_host(source), *args, **kwargs)
+    return storage
+
+
+def _empty_like(storage: UntypedStorage) -> UntypedStorage:
+    return UntypedStorage(device=storage.device) if storage.device.type == "npu" else _Base.new(storage)
+
+
+def _resize(storage: UntypedStorage, size: int) -> UntypedStorage:
+    if storage.device.type == "npu":
+        raise NotImplementedError("uncann's npu device cannot resize a storage, as FSDP needs. Tensor.resize_ works")
+    return _Base.resize_(storage, size)
+
+
+def _write_file(storage: UntypedStorage, *args: Any) -> None:
+    """C++ would read the storage's own pointer, which is stale once a view of it has grown."""
+    _Base._write_file(_on_host(storage)[: storage.nbytes()] if storage.device.type == "npu" else storage, *args)
+
+
+def _pinned(tensor: Tensor) -> Tensor:
+    """Nothing needs pinning, so it is a mark on the storage."""
+    tensor.untyped_storage()._pinned = True  # type: ignore[attr-defined]
+    return tensor
+
+
+def _allocate(kernel: Any, keys: Any, *args: Any, pin_memory: bool | None = None, **kwargs: Any) -> Tensor:
+    if pin_memory and (kwargs.get("device") or torch.device("cpu")).type == "cpu":
+        return _pinned(kernel.call_boxed(keys, *args, **kwargs))
+    return kernel.call_boxed(keys, *args, pin_memory=pin_memory, **kwargs)
+
+
+def register(library: torch.library.Library) -> None:
+    methods = {"copy_": _copy, "new": _empty_like, "resize_": _resize, "_write_file": _write_file}
+    for name, method in (methods | {"__new__": staticmethod(_new)}).items():
+        setattr(UntypedStorage, name, method)
+
+    library.impl("_pin_memory", lambda tensor, device=None: _pinned(tensor.clone()), "CPU")
+    library.impl("is_pinned", lambda tensor, device=None: hasattr(tensor.untyped_storage(), "_pinned"), "CPU")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # of overriding a kernel
+        for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
+            kernel = functools.partial(_allocate, torch.library.get_kernel(op, "BackendSelect"))
+            library.impl(op, kernel, "BackendSelect", with_keyset=True)

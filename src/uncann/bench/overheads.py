@@ -1,0 +1,102 @@
+"""What a thin layer costs: each is timed beside the call that it wraps."""
+
+import contextlib
+import importlib.util
+import os
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+
+from uncann import ops
+from uncann.ascend import environment
+from uncann.bench import inputs
+from uncann.bench.compare import assert_close, assert_same_bits
+from uncann.bench.timing import race
+
+_Pair: TypeAlias = Iterator[tuple[Callable[[], Any], Callable[[], Any]]]
+
+_SMOLLM2_135M = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
+_SMOLLM2_135M |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+
+
+class Overhead(NamedTuple):
+    name: str
+    baseline: str
+    target: float
+    """The most that it may take, as a multiple of the baseline's time."""
+    pair: Callable[[], _Pair]
+    """Yields the call and the baseline, once their results have agreed."""
+    needs: str = "torch"
+
+    @property
+    def available(self) -> bool:
+        return importlib.util.find_spec(self.needs) is not None
+
+    def measure(self, rounds: int) -> dict[str, Any]:
+        with contextlib.contextmanager(self.pair)() as (call, baseline):
+            seconds = race({"call": call, "baseline": baseline}, rounds)
+        ratio = seconds["call"] / seconds["baseline"]
+        return {"name": self.name, "baseline": self.baseline, "seconds": seconds, "ratio": ratio, "target": self.target}
+
+
+def _vendors_fused_operator() -> _Pair:
+    importlib.import_module("uncann.ascend.operators.norm")
+    importlib.import_module("uncann.ascend.operators.mx")
+    x, residual = (inputs.normal(4096, 7168, dtype=torch.bfloat16, seed=seed) for seed in (0, 1))
+    tensors = (x, residual, inputs.norm_weight(7168, torch.bfloat16))
+    theirs = partial(torch.ops.npu.npu_add_rms_norm_dynamic_mx_quant, *tensors, dst_type=torch.float8_e4m3fn)
+    ours = partial(ops.add_rms_norm_mx_quant, *tensors)
+    (codes, total, scales, _), expected = theirs(), ours()
+    assert_same_bits([codes, scales.flatten(-2), total], expected[:2])
+    del codes, total, scales, expected
+    yield theirs, ours
+
+
+def _copy() -> _Pair:
+    src = inputs.normal(4096, 7168, dtype=torch.bfloat16)
+    assert_same_bits(dst := ops.copy(torch.zeros_like(src), src), src)
+    yield partial(ops.copy, dst, src), partial(dst.copy_, src)
+
+
+def _forward_pass(device: str) -> Callable[[], torch.Tensor]:
+    """Of 256 tokens, through random float32 weights. It returns a few of the last logits."""
+    import transformers
+
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_SMOLLM2_135M)).eval().to(device)
+    tokens = torch.arange(256, device=device)[None]
+    return torch.no_grad()(lambda: model(tokens).logits[0, -1, :8].cpu())
+
+
+def serve_forward_passes() -> None:
+    """One for each line that arrives."""
+    forward = _forward_pass("npu")
+    for _ in sys.stdin:
+        print(*forward().tolist(), flush=True)
+
+
+def _model_on_npu() -> _Pair:
+    """The device gets a process of its own, since it cannot be removed and would slow the baseline."""
+    command = [sys.executable, "-c", f"import {__name__} as module; module.serve_forward_passes()"]
+    variables = os.environ | environment.variables(None, "cpu", 1) | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
+    with subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
+
+        def on_npu() -> torch.Tensor:
+            assert child.stdin and child.stdout
+            print(file=child.stdin, flush=True)
+            return torch.tensor(list(map(float, child.stdout.readline().split())))
+
+        on_cpu = _forward_pass("cpu")
+        assert_close(on_npu(), [on_cpu()])
+        yield on_npu, on_cpu
+
+
+OVERHEADS = [
+    Overhead("npu_add_rms_norm_dynamic_mx_quant 4096x7168", "add_rms_norm_mx_quant", 1.1, _vendors_fused_operator),
+    Overhead("copy 4096x7168", "Tensor.copy_", 1.1, _copy),
+    Overhead("npu forward SmolLM2-135M 256", "the CPU", 1.5, _model_on_npu, needs="transformers"),
+]

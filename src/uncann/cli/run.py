@@ -1,0 +1,34 @@
+"""`uncann run`"""
+
+import os
+import shutil
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from uncann.ascend import environment
+
+
+def run(
+    command: Annotated[list[str], typer.Argument(metavar="COMMAND...", help="Such as: pytest tests")],
+    chip: Annotated[str | None, typer.Option(metavar="NAME", help="Ascend950 (the default) or Ascend910B.")] = None,
+    device: Annotated[str | None, typer.Option(metavar="cpu|cuda", help="What does the work. Default: cpu.")] = None,
+    devices: Annotated[
+        int | None, typer.Option(metavar="N", help="How many npu devices. Default: LOCAL_WORLD_SIZE, or 1.")
+    ] = None,
+) -> None:
+    """Run Ascend code, unchanged, without an NPU."""
+    variables = os.environ | environment.variables(chip, device, devices, "--")
+    # `python` must be one that has uncann, even if its environment was not activated.
+    scripts, path = os.path.dirname(sys.executable), os.get_exec_path()
+    variables["PATH"] = os.pathsep.join(path if scripts in path else [scripts, *path])
+    if (program := shutil.which(command[0], path=variables["PATH"])) is None:
+        hint = "; for a script, put `python` before it" if command[0].endswith(".py") else ""
+        raise ValueError(f"COMMAND must be a program that can be run, got {command[0]!r}{hint}")
+    if notice := environment.shadowing():
+        print(f"uncann: {notice}", file=sys.stderr, flush=True)
+    for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+        signal.signal(ignored_by_python, signal.SIG_DFL)
+    os.execve(program, command, variables)  # the command becomes this process, and so has its signals and exit status

@@ -1,0 +1,150 @@
+"""`torch.npu`, `torch_npu`, and what they say about the names that they lack."""
+
+import gc
+import importlib.metadata
+import importlib.util
+import time
+import unittest
+
+import numpy as np
+import pytest
+import torch
+import torch_npu
+from torch_npu.testing import testcase
+from torch_npu.testing.common_utils import SupportedDevices, create_common_tensor, get_npu_device
+
+
+def test_the_package_and_the_chip(monkeypatch):
+    from torch_npu.npu.amp import GradScaler
+
+    assert torch_npu.npu is torch.npu and GradScaler is torch.npu.amp.GradScaler
+    assert torch_npu.__version__ == importlib.metadata.version("torch_npu")
+    assert (torch_npu.float8_e8m0fnu, torch_npu.float4_e2m1fn_x2, torch_npu.hifloat8) == (293, 296, 290)
+    assert torch.npu.is_available() and torch.npu.device_count() == torch.accelerator.device_count() == 2
+    assert torch.npu.get_device_name(0).startswith("Ascend950")
+    monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
+    assert torch.npu.get_device_properties("npu:1").name.startswith("Ascend910B")
+
+
+@pytest.mark.parametrize("path", ["torch_npu", "torch.npu", "torch.npu.amp", "torch.ops.npu", "torch_npu.testing"])
+def test_a_missing_name_is_explained(path):
+    owner = eval(path)
+    assert not hasattr(owner, "npu_absent")
+    with pytest.raises(AttributeError, match=f"does not implement {path}.npu_absent. `uncann supported`"):
+        owner.npu_absent  # noqa: B018
+
+
+@pytest.mark.parametrize("statement", ["import torch_npu.absent", "from torch_npu import absent"])
+def test_so_is_a_missing_import(statement):
+    assert importlib.util.find_spec("torch_npu.absent") is None
+    with pytest.raises(ImportError, match=r"does not implement torch_npu\.absent"):
+        exec(statement)
+
+
+def test_streams_and_events():
+    side, (start, end) = torch.npu.Stream(), (torch.npu.Event(enable_timing=True) for _ in range(2))
+    with torch.npu.stream(side):
+        assert torch.npu.current_stream() is side
+        start.record()
+        time.sleep(0.01)
+        torch.ones(1).npu().record_stream(side)
+        side.record_event(end).synchronize()
+    assert torch.npu.current_stream() is torch.npu.default_stream() is not torch.npu.default_stream(1)
+    assert start.elapsed_time(end) >= 10
+    with pytest.raises(RuntimeError, match="enable_timing"):
+        side.record_event().elapsed_time(end)
+    event = torch.Event()
+    event.record()
+    event.synchronize()
+    torch.accelerator.synchronize()
+    assert isinstance(event, torch.Event) and event.query()
+
+
+def test_memory_is_counted():
+    gc.collect()
+    torch.npu.reset_peak_memory_stats(1)
+    before, (free, total) = torch.npu.memory_allocated(1), torch.npu.mem_get_info(1)
+    x = torch.empty(1000, device="npu:1")
+    view = x.resize_(2000)[5:]
+    del x
+    assert torch.accelerator.memory_allocated(1) == before + 8000 and torch.npu.mem_get_info(1) == (free - 8000, total)
+    del view
+    torch.accelerator.empty_cache()
+    stats = torch.npu.memory_stats(1)
+    assert stats["allocated_bytes.all.current"] == before and stats["allocated_bytes.all.peak"] >= before + 8000
+
+
+def test_the_random_state():
+    states, first = torch.npu.random.get_rng_state_all(), torch.rand(3, device="npu")
+    torch.npu.set_rng_state_all(states)
+    assert len(states) == 2 and torch.equal(torch.rand(3, device="npu"), first)
+
+
+def test_a_graph_runs_when_it_is_replayed():
+    x, count, graph = torch.ones(2, 32).npu(), torch.zeros(1).npu(), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        y = torch_npu.npu_rms_norm(x[0] * 2, x[1])[0] + count.add_(1)
+        with pytest.raises(RuntimeError, match="not allowed while an NPUGraph captures"):
+            y.sum().item()
+    assert count.item() == 0
+    x[0].neg_()
+    for replays in (1, 2):
+        graph.replay()
+        assert y.tolist() == pytest.approx([replays - 1] * 32, abs=1e-5)
+
+
+def test_supported_devices_skips_and_keeps_attributes():
+    def test():
+        return "ran"
+
+    test.parametrize_fn = print
+    chosen, other = (SupportedDevices([name])(test) for name in ("Ascend950", "Ascend910B"))
+    assert chosen() == "ran" and chosen.parametrize_fn is print
+    with pytest.raises(unittest.SkipTest):
+        other()
+
+
+def test_create_common_tensor():
+    host, x = create_common_tensor([np.float16, 29, (3, 4)], 2, 5)
+    assert str(x.device) == get_npu_device() and x.dtype == torch.float16 and torch.equal(x.cpu(), host)
+    assert host.shape == (3, 4) and host.min() >= 2 and host.max() <= 5
+
+
+def spoilt(count, by, value=1.0, dtype=torch.float32):
+    x = torch.full((20000,), value, dtype=dtype)
+    return x.npu(), torch.cat([x[:count] + by, x[count:]])
+
+
+@pytest.mark.parametrize(
+    ("pair", "passes"),
+    [
+        (spoilt(2, 1), True),
+        (spoilt(3, 1), False),
+        (spoilt(20000, 0.05, 1000), True),
+        (spoilt(20000, 5e-5, 0), True),
+        (spoilt(20, 1, dtype=torch.float16), True),
+        (spoilt(21, 1, dtype=torch.float16), False),
+        (spoilt(1, 0.01, dtype=torch.bfloat16), False),
+        (spoilt(1, torch.nan), False),
+        (spoilt(3, torch.inf), False),
+        ((torch.ones(2), np.ones(2, np.float32)), True),
+        ((torch.ones(2), np.ones(2)), False),
+        ((torch.ones(2), torch.ones(1, 2)), False),
+        (([torch.ones(2), torch.tensor(torch.nan)], (torch.ones(2), torch.tensor(torch.nan))), True),
+    ],
+)
+def test_assert_rtol_equal(pair, passes):
+    if passes:
+        testcase.TestCase().assertRtolEqual(*pair)
+    else:
+        with pytest.raises(AssertionError):
+            testcase.TestCase().assertRtolEqual(*pair)
+
+
+def test_assert_equal():
+    equal, x = testcase.TestCase().assertEqual, torch.arange(3).npu()
+    for same in ((x, x.cpu().float()), (x[1], 1), ({"a": [x]}, {"a": [x.cpu()]}), (x.shape, (3,)), ("a", "a")):
+        equal(*same)
+    for different in ((x, x + 1), (x, x[:2]), ([x], [x, x]), (x + 0.0, x + 1e-3), (1, 2), (0.1, 0.2)):
+        with pytest.raises(AssertionError):
+            equal(*different)
