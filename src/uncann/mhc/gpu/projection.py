@@ -56,7 +56,8 @@ def _project(
 
     own = sums + (token * N * per_stream + part) * (M + 1)
     tl.store(own + logit, m, (token < tokens) & (logit < M))
-    tl.store(own + M, add_neighbours(squares, 1), (token < tokens) & (group == 0))
+    # One group writes the squares. Triton 3.9's interpreter cannot take a comparison of scalars into a mask.
+    tl.store(own + M, add_neighbours(squares, 1), token < tl.where(group == 0, tokens, 0))
 
 
 def project(x: Tensor, phi: Tensor) -> Tensor:

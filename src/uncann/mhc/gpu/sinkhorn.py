@@ -167,7 +167,7 @@ def _sinkhorn(
         else:
             result = differentiate(z, load_flat(grad, index, mask), histories, iters, epsilon, N)
         tl.store(out + index, narrow(result, out.dtype.element_ty), mask)
-        first += tl.num_programs(0) * ROWS
+        first += tl.num_programs(0).to(tl.int64) * ROWS
 
 
 def _launch(logits: Tensor, grad: Tensor | None, out: Tensor, iters: int, eps: float) -> None:

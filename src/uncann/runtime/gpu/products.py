@@ -37,8 +37,10 @@ def product(a: tl.tuple, b: tl.tuple) -> Tile:
     for order in tl.static_range(2, -1, -1):
         for i in tl.static_range(len(a)):
             if i <= order and order - i < len(b):
-                if _INTERPRETED:  # which would multiply bfloat16's bits as integers
-                    total = tl.dot(widen(a[i]), widen(b[order - i]), total, input_precision="ieee")
+                if _INTERPRETED:
+                    # It would multiply bfloat16's bits as integers. In float32, BLAS rounds a row by its position.
+                    left, right = widen(a[i]).to(tl.float64), widen(b[order - i]).to(tl.float64)
+                    total += tl.dot(left, right, out_dtype=tl.float64).to(tl.float32)
                 else:
                     total = tl.dot(a[i], b[order - i], total)
     return total
