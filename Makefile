@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 
-.PHONY: demo test lint test-model test-slow gpu gpu-test gpu-check gpu-bench gpu-native
+.PHONY: demo test lint test-model test-slow gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
 
 # Without the hub, `eval` says so and exits with 2, and the rest of the demo goes on.
 demo: .venv/installed
@@ -29,18 +29,21 @@ test-slow: .venv/installed
 # For a machine with a GPU and its own torch and Triton: this installs nothing. One step's failure does not stop the next.
 RESULTS ?= gpu-results
 GPU_PYTHON := PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} TRITON_CACHE_DIR=$(CURDIR)/.pytest_cache/triton $(PYTHON)
-GPU_PYTEST := $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 16
-WITH_TARGETS := $(foreach case,add_rms_norm_mx_quant mhc_pre_sinkhorn mhc_post,--only $(case))
+# The workers share the cores, so none gets a pool of threads or of compilers to itself.
+GPU_PYTEST := OMP_NUM_THREADS=2 TORCHINDUCTOR_COMPILE_THREADS=1 $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 16
+WITH_TARGETS := --only "add_rms_norm_mx_quant 16384x7168" --only "mhc_pre_sinkhorn 8192x4x4096" --only mhc_post
 
 gpu:
 	@$(PYTHON) -c "import torch; exit(None if torch.cuda.is_available() else 'make gpu: PyTorch sees no GPU')"
 	mkdir -p "$(RESULTS)"
-	$(MAKE) -j1 --keep-going gpu-test gpu-check gpu-bench $(if $(QUICK),,gpu-native)
+	$(MAKE) -j1 --keep-going gpu-warm gpu-test gpu-check gpu-bench $(if $(QUICK),,gpu-native)
 
 # The self-check runs here too, in parallel, so that `uncann check` finds its kernels compiled.
-gpu-test:
+gpu-warm:
 	$(GPU_PYTEST) tests/bench/test_check.py -m triton
-	$(GPU_PYTEST) tests/gpu tests/mx tests/mhc --ignore tests/mx/test_reference.py \
+
+gpu-test:
+	$(GPU_PYTEST) tests/gpu tests/mx tests/mhc --ignore tests/mx/test_reference.py --continue-on-collection-errors \
 		-m "triton and not slow$(if $(QUICK), and not thorough)"
 
 gpu-check:
@@ -51,7 +54,7 @@ gpu-bench:
 
 gpu-native: export UNCANN_NATIVE_CONVERSIONS=1
 gpu-native:
-	$(GPU_PYTEST) tests/bench/test_check.py -m triton
+	-$(GPU_PYTEST) tests/bench/test_check.py -m triton
 	$(GPU_PYTHON) -m uncann check --device cuda --json > "$(RESULTS)/check-native.json"
 	$(GPU_PYTHON) -m uncann bench --device cuda --json $(WITH_TARGETS) > "$(RESULTS)/bench-native.json"
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from uncann import ops
-from uncann.bench import measure, peers
+from uncann.bench import measure, peers, rivals
 from uncann.bench.cases import CASES, Case
 from uncann.bench.measure import Benchmark
 from uncann.bench.measurement import Measurement
@@ -30,6 +30,15 @@ def test_a_wrong_result_is_never_timed(benchmark, monkeypatch):
     monkeypatch.setattr("uncann.ops.rms_norm", lambda x, gamma: (x, torch.ones(8, 1)))
     with pytest.raises(AssertionError, match="output 0 differs"):
         benchmark.measure(Case("rms_norm", None, 8, 256))
+
+
+def test_on_a_gpu_a_peer_that_disagrees_costs_no_other_figure(monkeypatch):
+    monkeypatch.setattr(rivals, "_compiled", lambda *_: lambda x, gamma: (x, torch.ones(8, 1)))
+    monkeypatch.setattr(rivals.liger, "rival", lambda *_: None)
+    case, found = Case("rms_norm", None, 8, 256), rivals.Rivals(torch.device("cuda"))
+    workload = case.workload(torch.bfloat16, torch.device("cpu"))
+    assert list(found.checked(case, workload, workload.ours(*workload.tensors))) == ["eager"]
+    assert found.notes[-1].startswith("torch.compile is left out of rms_norm 8x256: torch.compile agrees")
 
 
 def test_missed_targets_are_named():

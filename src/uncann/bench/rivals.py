@@ -28,6 +28,7 @@ def _compiled(workload: Workload, library: peers.Library) -> Forward:
 
 
 def _first_line(error: BaseException) -> str:
+    error = getattr(error, "inner_exception", error)  # which the compiler's errors wrap
     return (str(error).strip().splitlines() or [type(error).__name__])[0]
 
 
@@ -51,20 +52,20 @@ class Rivals:
 
         add("eager", partial(workload.chain, peers.PYTORCH))
         torch.compiler.reset()  # each case gets code for its own shape, and none hits the limit on recompiling
-        try:
-            add("torch.compile", _compiled(workload, peers.PYTORCH) if self.compiles else None)
-        except (BackendCompilerFailed, torch._inductor.exc.InductorError) as error:
-            self.compiles = self._on_gpu  # where the fault may be this case's alone
-            reason = f"fails on {case.name}" if self._on_gpu else "cannot build C++ here"
-            self.notes.append(
-                f"torch.compile is not among the peers, as it {reason}: {_first_line(error.inner_exception)}"
-            )
         if not self._on_gpu:
+            try:
+                add("torch.compile", _compiled(workload, peers.PYTORCH) if self.compiles else None)
+            except (BackendCompilerFailed, torch._inductor.exc.InductorError) as error:
+                self.compiles = False
+                self.notes.append(
+                    f"torch.compile is not among the peers, as it cannot build C++ here: {_first_line(error)}"
+                )
             add("torchao", partial(workload.chain, self._torchao) if self._torchao and case.fmt else None)
             return found
 
         # What these support varies with their version and the GPU, and must not cost the other figures.
         for name, make in {
+            "torch.compile": lambda: _compiled(workload, peers.PYTORCH) if self.compiles else None,
             "torchao": lambda: _compiled(workload, self._torchao) if self._torchao and case.fmt else None,
             "liger": lambda: liger.rival(case.operator, workload.tensors),
         }.items():
