@@ -98,7 +98,8 @@ def test_run_names_a_mistake(arguments, environment, message):
 
 
 def test_without_autoload_only_the_import_gives_the_device():
-    code = "import torch; assert not hasattr(torch, 'npu'); import torch_npu; print(torch.ones(1).npu().device)"
+    code = "import atexit; atexit.register(lambda: print(torch.ones(1).npu().device))\n"  # it lasts to the very end
+    code += "import torch; assert not hasattr(torch, 'npu'); import torch_npu"
     assert output_of(*UNCANN, "run", "python", "-c", code, TORCH_DEVICE_BACKEND_AUTOLOAD="0") == "npu:0\n"
 
 

@@ -21,6 +21,7 @@ def test_the_package_and_the_chip(monkeypatch):
     assert torch_npu.__version__ == importlib.metadata.version("torch_npu")
     assert (torch_npu.float8_e8m0fnu, torch_npu.float4_e2m1fn_x2, torch_npu.hifloat8) == (293, 296, 290)
     assert torch.npu.is_available() and torch.npu.device_count() == torch.accelerator.device_count() == 2
+    assert importlib.util.find_spec("torch.npu") and torch.npu.is_bf16_supported(including_emulation=False)
     assert torch.npu.get_device_name(0).startswith("Ascend950")
     monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
     assert torch.npu.get_device_properties("npu:1").name.startswith("Ascend910B")
@@ -60,6 +61,16 @@ def test_streams_and_events():
     assert isinstance(event, torch.Event) and event.query()
 
 
+def test_contexts_can_be_entered_again():
+    side = torch.npu.Stream(1)
+    for context in (torch.npu.device(1), torch.npu.stream(side)) * 2:
+        with context, context:
+            assert torch.npu.current_device() == 1
+        assert torch.npu.current_device() == 0
+    torch.accelerator.set_stream(torch.Stream())
+    assert torch.npu.current_stream() is torch.npu.default_stream()
+
+
 def test_memory_is_counted():
     gc.collect()
     torch.npu.reset_peak_memory_stats(1)
@@ -70,6 +81,7 @@ def test_memory_is_counted():
     assert torch.accelerator.memory_allocated(1) == before + 8000 and torch.npu.mem_get_info(1) == (free - 8000, total)
     del view
     torch.accelerator.empty_cache()
+    torch.accelerator.reset_accumulated_memory_stats()
     stats = torch.npu.memory_stats(1)
     assert stats["allocated_bytes.all.current"] == before and stats["allocated_bytes.all.peak"] >= before + 8000
 
@@ -82,11 +94,14 @@ def test_the_random_state():
 
 def test_a_graph_runs_when_it_is_replayed():
     x, count, graph = torch.ones(2, 32).npu(), torch.zeros(1).npu(), torch.npu.NPUGraph()
+    norm = torch.nn.BatchNorm1d(32).npu()
     with torch.npu.graph(graph):
         y = torch_npu.npu_rms_norm(x[0] * 2, x[1])[0] + count.add_(1)
-        with pytest.raises(RuntimeError, match="not allowed while an NPUGraph captures"):
-            y.sum().item()
-    assert count.item() == 0
+        norm(x)
+        for wait in (y.sum().item, y.cpu, y.tolist, torch.npu.synchronize):
+            with pytest.raises(RuntimeError, match="not allowed while an NPUGraph captures"):
+                wait()
+    assert count.item() == 0 and not norm.running_mean.any()
     x[0].neg_()
     for replays in (1, 2):
         graph.replay()

@@ -2,8 +2,10 @@
 
 import copy
 import io
+import multiprocessing
 import pickle
 import threading
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
@@ -99,6 +101,9 @@ def test_resizing_keeps_older_views():
     view = x[1:3]
     x.resize_(100_000)[1] = 7
     assert view.tolist() == [7, 2] == pickle.loads(pickle.dumps(view)).tolist()
+    assert view.data_ptr() == x.data_ptr() + 4 and view.untyped_storage()[4:8].tolist() == [0, 0, 224, 64]
+    exported = torch.utils.dlpack.from_dlpack(torch.utils.dlpack.to_dlpack(view))
+    assert exported.tolist() == [7, 2] == copy.deepcopy(view).tolist() == saved_and_loaded(view).tolist()
     out = torch.empty(0, device="npu")
     assert torch.add(view, 1, out=out) is out and out.tolist() == [8, 3]
     assert out.set_(x.untyped_storage(), 1, (2,), (1,)).tolist() == [7, 2] and out.set_().shape == (0,)
@@ -157,8 +162,10 @@ def test_generators():
     generator = torch.Generator("npu").manual_seed(3)
     assert isinstance(generator, torch.Generator) and isinstance(torch.default_generator, torch.Generator)
     assert generator.device == torch.device("npu:0") and torch.Generator().device.type == "cpu"
+    clone = generator.clone_state()
+    assert clone.device == generator.device
     twin, expected = copy.deepcopy(generator), torch.randn(4, generator=torch.Generator().manual_seed(3))
-    for source in (generator, twin):
+    for source in (generator, twin, clone):
         same(torch.randn(4, generator=source, device="npu"), expected)
 
 
@@ -167,6 +174,8 @@ def test_pinned_memory():
     pinned = [host.pin_memory(), torch.empty(2, pin_memory=True), torch.tensor([1], pin_memory=True)]
     pinned += [torch.zeros(2, pin_memory=True), torch.empty_strided((2,), (2,), pin_memory=True)]
     assert all(t.is_pinned() and t.is_cpu for t in pinned) and not host.is_pinned()
+    with pytest.raises(RuntimeError, match="pin_memory must be False"):
+        torch.ones(2, device="npu", pin_memory=True)
     assert torch.equal(pinned[0].to("npu", non_blocking=True).to("cpu", non_blocking=True), host)
 
 
@@ -174,6 +183,26 @@ def test_a_data_loader_with_workers_and_pinning():
     batches = list(torch.utils.data.DataLoader(torch.arange(8.0), 2, num_workers=2, pin_memory=True))
     assert all(batch.is_pinned() for batch in batches)
     same(torch.cat([batch.npu(non_blocking=True) for batch in batches]), torch.arange(8.0))
+
+
+def test_other_processes_get_the_same_memory():
+    x = torch.arange(4.0).npu(1)
+    part, empty = pickle.loads(ForkingPickler.dumps([x[2:], torch.empty(0, device="npu")]))
+    part.neg_()
+    assert part.device == x.device and x.tolist() == [0, 1, -2, -3] and empty.resize_(9).is_npu
+    for shared in (x, part):
+        with pytest.raises(RuntimeError, match="not resizable"):
+            shared.resize_(100_000)
+    same(torch.cat(list(torch.utils.data.DataLoader(x, 2, num_workers=1, timeout=60))), x.cpu())
+    y = torch.zeros(2, device="npu").share_memory_()
+    (child := multiprocessing.get_context("fork").Process(target=y.add_, args=(1,))).start()
+    child.join()
+    assert y.tolist() == [1, 1]
+
+
+def test_a_lazy_clone_is_a_clone():
+    x = torch.ones(2).npu()
+    assert x._lazy_clone().add_(1).tolist() == [2, 2] and x.tolist() == [1, 1]
 
 
 def test_the_current_device():
@@ -187,6 +216,14 @@ def test_the_current_device():
     for beyond in (lambda: torch.npu.set_device(2), lambda: torch.ones(1).to("npu:2")):
         with pytest.raises(RuntimeError, match="npu:2: there are 2"):
             beyond()
+
+
+@pytest.mark.parametrize("current", [0, 1])
+def test_new_tensors_are_on_their_models_device(current):
+    x = torch.ones(2).npu(1 - current)
+    with torch.npu.device(current):
+        made = [x.new(3), x.new([1]), x.new(), x.new(x.untyped_storage()), x.new_tensor([1]), x.new_ones(1)]
+        assert {t.device for t in made} == {x.device} and x.new_tensor([1], device="npu").device.index == current
 
 
 def test_a_default_device_inference_mode_and_threads():

@@ -124,6 +124,35 @@ def test_autocast(dtype):
     assert linear.weight.grad.dtype == torch.float32
 
 
+def test_the_cpus_autocast_leaves_npu_tensors_alone():
+    x = torch.ones(2, 2).npu()
+    with torch.autocast("cpu"):
+        assert ((x @ x).dtype, (x.cpu() @ x.cpu()).dtype) == (torch.float32, torch.bfloat16)
+
+
+def test_autograd_notices_a_step_between_forward_and_backward():
+    weight = nn.Parameter(torch.ones(2, device="npu"))
+    loss, weight.grad = weight.sin().sum(), torch.ones_like(weight)
+    torch.optim.SGD([weight], 0.1, foreach=True).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_function_transforms_see_through_attention():
+    slope = torch.func.grad(lambda q: F.scaled_dot_product_attention(q, q, q).sum())
+    q = torch.randn(1, 2, 4, 8)
+    torch.testing.assert_close(slope(q.npu()).cpu(), slope(q))
+
+
+@torch.no_grad()
+def test_an_encoder_evaluates_a_padded_batch():
+    model, x = nn.TransformerEncoder(MODELS["transformer"](), 1).eval(), torch.randn(2, 3, 8)
+    padding = torch.tensor([[False, False, True], [False, False, False]])
+    expected = model.layers[0](x, src_key_padding_mask=padding)
+    actual = model.npu()(x.npu(), src_key_padding_mask=padding.npu())
+    torch.testing.assert_close(actual.cpu()[~padding], expected[~padding])
+
+
 def test_the_gradient_scaler_skips_a_step_that_overflows():
     weight = nn.Parameter(torch.ones(2, 2, device="npu"))
     optimizer, scaler = torch.optim.SGD([weight], 0.1), torch.npu.amp.GradScaler(init_scale=2.0**15)

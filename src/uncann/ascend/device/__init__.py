@@ -7,8 +7,6 @@ Backed by the CPU, it is a device of its own, PyTorch's PrivateUse1, whose tenso
 import warnings
 from typing import Any
 
-import torch
-
 from uncann.ascend import settings
 
 
@@ -28,3 +26,7 @@ def create() -> Any:
 
         return emulation.install(module.build("cpu", count))
     return alias.install(module.build(backing, count), backing)
+
+
+# Last, and before any module here: under `uncann run` it calls `create`. A child may unpickle one of our names first.
+import torch  # noqa: E402

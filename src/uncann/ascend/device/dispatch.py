@@ -28,6 +28,8 @@ class Signature(NamedTuple):
     strict_tensors: frozenset[str] = frozenset()
     """Those that C++ may give a number for, and Python may not."""
     sees_requires_grad: bool = False
+    counts_its_writes: bool = False
+    """Whether it is the kernel, and not the dispatcher, that tells autograd of a write."""
 
 
 @functools.cache
@@ -35,13 +37,17 @@ def signature_of(op: Any) -> Signature:
     arguments, base = op._schema.arguments, op._opname
     names = tuple(argument.name for argument in arguments)
     tensors = {argument.name for argument in arguments if str(argument.type) in ("Tensor", "Optional[Tensor]")}
+    written = {argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write}
+    if "batch_norm" in base:  # whose schemas do not say so
+        written |= {"running_mean", "running_var"}
     return Signature(
         str(op),
         names,
-        frozenset(argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write),
+        frozenset(written),
         frozenset(names if base in ("copy_", "_foreach_copy_") else _ON_HOST if base in _WITH_HOST_ARGUMENTS else ()),
         frozenset(() if private.takes_numbers_as_tensors(op) else tensors),
         op.namespace != "aten",
+        base.startswith("_foreach_"),
     )
 
 
@@ -113,17 +119,22 @@ def _as_tensor(number: Any, args: Any) -> Tensor:
 
 
 def call_on_host(signature: Signature, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    if torch.is_autocast_enabled("cpu"):  # which must not reach the host views
+        with torch.autocast("cpu", enabled=False):
+            return call_on_host(signature, function, args, kwargs)
     call = _Call(signature)
     args = [call.to_host(name, value) for name, value in zip(signature.arguments, args, strict=False)]
     for place, value in enumerate(args):
         if type(value) in (int, float, bool, complex) and signature.arguments[place] in signature.strict_tensors:
             args[place] = _as_tensor(value, args)
-    target = None
+    target, waits = None, not kwargs.get("non_blocking")
     if kwargs:
         kwargs = {name: call.to_host(name, value) for name, value in kwargs.items()}
         if (target := kwargs.get("device")) is not None and target.type == "npu":
             call.device, kwargs["device"] = state.device_of(target), _HOST
-        if kwargs.get("non_blocking"):  # which would ask for pinned memory
+            if kwargs.get("pin_memory"):
+                raise RuntimeError(f"pin_memory must be False on {target}: only CPU tensors can be pinned")
+        if not waits:  # which would ask for pinned memory
             kwargs["non_blocking"] = False
     if call.stranger and target is None:  # with a device of its own, it only takes after its arguments
         name, tensor = call.stranger
@@ -133,11 +144,15 @@ def call_on_host(signature: Signature, function: Callable[..., Any], args: Any, 
         )
 
     if graphs.capturing:
+        if waits and signature.name == "aten._to_copy.default" and target == _HOST:
+            graphs.refuse_to_wait("a copy to the CPU without non_blocking")
         result = graphs.capturing[-1].record(signature.name, function, args, kwargs, [view for _, view in call.written])
     else:
         result = function(*args, **kwargs)
     for tensor, view in call.written:
         memory.follow(tensor, view)
+        if signature.counts_its_writes:
+            torch.autograd.graph.increment_version(tensor)
     return result if target is not None and target.type != "npu" else call.to_device(result)
 
 

@@ -1,5 +1,7 @@
 """The npu device as a device of its own, backed by the CPU."""
 
+import copy
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,8 +9,6 @@ import torch
 
 from uncann.ascend.device import autocast, dispatch, host, kernels, private, state, storages, streams
 from uncann.ascend.device.stand_ins import stand_in
-
-_LIBRARIES: list[torch.library.Library] = []  # their kernels last as long as they do
 
 _Generator, _Event = torch.Generator, torch.Event
 
@@ -23,17 +23,21 @@ class NPUGenerator(_Generator):  # type: ignore[misc, valid-type]
     _device: torch.device
     device = property(lambda self: self._device)
 
+    def clone_state(self) -> torch.Generator:
+        return copy.copy(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return _generator, (self.device, self.get_state())
+        # Not as a tensor, which `multiprocessing` would share, and which would be gone before a child could map it.
+        return _generator, (self.device, bytes(self.get_state().tolist()))
 
 
-def _generator(device: Any = "cpu", saved: torch.Tensor | None = None) -> torch.Generator:
+def _generator(device: Any = "cpu", saved: bytes | None = None) -> torch.Generator:
     if not _is_npu(device):
         return _Generator(device)
     generator = NPUGenerator()
     generator._device = state.device_of(torch.device(device))
     if saved is not None:
-        generator.set_state(saved)
+        generator.set_state(torch.tensor(list(saved), dtype=torch.uint8, device="cpu"))
     return generator
 
 
@@ -73,10 +77,23 @@ def _record_stream(tensor: torch.Tensor, stream: Any) -> None:
         torch._C.TensorBase.record_stream(tensor, stream)
 
 
+def _on_its_own_device(method: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """C++ makes the tensor's device current for these methods, which a device made in Python never hears of."""
+
+    @functools.wraps(method)
+    def call(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        if tensor.device.type != "npu" or kwargs.get("device") is not None:
+            return method(tensor, *args, **kwargs)
+        with host.device(tensor.device):
+            return method(tensor, *args, **kwargs)
+
+    return call
+
+
 def install(module: Any) -> Any:
     private.register_device(module)
     module._on_host = _on_host
-    _LIBRARIES.extend([everything := torch.library.Library("_", "IMPL"), aten := torch.library.Library("aten", "IMPL")])
+    everything, aten = private.lasting_library("_", "IMPL"), private.lasting_library("aten", "IMPL")
     kernels.register(everything, aten)
     autocast.register(everything, aten)
     storages.register(aten)
@@ -84,4 +101,7 @@ def install(module: Any) -> Any:
     for name, construct in (("Generator", _generator), ("Event", _event)):
         setattr(torch, name, stand_in(getattr(torch, name), construct))
     torch.Tensor.record_stream = _record_stream  # type: ignore[method-assign, assignment]
+    if state.count > 1:
+        for name in ("new", "new_tensor"):
+            setattr(torch.Tensor, name, _on_its_own_device(getattr(torch.Tensor, name)))
     return module

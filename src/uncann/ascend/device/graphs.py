@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -11,6 +11,10 @@ from torch.utils import _pytree
 capturing: list["NPUGraph"] = []
 
 _READ_ON_THE_HOST = ("aten._local_scalar_dense.", "aten.equal.", "aten.nonzero.", "aten.masked_select.")
+
+
+def refuse_to_wait(name: str) -> NoReturn:
+    raise RuntimeError(f"{name} must wait for the device, which is not allowed while an NPUGraph captures")
 
 
 class NPUGraph:
@@ -28,7 +32,7 @@ class NPUGraph:
 
     def record(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         if name.startswith(_READ_ON_THE_HOST):
-            raise RuntimeError(f"{name} must wait for the device, which is not allowed while an NPUGraph captures")
+            refuse_to_wait(name)
         self._overwritten += [(tensor, tensor.clone()) for tensor in written]
         result = function(*args, **kwargs)
         assert self._calls is not None

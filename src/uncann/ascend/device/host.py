@@ -1,8 +1,7 @@
 """The functions of `torch.npu` that depend on the backing, for the CPU. For CUDA they are those of `torch.cuda`."""
 
-import contextlib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -36,6 +35,8 @@ __all__ = [
     "memory_allocated",
     "memory_reserved",
     "memory_stats",
+    "reset_accumulated_memory_stats",
+    "reset_max_memory_allocated",
     "reset_peak_memory_stats",
     "seed",
     "seed_all",
@@ -57,19 +58,26 @@ def set_device(device: Any) -> None:
         state.select(state.index_of(device))
 
 
-@contextlib.contextmanager
-def device(device: Any) -> Iterator[None]:
-    before = state.current()
-    set_device(device)
-    try:
-        yield
-    finally:
-        state.select(before)
+class device:
+    """A context in which this device is current. None and a negative index change nothing."""
+
+    def __init__(self, device: Any) -> None:
+        self._device, self._before = device, list[int]()
+
+    def __enter__(self) -> None:
+        before = state.current()
+        set_device(self._device)
+        self._before.append(before)
+
+    def __exit__(self, *error: Any) -> None:
+        state.select(self._before.pop())
 
 
 def synchronize(device: Any = None) -> None:
     """All work is done by the time a call returns."""
     state.index_of(device)
+    if graphs.capturing:
+        graphs.refuse_to_wait("synchronize")
 
 
 def _is_in_bad_fork() -> bool:
@@ -101,6 +109,14 @@ memory_reserved, max_memory_reserved = memory_allocated, max_memory_allocated
 
 def reset_peak_memory_stats(device: Any = None) -> None:
     memory.peak[state.index_of(device)] = memory_allocated(device)
+
+
+reset_max_memory_allocated = reset_peak_memory_stats
+
+
+def reset_accumulated_memory_stats(device: Any = None) -> None:
+    """`memory_stats` has no running totals."""
+    state.index_of(device)
 
 
 def memory_stats(device: Any = None) -> dict[str, int]:

@@ -40,7 +40,7 @@ def _attention(
 ) -> Tensor:
     """The CPU's fused kernel where the CPU would take it. PyTorch's default builds the whole matrix of scores."""
     tensors = [query, key, value, *[mask] * (mask is not None)]
-    if all(type(t) in (Tensor, torch.nn.Parameter) and t.device == query.device for t in tensors):
+    if all(private.is_plain(t) and t.device == query.device for t in tensors):
         views = [memory.host_view(t).requires_grad_(t.requires_grad) for t in tensors]
         if aten._fused_sdp_choice(*views, dropout_p=dropout, is_causal=causal, **kwargs) == _FLASH_ATTENTION:
             if mask is not None and mask.dtype == torch.bool:
@@ -107,6 +107,9 @@ def register(everything: torch.library.Library, library: torch.library.Library) 
     }
     kernels |= {op: private.cpu_kernel(op) for op in _WITHOUT_DATA}
     kernels |= {aten.set_.default: _empty_again, aten.record_stream.default: lambda tensor, stream: None}
+    kernels[aten._lazy_clone.default] = aten.clone.default  # copying on write needs an allocator
+    # "No" keeps `nn.TransformerEncoder` from making nested tensors of a padded batch.
+    kernels[aten._nested_tensor_from_mask_left_aligned.default] = lambda tensor, mask: False
     # Autograd sees through these.
     in_other_operators: dict[Any, Callable[..., Any]] = {
         aten.scaled_dot_product_attention.default: _attention,

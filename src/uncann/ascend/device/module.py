@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Mapping
+from importlib.machinery import ModuleSpec
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -43,6 +44,7 @@ def set_option(option: Mapping[str, Any]) -> None:
 def _module(name: str, members: Mapping[str, Any]) -> Any:
     module = ModuleType(name)
     vars(module).update(members, __getattr__=missing.attribute_hook(name), __path__=[])
+    module.__spec__ = ModuleSpec(name, None, is_package=True)  # `importlib.util.find_spec` raises without one
     return module
 
 
@@ -64,7 +66,7 @@ def build(backing: str, count: int) -> Any:
         "is_initialized": lambda: True,
         "init": lambda: None,
         "device_count": lambda: count,
-        "is_bf16_supported": lambda: True,
+        "is_bf16_supported": lambda including_emulation=False: True,
         "get_amp_supported_dtype": lambda: [torch.float16, torch.bfloat16],
         "get_device_name": get_device_name,
         "get_device_properties": get_device_properties,

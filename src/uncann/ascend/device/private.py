@@ -4,6 +4,7 @@ import ctypes
 import functools
 import operator
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -34,9 +35,21 @@ def obstacle() -> str | None:
             operator.attrgetter(path)(torch)
         except AttributeError:
             return f"torch {torch.__version__} lacks torch.{path}"
+    if _storage_fields() is None:
+        return f"torch {torch.__version__} lays out a storage in a way that uncann does not know"
     if (name := _C._get_privateuse1_backend_name()) != "privateuseone":
         return f"PyTorch's one custom device is taken by {name!r}"
     return None
+
+
+def lasting_library(namespace: str, kind: str) -> torch.library.Library:
+    """PyTorch would remove its kernels at exit, before the last `atexit` function and `__del__` that need them."""
+    library = torch.library.Library(namespace, kind)
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        if (watched := finalizer.peek()) and watched[0] is library:
+            finalizer.detach()
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(library))
+    return library
 
 
 def register_device(module: Any) -> None:
@@ -75,6 +88,25 @@ def _run_backward(engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 def storage_at(address: int, device: torch.device, nbytes: int) -> UntypedStorage:
     """It does not own the memory."""
     return _C._construct_storage_from_data_pointer(address, device, nbytes)
+
+
+_StorageWords = ctypes.c_int64 * 10  # the start of a c10::StorageImpl
+
+
+@functools.cache
+def _storage_fields() -> tuple[int, int] | None:
+    """Which words hold the address and the size, found by making a storage with known ones."""
+    address, nbytes = 0x5EED_0000_1000, 0x5EED_0000_2000
+    storage = storage_at(address, torch.device("cpu"), nbytes)
+    words = list(_StorageWords.from_address(storage._cdata))
+    return (words.index(address), words.index(nbytes)) if words.count(address) == words.count(nbytes) == 1 else None
+
+
+def repoint(storage: UntypedStorage, address: int, nbytes: int) -> None:
+    """Move a storage that `storage_at` made, and so every view of it. PyTorch has no call for this."""
+    fields, words = _storage_fields(), _StorageWords.from_address(storage._cdata)
+    assert fields is not None
+    words[fields[0]], words[fields[1]] = address, nbytes
 
 
 class _DLTensor(ctypes.Structure):
@@ -129,6 +161,11 @@ def takes_numbers_as_tensors(op: Any) -> bool:
 
 def without_autocast() -> Any:
     return _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C.DispatchKey.AutocastPrivateUse1))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    """Neither a subclass nor one of `torch.func`'s wrappers, which have no memory of their own."""
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not _C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def is_dispatched(op: Any) -> bool:

@@ -2,14 +2,17 @@
 
 import functools
 import warnings
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.multiprocessing.reductions import reduce_storage
 
 from uncann.ascend.device import memory, state
 
 _Base: Any = torch._C.StorageBase
+_share_on_host = UntypedStorage.share_memory_
 
 
 def _on_host(storage: Any) -> Any:
@@ -40,8 +43,22 @@ def _resize(storage: UntypedStorage, size: int) -> UntypedStorage:
 
 
 def _write_file(storage: UntypedStorage, *args: Any) -> None:
-    """C++ would read the storage's own pointer, which is stale once a view of it has grown."""
-    _Base._write_file(_on_host(storage)[: storage.nbytes()] if storage.device.type == "npu" else storage, *args)
+    _Base._write_file(_on_host(storage), *args)
+
+
+def _share(storage: UntypedStorage) -> UntypedStorage:
+    """PyTorch takes a device's memory to be shared already."""
+    if storage.device.type != "npu":
+        return _share_on_host(storage)
+    memory.share(storage)
+    return storage
+
+
+def _send(storage: UntypedStorage) -> tuple[Any, ...]:
+    """To another process, which gets the same memory."""
+    if storage.device.type != "npu":
+        return reduce_storage(storage)
+    return memory.receive, (memory.share(storage), storage.device)
 
 
 def _pinned(tensor: Tensor) -> Tensor:
@@ -58,8 +75,9 @@ def _allocate(kernel: Any, keys: Any, *args: Any, pin_memory: bool | None = None
 
 def register(library: torch.library.Library) -> None:
     methods = {"copy_": _copy, "new": _empty_like, "resize_": _resize, "_write_file": _write_file}
-    for name, method in (methods | {"__new__": staticmethod(_new)}).items():
+    for name, method in (methods | {"share_memory_": _share, "__new__": staticmethod(_new)}).items():
         setattr(UntypedStorage, name, method)
+    ForkingPickler.register(UntypedStorage, _send)
 
     library.impl("_pin_memory", lambda tensor, device=None: _pinned(tensor.clone()), "CPU")
     library.impl("is_pinned", lambda tensor, device=None: hasattr(tensor.untyped_storage(), "_pinned"), "CPU")

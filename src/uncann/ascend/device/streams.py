@@ -1,18 +1,17 @@
 """Streams and events where all work is done by the time a call returns: a stream is a token, and an event a time."""
 
-import contextlib
 import functools
 import itertools
 import threading
 import time
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from uncann.ascend.device import state
 
-_numbers = itertools.count()
+_numbers = itertools.count(1)
+_last = [0]
 _thread = threading.local()
 
 
@@ -44,7 +43,7 @@ class Stream:
     def __init__(self, device: Any = None, priority: int = 0) -> None:
         self.device_index, self.priority = state.index_of(device), priority
         self.device = torch.device(f"npu:{self.device_index}")
-        self.npu_stream = self.stream_id = next(_numbers)
+        self.npu_stream = self.stream_id = _last[0] = next(_numbers)
         self._entered: list[Any] = []
 
     def synchronize(self) -> None:
@@ -76,6 +75,11 @@ class Stream:
         return f"<torch.npu.Stream device={self.device} npu_stream={self.npu_stream:#x}>"
 
 
+def was_made(number: int) -> bool:
+    """Whether this is some stream's `npu_stream`."""
+    return 0 < number <= _last[0]
+
+
 @functools.cache
 def _default(index: int) -> Stream:
     return Stream(index)
@@ -90,18 +94,27 @@ def current_stream(device: Any = None) -> Stream:
 
 
 def set_stream(stream: Stream) -> None:
+    if isinstance(stream, torch.Stream) and stream.device.type == "npu":  # C++ knows only the default one
+        stream = default_stream(stream.device)
     if not isinstance(stream, Stream):
         raise TypeError(f"stream must be a torch.npu.Stream, got {type(stream).__name__}")
     setattr(_thread, str(stream.device_index), stream)
     state.select(stream.device_index)
 
 
-@contextlib.contextmanager
-def stream(stream: Stream | None) -> Iterator[None]:
-    index, before = state.current(), current_stream(getattr(stream, "device_index", None))
-    set_stream(stream or before)
-    try:
-        yield
-    finally:
+class stream:
+    """A context in which this stream, and its device, are current. None changes nothing."""
+
+    def __init__(self, stream: Stream | None) -> None:
+        self.stream = stream
+        self._before: list[tuple[int, Stream]] = []
+
+    def __enter__(self) -> None:
+        index, before = state.current(), current_stream(getattr(self.stream, "device_index", None))
+        set_stream(self.stream or before)
+        self._before.append((index, before))
+
+    def __exit__(self, *error: Any) -> None:
+        index, before = self._before.pop()
         set_stream(before)
         state.select(index)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.operators import attention_tiles as tiles
-from uncann.ascend.operators.mhc_adapter import Arguments, Gradient, define
+from uncann.ascend.operators.adapter import Arguments, Gradient, define
 from uncann.ascend.rules import attention as rules
 from uncann.ascend.rules.mhc_operands import Operands
 from uncann.runtime.definition import Spec

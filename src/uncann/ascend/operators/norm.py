@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uncann.ascend import settings
 from uncann.ascend.operators.mx import MX_CHIPS, allocate, allocate_fake, check_devices
-from uncann.ascend.operators.registry import OPERATORS, register
+from uncann.ascend.operators.registry import register
 from uncann.ascend.rules import check_given, choose_dtype
 from uncann.ascend.rules import norm as rules
 from uncann.ascend.rules.mx import MX_FORMATS, Quantizer, quantized_specs
@@ -171,8 +171,9 @@ def _register_fused(name: str, tensors: str, results: str) -> None:
         with torch._C._AutoDispatchBelowAutograd():
             return operator(*tensors, **given)
 
-    register(name + signature, _hiding_rstd(_fused), _public_fake, chips=MX_CHIPS, autograd=choose)
-    OPERATORS[-1] = OPERATORS[-1]._replace(differentiable=False)  # `choose` records no gradient
+    register(
+        name + signature, _hiding_rstd(_fused), _public_fake, chips=MX_CHIPS, autograd=choose, differentiable=False
+    )
     register(twin + signature, _fused, _fused_fake, chips=MX_CHIPS)
 
 

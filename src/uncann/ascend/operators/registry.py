@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from uncann.ascend import settings
+from uncann.ascend.device.private import lasting_library
 from uncann.ascend.status import NO_KERNEL, Refusal
 
 
@@ -26,7 +27,7 @@ OPERATORS: list[VendorOperator] = []
 
 @functools.cache
 def library(namespace: str) -> torch.library.Library:
-    return torch.library.Library(namespace, "FRAGMENT")
+    return lasting_library(namespace, "FRAGMENT")
 
 
 def register(
@@ -37,6 +38,7 @@ def register(
     namespace: str = "npu",
     chips: Collection[str] = tuple(settings.DEVICE_NAMES),
     autograd: Callable[..., Any] | None = None,
+    differentiable: bool | None = None,
     note: str = "",
 ) -> None:
     """Define `torch.ops.<namespace>.<name>`. A name that starts with an underscore is not listed.
@@ -44,6 +46,7 @@ def register(
     `real` sees CPU or CUDA tensors only: the npu device hands it host views, which keep `requires_grad`. `fake` should
     make the same checks. `autograd` is the kernel for the Autograd key. Without one, no result requires a gradient.
     Each is called as the dispatcher calls: arguments that have their default values may be left out.
+    `differentiable` is what the list of operators says. The default is whether there is an `autograd`.
     """
     name = schema.partition("(")[0]
 
@@ -62,4 +65,5 @@ def register(
     torch.library.register_fake(f"{namespace}::{name}", on_its_chips(fake), lib=lib)
     lib.impl(name, on_its_chips(autograd) if autograd else torch.library.fallthrough_kernel, "Autograd")
     if not name.startswith("_"):
-        OPERATORS.append(VendorOperator(namespace, name, schema, chips, autograd is not None, note))
+        differentiable = autograd is not None if differentiable is None else differentiable
+        OPERATORS.append(VendorOperator(namespace, name, schema, chips, differentiable, note))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from uncann.ascend import settings
-from uncann.ascend.operators.mhc_adapter import Arguments, Gradient, define
+from uncann.ascend.operators.adapter import Arguments, Gradient, define
 from uncann.ascend.operators.mhc_post import define_post
 from uncann.ascend.rules import mhc as rules
 from uncann.ascend.rules.mhc_operands import Operands

@@ -1,7 +1,7 @@
 """vllm-ascend's own pair of mHC operators, which are for inference."""
 
 from uncann.ascend import settings
-from uncann.ascend.operators.mhc_adapter import Arguments, define
+from uncann.ascend.operators.adapter import Arguments, define
 from uncann.ascend.operators.mhc_post import post
 from uncann.ascend.rules import mhc as rules
 from uncann.ascend.rules.mhc_operands import Operands
