@@ -28,3 +28,12 @@ def test_without_a_compiler_it_says_so_and_shows_the_rest(tmp_path):
 )
 def test_bad_flags_are_refused_before_measuring(refusal, flag, value):
     assert f"{flag} must" in refusal("bench", flag, value)
+
+
+def test_an_overhead_is_a_ratio(run):
+    status, output, _ = run(
+        "bench", "--only", "copy", "--only", "aclnnAddRmsNormDynamicMxQuant", "--rounds", 1, "--json"
+    )
+    overheads = json.loads(output)["overheads"]
+    assert status == 0 and len(overheads) == 2
+    assert all(o["ratio"] == o["seconds"]["call"] / o["seconds"]["baseline"] for o in overheads)

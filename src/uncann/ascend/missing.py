@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-PACKAGES = ("torch_npu", "cann_ops_transformer")
+PACKAGES = ("torch_npu", "cann_ops_transformer", "acl")
 
 
 def explain(name: str) -> str:

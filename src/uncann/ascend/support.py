@@ -7,9 +7,10 @@ from typing import Any
 import torch  # noqa: F401 (first: under `uncann run`, it imports the modules below)
 
 from uncann.ascend import dtypes, packages, settings
+from uncann.ascend.aclnn.entries import FUNCTIONS
 from uncann.ascend.device import module
 
-_MODULES = ("torch_npu.testing.testcase", "torch_npu.testing.common_utils", "cann_ops_transformer.ops")
+_MODULES = ("torch_npu.testing.testcase", "torch_npu.testing.common_utils", "cann_ops_transformer.ops", "acl", "acl.rt")
 
 
 def _public(names: Iterable[str]) -> list[str]:
@@ -25,6 +26,7 @@ def inventory() -> dict[str, Any]:
     ]
     names = {"torch_npu": dtypes.CONSTANTS, **{owner.__name__: vars(owner) for owner in (npu, npu.amp, npu.random)}}
     names |= {name: importlib.import_module(name).__all__ for name in _MODULES}
+    names["uncann.ascend.aclnn"] = FUNCTIONS
     return {"operators": operators, "names": {owner: _public(members) for owner, members in names.items()}}
 
 
@@ -50,7 +52,7 @@ def as_markdown(found: dict[str, Any]) -> str:
         "",
         "## Other names",
         "",
-        "`torch_npu.npu` is `torch.npu`.",
+        "`torch_npu.npu` is `torch.npu`. The names in `uncann.ascend.aclnn` are also [the C library's](aclnn.md).",
         "",
         "| In | Names |",
         "|---|---|",

@@ -1,6 +1,7 @@
 """What a thin layer costs: each is timed beside the call that it wraps."""
 
 import contextlib
+import ctypes
 import importlib.util
 import os
 import subprocess
@@ -12,7 +13,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from uncann import ops
-from uncann.ascend import environment
+from uncann.ascend import aclnn, environment
+from uncann.ascend.aclnn.enums import FORMATS
+from uncann.ascend.dtypes import GE_NUMBERS
 from uncann.bench import inputs
 from uncann.bench.compare import assert_close, assert_same_bits
 from uncann.bench.timing import race
@@ -45,7 +48,6 @@ class Overhead(NamedTuple):
 
 def _vendors_fused_operator() -> _Pair:
     importlib.import_module("uncann.ascend.operators.norm")
-    importlib.import_module("uncann.ascend.operators.mx")
     x, residual = (inputs.normal(4096, 7168, dtype=torch.bfloat16, seed=seed) for seed in (0, 1))
     tensors = (x, residual, inputs.norm_weight(7168, torch.bfloat16))
     theirs = partial(torch.ops.npu.npu_add_rms_norm_dynamic_mx_quant, *tensors, dst_type=torch.float8_e4m3fn)
@@ -54,6 +56,40 @@ def _vendors_fused_operator() -> _Pair:
     assert_same_bits([codes, scales.flatten(-2), total], expected[:2])
     del codes, total, scales, expected
     yield theirs, ours
+
+
+def _two_phases() -> _Pair:
+    x, residual = (inputs.normal(4096, 7168, dtype=torch.bfloat16, seed=seed) for seed in (0, 1))
+    tensors = (x, residual, inputs.norm_weight(7168, torch.bfloat16))
+    result = ops.add_rms_norm_mx_quant(*tensors)
+    expected = [
+        result.y.codes,
+        result.residual,
+        result.y.scales.view(4096, -1, 2).view(torch.float8_e8m0fnu),
+        result.rstd,
+    ]
+    aclnn.aclrtSetDevice(0)
+    addresses, handles = [], []
+    for tensor in (*tensors, *expected):
+        address, _ = aclnn.aclrtMalloc(tensor.nbytes, 0)
+        number = GE_NUMBERS[str(tensor.dtype).removeprefix("torch.")]
+        handles.append(aclnn.aclCreateTensor(tensor.shape, number, None, 0, FORMATS["ND"], tensor.shape, address))
+        addresses.append(address)
+    for tensor, address in zip(tensors, addresses, strict=False):
+        ctypes.memmove(address, tensor.data_ptr(), tensor.nbytes)
+
+    def call() -> None:
+        options = (None, 1e-6, 0, "rint", GE_NUMBERS["float8_e4m3fn"], True)
+        size, executor, _ = aclnn.aclnnAddRmsNormDynamicMxQuantGetWorkspaceSize(*handles[:3], *options, *handles[3:])
+        aclnn.aclnnAddRmsNormDynamicMxQuant(None, size, executor, None)
+
+    call()
+    for tensor, address in zip(expected, addresses[3:], strict=True):
+        ctypes.memmove((found := torch.empty_like(tensor)).data_ptr(), address, tensor.nbytes)
+        assert_same_bits(found, tensor)
+    yield call, partial(ops.add_rms_norm_mx_quant, *tensors, out=result)
+    for handle, address in zip(handles, addresses, strict=True):
+        aclnn.aclDestroyTensor(handle), aclnn.aclrtFree(address)
 
 
 def _copy() -> _Pair:
@@ -97,6 +133,7 @@ def _model_on_npu() -> _Pair:
 
 OVERHEADS = [
     Overhead("npu_add_rms_norm_dynamic_mx_quant 4096x7168", "add_rms_norm_mx_quant", 1.1, _vendors_fused_operator),
+    Overhead("aclnnAddRmsNormDynamicMxQuant 4096x7168", "add_rms_norm_mx_quant, out=", 1.1, _two_phases),
     Overhead("copy 4096x7168", "Tensor.copy_", 1.1, _copy),
     Overhead("npu forward SmolLM2-135M 256", "the CPU", 1.5, _model_on_npu, needs="transformers"),
 ]

@@ -9,6 +9,7 @@ from uncann.cli.bench import bench
 from uncann.cli.check import check
 from uncann.cli.eval import evaluate
 from uncann.cli.run import run
+from uncann.cli.sdk import sdk
 from uncann.cli.supported import supported
 
 _EXTRAS = {"transformers": "models", "huggingface_hub": "models", "matplotlib": "plot", "triton": "gpu"}
@@ -23,6 +24,7 @@ app.command("eval")(evaluate)
 app.command()(bench)
 app.command()(check)
 app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(sdk)
 app.command()(supported)
 
 

@@ -49,7 +49,7 @@ def _further_figures(m: "Measurement") -> list[str]:
 
 def _print(measurements: "list[Measurement]") -> None:
     peers = list(dict.fromkeys(name for m in measurements for name in m.peers))
-    print("Each call allocates its outputs:")
+    print("\nEach call allocates its outputs:")
     print_table(
         ["Case, bfloat16", "uncann", *peers, "Speed-up"],
         [
@@ -75,8 +75,15 @@ def _print(measurements: "list[Measurement]") -> None:
     if further := [[m.case.name, figure] for m in measurements for figure in _further_figures(m)]:
         print()
         print_table(["Case, bfloat16", "Also"], further, labels=2)
-    missed = [f"Missed: {m.case.name}, {target}" for m in measurements for target in m.missed_targets]
-    print("", *missed or ["Every target is met."], sep="\n")
+
+
+def _print_overheads(overheads: list[dict[str, Any]]) -> None:
+    rows = [
+        [o["name"], o["baseline"], _time(o["seconds"]["call"]), _time(o["seconds"]["baseline"]), f"{o['ratio']:.2f}x"]
+        for o in overheads
+    ]
+    print()
+    print_table(["Overhead of", "Over", "Time", "Baseline", "Ratio"], rows, labels=2)
 
 
 def bench(
@@ -95,26 +102,40 @@ def bench(
     from uncann.bench import machine
     from uncann.bench.cases import CASES, GPU_CASES
     from uncann.bench.measure import Benchmark
+    from uncann.bench.overheads import OVERHEADS
 
     where = machine.find_device(device)
-    cases, chosen = GPU_CASES if where.type == "cuda" else CASES, set()
+    cases: list[Any] = [*GPU_CASES] if where.type == "cuda" else [*CASES, *(o for o in OVERHEADS if o.available)]
+    chosen = set()
     for words in only or [""]:
         if not (found := [case for case in cases if set(words.split()) <= set(case.name.split())]):
             raise ValueError(f"--only must have words of a case, such as {cases[0].name!r}, got {words!r}")
         chosen.update(found)
+    if plot and chosen <= set(OVERHEADS):
+        raise ValueError("--plot must have an operator's case to draw, but --only chose only overheads")
     if plot:
         from uncann.bench import plot as chart
 
         chart.check_destination(plot)
 
     benchmark, description = Benchmark(rounds, where), machine.describe(where)
-    measurements = [benchmark.measure(case) for case in progress([c for c in cases if c in chosen], "Measuring")]
+    measurements, overheads = [], []
+    for case in progress([case for case in cases if case in chosen], "Measuring"):
+        if case in OVERHEADS:
+            overheads.append(case.measure(rounds))
+        else:
+            measurements.append(benchmark.measure(case))
     if json:
-        print_json(
-            {"machine": description, "notes": benchmark.rivals.notes, "cases": [_record(m) for m in measurements]}
-        )
+        records = [_record(m) for m in measurements]
+        print_json({"machine": description, "notes": benchmark.rivals.notes, "cases": records, "overheads": overheads})
     else:
-        print(machine.summary(description), *benchmark.rivals.notes, "", sep="\n")
-        _print(measurements)
+        print(machine.summary(description), *benchmark.rivals.notes, sep="\n")
+        if measurements:
+            _print(measurements)
+        if overheads:
+            _print_overheads(overheads)
+        missed = [f"Missed: {m.case.name}, {target}" for m in measurements for target in m.missed_targets]
+        missed += [f"Missed: {o['name']}, within {o['target']}x" for o in overheads if o["ratio"] > o["target"]]
+        print("", *missed or ["Every target is met."], sep="\n")
     if plot:
         chart.plot(measurements, machine.summary(description), plot)

@@ -127,7 +127,7 @@ def pre_sinkhorn_backward(given: Operands, chip: str) -> dict[str, Spec]:
     return outputs
 
 
-def _require_post(given: Operands, chip: str) -> None:
+def require_post(given: Operands, chip: str) -> None:
     given.require("x", "h_out", "h_post")
     if chip == ASCEND_910B:
         given.require("h_res", why=f" on the {chip}")
@@ -160,7 +160,7 @@ def _check_post_limits(given: Operands, chip: str, streams_on_950: Sequence[int]
 
 def post(given: Operands, chip: str, ranks: Sequence[int] = RANKS) -> dict[str, Spec]:
     """MhcPost. No limits are established for the 950, so it has those of our kernels."""
-    _require_post(given, chip)
+    require_post(given, chip)
     _check_post_tensors(given, ranks)
     if 0 not in given["x"].shape:
         _check_post_limits(given, chip, range(1, MAX_STREAMS + 1))
@@ -170,7 +170,7 @@ def post(given: Operands, chip: str, ranks: Sequence[int] = RANKS) -> dict[str, 
 def post_backward(given: Operands, chip: str) -> dict[str, Spec]:
     """MhcPostBackward."""
     given.require("grad_y")
-    _require_post(given, chip)
+    require_post(given, chip)
     given.check_not_empty("grad_y", "x", "h_res", "h_out", "h_post")
     gradients = _check_post_tensors(given, RANKS)
     _check_post_limits(given, chip, UNFUSED_STREAMS)

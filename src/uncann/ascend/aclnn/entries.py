@@ -1,0 +1,115 @@
+"""The table's functions as Python and C call them: whatever goes wrong becomes a status and a message."""
+
+import ctypes
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from uncann.ascend.aclnn import messages
+from uncann.ascend.aclnn.signatures import TENSOR, Entry, Parameter, snake_case
+from uncann.ascend.aclnn.table import ENTRIES, RUNTIME_HEADER
+from uncann.ascend.status import INVALID, NULL, Refusal, Status
+
+_MAX_LENGTH = 1 << 16
+
+
+def _checked(parameter: Parameter, value: Any) -> Any:
+    """A Python caller's value, as one that C could have passed. None is a null pointer."""
+    try:
+        if parameter.length:
+            return None if value is None else list(map(operator.index, value))
+        if parameter.type == "const char*":
+            return value if value is None else str.__str__(value)
+        if parameter.type == "double":
+            return float(operator.pos(value))
+        return value if parameter.type == TENSOR else operator.index(0 if value is None else value)
+    except (TypeError, OverflowError):
+        raise ValueError(f"{parameter.name} must suit `{parameter}`, got {type(value).__name__}") from None
+
+
+def _fail(entry: Entry, error: Exception) -> int:
+    in_runtime = entry.header == RUNTIME_HEADER
+    if not isinstance(error, Refusal):
+        status = Status.ACLNN_ERR_INNER
+        if isinstance(error, MemoryError | OSError) or "allocate memory" in str(error):
+            status = Status.ACL_ERROR_BAD_ALLOC if in_runtime else Status.ACLNN_ERR_RUNTIME_ERROR
+        elif isinstance(error, ValueError | TypeError):  # the core's refusals, such as of outputs that overlap
+            status = Status.ACL_ERROR_INVALID_PARAM if in_runtime else INVALID
+        error = Refusal(status, str(error) or type(error).__name__)
+    messages.report(f"{entry.name}: {error}")
+    return int(error.status)
+
+
+def _failed(entry: Entry, error: Exception) -> Any:
+    """What the Python function returns then."""
+    status = _fail(entry, error)
+    if not entry.returns_status:
+        return "" if entry.returns == "const char*" else 0
+    return (*[0] * len(entry.outputs), status) if entry.outputs else status
+
+
+def _for_python(entry: Entry) -> Callable[..., Any]:
+    inputs, outputs, kind = entry.inputs, len(entry.outputs), inspect.Parameter.POSITIONAL_OR_KEYWORD
+    default = {"default": None} if entry.name == "aclInit" else {}
+    signature = inspect.Signature([inspect.Parameter(parameter.name, kind, **default) for parameter in inputs])
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != len(inputs):
+            (bound := signature.bind(*args, **kwargs)).apply_defaults()
+            args = bound.args
+        try:
+            result = entry.function(*map(_checked, inputs, args))
+        except Exception as error:
+            return _failed(entry, error)
+        if not entry.returns_status:
+            return result
+        return 0 if not outputs else (result, 0) if outputs == 1 else (*result, 0)
+
+    vars(function).update(__signature__=signature)
+    function.__name__ = function.__qualname__ = entry.name
+    function.__doc__ = entry.prototype
+    return function
+
+
+FUNCTIONS = {entry.name: _for_python(entry) for entry in ENTRIES}
+_BY_NAME = {entry.name: entry for entry in ENTRIES}
+
+
+def of_pyacl(module: str) -> dict[str, Callable[..., Any]]:
+    """The functions of `acl` or of `acl.rt`."""
+    found = {}
+    for name in (entry.name for entry in ENTRIES if entry.header == RUNTIME_HEADER):
+        if module == ("acl.rt" if name.startswith("aclrt") and name != "aclrtGetSocName" else "acl"):
+            found[snake_case(name.removeprefix("aclrt").removeprefix("acl"))] = FUNCTIONS[name]
+    return found
+
+
+def _read(parameter: Parameter, given: dict[str, Any]) -> Any:
+    value = given[parameter.name]
+    if not parameter.length:
+        return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
+    if (length := given[parameter.length]) > _MAX_LENGTH or (length > 8 and parameter.length.endswith("DimsNum")):
+        most = 8 if parameter.length.endswith("DimsNum") else _MAX_LENGTH
+        raise Refusal(INVALID, f"{parameter.length} must be at most {most}, got {length}")
+    return ctypes.cast(value, ctypes.POINTER(ctypes.c_int64))[:length] if value else None if length else []
+
+
+def call_from_c(name: str, *values: Any) -> int | bytes:
+    """The C library's one way in. Pointers arrive as ints, and strings as bytes."""
+    entry = _BY_NAME[name]
+    given = dict(zip((parameter.name for parameter in entry.parameters), values, strict=True))
+    try:
+        for output in entry.outputs:
+            if not given[output.name]:
+                status = Status.ACL_ERROR_INVALID_PARAM if entry.header == RUNTIME_HEADER else NULL
+                raise Refusal(status, f"{output.name} must point to room for the result, got a null pointer")
+        result = FUNCTIONS[name](*[_read(parameter, given) for parameter in entry.inputs])
+    except Refusal as refusal:
+        result = _failed(entry, refusal)
+    if isinstance(result, tuple):
+        *written, result = result
+        for output, value in zip(entry.outputs, written, strict=True):
+            if given[output.name]:
+                ctypes.c_uint64.from_address(given[output.name]).value = value
+    return result.encode(errors="backslashreplace") if isinstance(result, str) else result

@@ -1,0 +1,116 @@
+"""`uncann sdk`, and programs in C and C++ that are built against it."""
+
+import ctypes
+import math
+import os
+import subprocess
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.ascend.aclnn import calls
+from uncann.ascend.aclnn import sdk
+from uncann.ascend.aclnn.table import ENTRIES
+from uncann.bench.compare import assert_close, assert_same_bits
+from uncann.cli import main
+from uncann.mhc import reference as mhc
+from uncann.mx import reference as mx
+
+EXAMPLES = Path(__file__).parents[3] / "examples" / "aclnn"
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sdk") / 'l\'été, "$HOME"' / "cann"
+    assert main(["sdk", str(folder)]) == 0
+    return folder
+
+
+def output_of(home, compiler, source, tmp_path, **environment):
+    """Built by the documented line, and run with neither Python's variables nor the SDK's."""
+    line = f'{compiler} -Wall -Werror "$1" -I"$ASCEND_HOME_PATH/include" -L"$ASCEND_HOME_PATH/lib64" '
+    line += "-lascendcl -lopapi -lnnopbase"
+    subprocess.run(["sh", "-c", f'. "$0" && {line}', home / "set_env.sh", source], cwd=tmp_path, check=True)
+    environment |= {"UNCANN_CACHE_DIR": os.environ["UNCANN_CACHE_DIR"], "PYTHONHOME": "/nowhere"}
+    done = subprocess.run([tmp_path / "a.out"], env=environment, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def printed(output, *models):
+    rows = [bytearray.fromhex(line.split()[1]) for line in output.splitlines()]
+    return [torch.frombuffer(row, dtype=t.dtype).view(t.shape) for row, t in zip(rows, models, strict=True)]
+
+
+def sawtooth(shape, step, unit, dtype=torch.bfloat16):
+    return ((torch.arange(math.prod(shape)) * step % 127 - 63) * unit).to(dtype).view(shape)
+
+
+def test_the_mx_example(home, tmp_path):
+    tensors = sawtooth((3, 96), 5, 1 / 16), sawtooth((3, 96), 11, 1 / 512), sawtooth((96,), 3, 1 / 32)
+    codes, scales, total, rstd = mx.add_rms_norm_mx_quant(*tensors, None, 1e-6, "e4m3", "floor", "rint")
+    expected = [codes, total, torch.nn.functional.pad(scales, (0, 1)), rstd]
+    assert_same_bits(
+        printed(output_of(home, "g++ -std=c++17", EXAMPLES / "mx_quant.cpp", tmp_path), *expected), expected
+    )
+
+
+def test_the_mhc_example(home, tmp_path):
+    x = sawtooth((2, 4, 128), 5, 1 / 32)
+    parameters = [
+        sawtooth(*spec, torch.float32) for spec in (((24, 512), 7, 1 / 1024), ((3,), 50, 1 / 64), ((24,), 29, 1 / 64))
+    ]
+    expected = mhc.pre(x, *parameters, None, 20, 1e-6, 1e-6, ("h_in", "h_post", "h_res"))
+    h_in, h_post, h_res, out = printed(output_of(home, "g++ -std=c++17", EXAMPLES / "mhc.cpp", tmp_path), *expected, x)
+    assert_close([h_in, h_post, h_res], expected)
+    assert_same_bits(out, mhc.post(x, h_res, h_in, h_post))
+
+
+def test_a_c_program_with_mistakes(home, tmp_path):
+    source = Path(__file__).with_name("faults.c")
+    assert (
+        output_of(home, "gcc -std=c99 -pthread -Wno-unused-value", source, tmp_path, UNCANN_CHIP="Ascend910B")
+        == "Ascend910B3\n"
+    )
+
+
+def test_ctypes_in_a_running_python(home):
+    base, operators = (ctypes.CDLL(home / "lib64" / name) for name in ("libnnopbase.so", "libopapi.so"))
+    assert all(hasattr(operators, entry.name) for entry in ENTRIES)
+    given, size, executor = calls.on_device(arguments := calls.post()), ctypes.c_uint64(9), ctypes.c_void_p()
+    handles = [ctypes.c_void_p(given[name].handle) for name in ("x", "hRes", "hOut", "hPost", "out")]
+    assert (
+        operators.aclnnMhcPostGetWorkspaceSize(*handles, ctypes.byref(size), ctypes.byref(executor)) == size.value == 0
+    )
+    assert [operators.aclnnMhcPost(None, size, executor, None) for _ in range(2)] == [0, 161002]
+    base.aclGetRecentErrMsg.restype = ctypes.c_char_p
+    assert b"has been launched" in base.aclGetRecentErrMsg()
+    assert_same_bits(given["out"].read(), mhc.post(*(arguments[name] for name in ("x", "hRes", "hOut", "hPost"))))
+
+
+def test_writing_again_keeps_a_users_files(tmp_path):
+    sdk.write(tmp_path)
+    (tmp_path / "include" / "mine.h").touch()
+    (tmp_path / "lib64" / "libascendcl.so").unlink()
+    sdk.write(tmp_path)
+    assert (tmp_path / "include" / "mine.h").exists() and (tmp_path / "lib64" / "libopapi_nn.so").is_file()
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["include", "lib64", "set_env.sh"]
+
+
+@pytest.mark.parametrize(
+    ("spoil", "words"),
+    [
+        (lambda patch, folder: patch.setenv("CC", "absent-cc"), "install gcc"),
+        (lambda patch, folder: patch.setenv("CC", "false"), "false could not build"),
+        (lambda patch, folder: patch.setattr(sysconfig, "get_path", lambda _: folder), "headers are needed"),
+        (lambda patch, folder: patch.setattr(sdk, "_VERSION", "3.0"), "install libpython3.0-dev"),
+        (lambda patch, folder: folder.write_text("mine"), "DIR must be new, empty"),
+    ],
+)
+def test_a_failure_says_what_to_do_and_leaves_nothing(spoil, words, tmp_path, monkeypatch, capsys):
+    spoil(monkeypatch, tmp_path / "sdk")
+    before = list(tmp_path.iterdir())
+    assert main(["sdk", str(tmp_path / "sdk")]) == 2
+    assert words in capsys.readouterr().err and list(tmp_path.iterdir()) == before
