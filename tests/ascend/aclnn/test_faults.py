@@ -2,13 +2,22 @@
 
 import ctypes
 import os
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import Bundle, RuleBasedStateMachine, invariant, rule
+from hypothesis.stateful import (
+    Bundle,
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    multiple,
+    rule,
+    run_state_machine_as_test,
+)
 
 import uncann
 from tests.ascend.aclnn import calls
@@ -129,6 +138,39 @@ def test_views_must_lie_in_live_memory():
     assert (out.bytes() == 0xA5).all()
 
 
+@pytest.mark.parametrize("spoilt", ["mxscaleOut", "yOut", "sumOut"])
+@pytest.mark.parametrize("fault", ["freed", "overlapping"])
+def test_buffers_that_no_kernel_sees_are_checked_too(spoilt, fault):
+    """Strided scales and loose nibbles are filled by a copy, and the backward pass never reads sumOut."""
+    name, output = ("MhcPreSinkhornBackward", "gradPhi") if spoilt == "sumOut" else ("AddRmsNormDynamicMxQuant", "xOut")
+    given = on_device(
+        calls.pre() if spoilt == "sumOut" else calls.fused() | {"dstType": 40 if spoilt == "yOut" else 36}
+    )
+    view = {
+        "mxscaleOut": ((3, 2, 2), 37, (1, 3, 6)),
+        "yOut": ((3, 96), 40, (97, 1)),
+        "sumOut": ((40, 2, 3, 4), 0, None),
+    }
+    address = aclnn.aclrtMalloc(4096, 0)[0] if fault == "freed" else given[output].address
+    executor = plan(name, given | {spoilt: aclnn.aclCreateTensor(*view[spoilt], 0, ND, None, address)})[0]
+    if fault == "freed":
+        aclnn.aclrtFree(address)
+    refused(getattr(aclnn, f"aclnn{name}")(None, 0, executor, None), 161002, spoilt)
+    assert (given[output].bytes() == 0xA5).all()
+
+
+def test_torch_tensors_are_checked_under_their_names_in_c():
+    arguments = calls.post()
+    assert (
+        "out must not overlap itself" in plan("MhcPost", arguments | {"out": arguments["x"][:1].expand(3, 4, 128)})[2]
+    )
+    executor = plan("MhcPost", arguments | {"hOut": arguments["out"][:, 0]})[0]
+    refused(launch(executor), 161002, "out must not overlap hOut")
+    executor = plan("MhcPost", arguments)[0]
+    arguments["hOut"].untyped_storage().resize_(0)
+    refused(launch(executor), 161002, "hOut must lie within its storage")
+
+
 def test_an_executor_runs_once():
     executor = plan("MhcPost", calls.post())[0]
     refused(aclnn.aclnnMhcPostBackward(None, 0, executor, None), 161002, "must come from aclnnMhcPostBackward")
@@ -200,8 +242,9 @@ class Program(RuleBasedStateMachine):
 
     buffers, tensors, executors = Bundle("buffers"), Bundle("tensors"), Bundle("executors")
 
-    def __init__(self):
+    def __init__(self, launches):
         super().__init__()
+        self.launches = launches
         self.memory, self.views, self.plans, self.repeatable = {}, {}, {}, set()
         self.rest = on_device({"hRes": None, "hOut": torch.zeros(1, 8).bfloat16(), "hPost": torch.zeros(1, 4)})
 
@@ -212,11 +255,28 @@ class Program(RuleBasedStateMachine):
     def fits(self, view):
         return view["start"] + 64 <= len(self.memory.get(view["buffer"], ""))
 
+    @initialize(target=executors, places=st.permutations([(0, 0), (0, 1), (0, 31), (0, 32), (1, 0)]))
+    def start(self, places):
+        """With executors that could run: calls at random seldom get that far."""
+        self.first = [self.malloc(200, fill) for fill in (0x21, 0x22)]
+        x = self.create(self.first[0], 0)
+        outs = [self.create(self.first[which], offset) for which, offset in places]
+        return multiple(*(self.plan(x, out, repeatable=place > 0) for place, out in enumerate(outs)))
+
+    @rule(target=buffers, which=st.integers(0, 1))
+    def first_buffer(self, which):
+        return self.first[which]
+
+    @rule(target=tensors, executor=executors)
+    def input_of(self, executor):
+        return multiple(*(t for t, view in self.views.items() if view is self.plans.get(executor, [None])[0]))
+
     @rule(target=buffers, size=st.sampled_from([62, 64, 200, 200]), fill=st.integers(0x20, 0x40))
     def malloc(self, size, fill):
         address, _ = aclnn.aclrtMalloc(size, 0)
+        self.memory[address] = bytearray(0x20 + (fill + place) % 31 for place in range(size))
         self.expect(aclnn.aclrtMemset(address, size, fill, size), True)
-        self.memory[address] = bytearray([fill] * size)
+        ctypes.memmove(address, bytes(self.memory[address]), size)
         return address
 
     @rule(buffer=buffers)
@@ -258,14 +318,26 @@ class Program(RuleBasedStateMachine):
     @rule(executor=executors)
     def launch(self, executor):
         x, out = (self.plans.get if executor in self.repeatable else self.plans.pop)(executor, (None, None))
-        sound = (
-            x
-            and self.fits(x)
-            and self.fits(out)
-            and (x["buffer"] != out["buffer"] or not 0 < abs(x["start"] - out["start"]) < 64)
-        )
-        if self.expect(launch(executor), bool(sound)):
+        if not (x and self.fits(x) and self.fits(out)):
+            case = "outside live memory" if x else "no executor"
+        elif x["buffer"] != out["buffer"] or abs(x["start"] - out["start"]) >= 64:
+            case = "apart"
+        else:
+            case = "in place" if x["start"] == out["start"] else "overlapping"
+        self.launches[case] += 1
+        if self.expect(launch(executor), case in ("apart", "in place")):
             self.memory[out["buffer"]][out["start"] : out["start"] + 64] = self.memory[x["buffer"]][x["start"] :][:64]
+
+    def teardown(self):
+        """Whatever executors are left run, and again once all memory is freed."""
+        left = list(self.plans)
+        for executor in left:
+            self.launch(executor)
+            self.memory_is_as_the_books_say()
+        for buffer in list(self.memory):
+            self.free(buffer)
+        for executor in left:
+            self.launch(executor)
 
     @invariant()
     def memory_is_as_the_books_say(self):
@@ -273,5 +345,7 @@ class Program(RuleBasedStateMachine):
             assert ctypes.string_at(address, len(contents) + 8) == contents + bytes(8)
 
 
-TestPrograms = Program.TestCase
-TestPrograms.settings = settings(max_examples=30, stateful_step_count=40)
+def test_programs():
+    launches = Counter()
+    run_state_machine_as_test(lambda: Program(launches), settings=settings(max_examples=30, stateful_step_count=40))
+    assert len(launches) == 5, launches

@@ -10,6 +10,7 @@ from uncann.ascend.aclnn import runtime
 from uncann.ascend.aclnn.handles import Handles
 from uncann.ascend.aclnn.tensors import Descriptor, tensors
 from uncann.ascend.status import INVALID, Refusal, Status
+from uncann.runtime.aliasing import same_elements, share_memory
 
 Arguments: TypeAlias = dict[str, Any]
 """By their names in C. A tensor is a `Descriptor`, or None for a null pointer."""
@@ -21,6 +22,8 @@ class Plan(NamedTuple):
     read: Collection[str]
     written: Collection[str]
     run: Callable[[], object]
+    in_place: Collection[tuple[str, str]] = ()
+    """Pairs of an output and an input that it may be exactly."""
 
 
 NOTHING = Plan((), (), lambda: None)
@@ -31,6 +34,7 @@ class _Executor:
     operator: str
     slots: list[Descriptor | None]
     plan: Plan
+    used: dict[str, Descriptor]
     repeatable: bool = False
 
 
@@ -61,7 +65,20 @@ def prepare(
     check_format(given, *used)
     for name in used:
         given[name].check_memory(name, written=name in plan.written)
-    return 0, executors.add(_Executor(operator, [given[name] for name in slots], plan))
+    occupied = {name: given[name] for name in used if not given[name].empty}
+    return 0, executors.add(_Executor(operator, [given[name] for name in slots], plan, occupied))
+
+
+def _check_buffers(plan: Plan, used: dict[str, Descriptor]) -> None:
+    """Before anything is written. A kernel does not see them all: some are only checked, and some filled by a copy."""
+    spans = {name: tensor.span(name) for name, tensor in used.items()}
+    for output in filter(spans.__contains__, plan.written):
+        start, end = spans.pop(output)
+        for other, (other_start, other_end) in spans.items():
+            if start < other_end and other_start < end:
+                pair = used[output].footprint(output), used[other].footprint(other)
+                if not ((output, other) in plan.in_place and same_elements(*pair)) and share_memory(*pair):
+                    raise Refusal(INVALID, f"{output} must not overlap {other}, but they share memory")
 
 
 def launch(operator: str, workspace: int, size: int, handle: int, stream: int) -> None:
@@ -72,6 +89,7 @@ def launch(operator: str, workspace: int, size: int, handle: int, stream: int) -
     runtime.check_stream(stream)
     if not executor.repeatable:
         executors.get("executor", handle, remove=True)  # of two threads, one wins
+    _check_buffers(executor.plan, executor.used)
     with torch.no_grad():
         executor.plan.run()
 

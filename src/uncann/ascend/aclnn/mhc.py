@@ -87,7 +87,12 @@ def post(given: Arguments) -> Plan:
     rules.post(call, settings.chip())
     if call["x"].empty:
         return NOTHING
-    return Plan(call.names(_POST), ["out"], lambda: core_post.mhc_post(*call.views(_POST), out=call["out"].view("out")))
+    return Plan(
+        call.names(_POST),
+        ["out"],
+        lambda: core_post.mhc_post(*call.views(_POST), out=call["out"].view("out")),
+        [("out", "x")],
+    )
 
 
 def post_backward(given: Arguments) -> Plan:

@@ -94,4 +94,4 @@ def add_rms_norm_dynamic_mx_quant(given: Arguments) -> Plan:
         if direct is None:
             y.write_nibbles("yOut", codes)
 
-    return Plan(inputs, outputs, run)
+    return Plan(inputs, outputs, run, (("xOut", "x1"), ("xOut", "x2")))

@@ -13,7 +13,7 @@ from uncann.ascend.aclnn import enums, memory
 from uncann.ascend.aclnn.handles import Handles
 from uncann.ascend.dtypes import GE_NUMBERS
 from uncann.ascend.status import INVALID, NULL, Refusal
-from uncann.runtime.aliasing import overlaps_itself
+from uncann.runtime.aliasing import extent, overlaps_itself
 
 MAX_RANK = 8
 
@@ -63,13 +63,33 @@ class Descriptor:
     def _end(self) -> int:
         return self.offset + 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
-    def locate(self, name: str) -> Tensor:
-        """The bytes from its address to the end of its last element."""
+    def _find(self, name: str) -> tuple[int, memory.Allocation | None]:
         bits = _bits(self.type_name)
         size = -(-self._end() * bits // 8)
         found = memory.find(INVALID, f"{name}'s data", self.address, size, on_host=False)
         if self.address % max(bits // 8, 1):
             raise Refusal(INVALID, f"{name}'s data must be aligned to its {bits // 8} bytes, got {self.address:#x}")
+        return size, found
+
+    def span(self, name: str) -> tuple[int, int]:
+        """The address of its first byte, and that after its last. They must be live, and it not empty."""
+        if self.tensor is None:
+            return self.address + self.offset * _bits(self.type_name) // 8, self.address + self._find(name)[0]
+        size, held = extent(self.tensor), self.tensor.untyped_storage().nbytes()
+        if (needed := int(self.tensor.storage_offset()) * self.tensor.itemsize + size) > held:
+            raise Refusal(INVALID, f"{name} must lie within its storage, which has {held} bytes, but takes {needed}")
+        return self.tensor.data_ptr(), self.tensor.data_ptr() + size
+
+    def footprint(self, name: str) -> Tensor:
+        """A tensor over its bytes. Nibbles that are not packed into whole ones claim their whole span."""
+        if _bits(self.type_name) != 4:
+            return self.view(name)
+        packed = self.packed_view(name)
+        return self.locate(name)[self.offset // 2 :] if packed is None else packed
+
+    def locate(self, name: str) -> Tensor:
+        """The bytes from its address to the end of its last element."""
+        size, found = self._find(name)
         whole = torch._C._construct_storage_from_data_pointer(self.address, torch.device("cpu"), size)
         whole._kept_mapped = found  # type: ignore[attr-defined]
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(whole)
@@ -103,16 +123,17 @@ class Descriptor:
 
     def check_memory(self, name: str, *, written: bool) -> None:
         """As far as phase one can: the address may be set later."""
-        if self.tensor is not None or self.empty:
+        if self.empty:
             return
         if self.address:
-            self.locate(name)
+            self._find(name)
         if written:
-            layout = torch.empty(0, device="meta").new_empty_strided(self.shape, self.strides)
+            layout = self.tensor
+            if layout is None:
+                layout = torch.empty(0, device="meta").new_empty_strided(self.shape, self.strides)
             if overlaps_itself(layout):
-                raise Refusal(
-                    INVALID, f"{name} must not overlap itself, got shape {self.shape} and strides {self.strides}"
-                )
+                came = f"shape {tuple(layout.shape)} and strides {layout.stride()}"
+                raise Refusal(INVALID, f"{name} must not overlap itself, got {came}")
 
 
 tensors: Handles[Descriptor] = Handles("a tensor", "destroyed")
