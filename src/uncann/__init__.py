@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from uncann import ascend as ascend
+    from uncann import compiler as compiler
     from uncann import models as models
     from uncann.mhc.modules import CollapseStreams, ExpandStreams, HyperConnection
     from uncann.mhc.post import mhc_post
@@ -44,7 +45,7 @@ __all__ = [
     "swiglu_mx_quant",
 ]
 
-_MODULES = ("ascend", "models", "ops")
+_MODULES = ("ascend", "compiler", "models", "ops")
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
-PACKAGES = ("torch_npu", "cann_ops_transformer", "acl")
+PACKAGES = ("torch_npu", "cann_ops_transformer", "acl", "torchair")
 
 
 def explain(name: str) -> str:

@@ -7,7 +7,9 @@ from typing import Any
 
 import torch
 
+from uncann import compiler
 from uncann.ascend import device, dtypes, missing
+from uncann.ascend.compiling import bridge
 from uncann.ascend.operators.registry import OPERATORS, VendorOperator
 
 _OPERATOR_MODULES = ("mx", "norm", "swiglu", "mhc", "transformer", "vllm", "attention")
@@ -22,6 +24,8 @@ def operators() -> list[VendorOperator]:
 
 class _Namespace(torch._ops._OpNamespace):
     """`torch.ops.npu` and its kin."""
+
+    __module__ = "torch._ops"  # FX finds an operator again by this
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -40,4 +44,9 @@ def fill_torch_npu(package: ModuleType) -> None:
         if operator.namespace == "npu":
             setattr(package, operator.name, getattr(namespace, operator.name))
     vars(package).update(dtypes.CONSTANTS, __getattr__=missing.attribute_hook("torch_npu"))
+    compiler._MORE_SPELLINGS.append("uncann.ascend.compiling.spellings")
+    if hasattr(npu, "_on_host"):  # where "npu" is only a name, PyTorch compiles as ever
+        bridge.install(npu)
+    if registry := sys.modules.get("torch._dynamo.backends.registry"):  # which may have read the entry points already
+        registry._discover_entrypoint_backends.cache_clear()
     sys.meta_path.append(missing.ModuleFinder)

@@ -10,7 +10,14 @@ from uncann.ascend import dtypes, packages, settings
 from uncann.ascend.aclnn.entries import FUNCTIONS
 from uncann.ascend.device import module
 
-_MODULES = ("torch_npu.testing.testcase", "torch_npu.testing.common_utils", "cann_ops_transformer.ops", "acl", "acl.rt")
+_MODULES = (
+    "torch_npu.testing.testcase",
+    "torch_npu.testing.common_utils",
+    "cann_ops_transformer.ops",
+    "acl",
+    "acl.rt",
+    "torchair",
+)
 
 
 def _public(names: Iterable[str]) -> list[str]:

@@ -1,4 +1,4 @@
-"""What a thin layer costs: each is timed beside the call that it wraps."""
+"""What a layer over other code costs or saves: each is timed beside the call that it wraps or replaces."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ from uncann.ascend import aclnn, environment
 from uncann.ascend.aclnn.enums import FORMATS
 from uncann.ascend.dtypes import GE_NUMBERS
 from uncann.bench import inputs
-from uncann.bench.compare import assert_close, assert_same_bits
+from uncann.bench.compare import assert_close, assert_close_overall, assert_same_bits
 from uncann.bench.timing import race
 
 _Pair: TypeAlias = Iterator[tuple[Callable[[], Any], Callable[[], Any]]]
@@ -98,14 +98,15 @@ def _copy() -> _Pair:
     yield partial(ops.copy, dst, src), partial(dst.copy_, src)
 
 
-def _forward_pass(device: str) -> Callable[[], torch.Tensor]:
+def _forward_pass(device: str, compile: Callable[[Any], Any] = lambda model: model) -> Callable[[], torch.Tensor]:
     """Of 256 tokens, through random float32 weights. It returns a few of the last logits."""
     import transformers
 
     torch.manual_seed(0)
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**_SMOLLM2_135M)).eval().to(device)
     tokens = torch.arange(256, device=device)[None]
-    return torch.no_grad()(lambda: model(tokens).logits[0, -1, :8].cpu())
+    model = compile(model)
+    return torch.no_grad()(lambda: model(tokens, use_cache=False).logits[0, -1, :8].cpu())
 
 
 def serve_forward_passes() -> None:
@@ -131,9 +132,73 @@ def _model_on_npu() -> _Pair:
         yield on_npu, on_cpu
 
 
+_inexact: Any = partial(torch.compile, backend="uncann", options={"exact": False}, dynamic=False)
+_stock: Any = partial(torch.compile, dynamic=False)
+
+
+def _against_inductor(
+    function: Callable[..., torch.Tensor], shapes: list[tuple[int, ...]], dtype: torch.dtype
+) -> _Pair:
+    """Ours must be within one rounding of float32."""
+    torch.compiler.reset()
+    tensors = [inputs.normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+    ours, theirs = (partial(compile(function), *tensors) for compile in (_inexact, _stock))
+    assert_close(ours(), [exact := function(*(tensor.float() for tensor in tensors))])
+    assert_close_overall(theirs(), [exact])
+    yield ours, theirs
+
+
+def _around_a_cat(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.relu(torch.cat([a * 2 + 1, b * b], -1) - 0.5) * 1.5
+
+
+def _rotary(q: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
+    first, second = q.chunk(2, -1)
+    return q * cos + torch.cat([-second, first], -1) * sin
+
+
+def _compiled_chain() -> _Pair:
+    def chain(*tensors: torch.Tensor) -> Any:
+        y, total, rstd = ops.add_rms_norm(*tensors)
+        return ops.mx_quantize(y), total, rstd
+
+    x, residual = (inputs.normal(4096, 7168, dtype=torch.bfloat16, seed=seed) for seed in (0, 1))
+    tensors = (x, residual, inputs.norm_weight(7168, torch.bfloat16))
+    compiled, fused = (
+        partial(torch.compile(chain, backend="uncann"), *tensors),
+        partial(ops.add_rms_norm_mx_quant, *tensors),
+    )
+    assert_same_bits(compiled(), fused())
+    yield compiled, fused
+
+
+def _compiled_model() -> _Pair:
+    torch.compiler.reset()
+    ours, theirs = _forward_pass("cpu", _inexact), _forward_pass("cpu", _stock)
+    assert_close(ours(), [theirs()], 1e-4)
+    yield ours, theirs
+
+
 OVERHEADS = [
     Overhead("npu_add_rms_norm_dynamic_mx_quant 4096x7168", "add_rms_norm_mx_quant", 1.1, _vendors_fused_operator),
     Overhead("aclnnAddRmsNormDynamicMxQuant 4096x7168", "add_rms_norm_mx_quant, out=", 1.1, _two_phases),
     Overhead("copy 4096x7168", "Tensor.copy_", 1.1, _copy),
     Overhead("npu forward SmolLM2-135M 256", "the CPU", 1.5, _model_on_npu, needs="transformers"),
+    *(
+        Overhead(
+            f"compile concat {name} 1024x2048",
+            "Inductor",
+            1 / 1.3,
+            partial(_against_inductor, _around_a_cat, [(1024, 2048)] * 2, dtype),
+        )
+        for name, dtype in (("bfloat16", torch.bfloat16), ("float16", torch.float16))
+    ),
+    Overhead(
+        "compile rotary 32x1024x128",
+        "Inductor",
+        1 / 1.2,
+        partial(_against_inductor, _rotary, [(32, 1024, 128), *[(1024, 128)] * 2], torch.bfloat16),
+    ),
+    Overhead("compile chain 4096x7168", "add_rms_norm_mx_quant", 1.1, _compiled_chain),
+    Overhead("compile forward SmolLM2-135M 256", "Inductor", 1.0, _compiled_model, needs="transformers"),
 ]

@@ -135,7 +135,7 @@ def bench(
         if overheads:
             _print_overheads(overheads)
         missed = [f"Missed: {m.case.name}, {target}" for m in measurements for target in m.missed_targets]
-        missed += [f"Missed: {o['name']}, within {o['target']}x" for o in overheads if o["ratio"] > o["target"]]
+        missed += [f"Missed: {o['name']}, within {o['target']:.2f}x" for o in overheads if o["ratio"] > o["target"]]
         print("", *missed or ["Every target is met."], sep="\n")
     if plot:
         chart.plot(measurements, machine.summary(description), plot)

@@ -1,5 +1,6 @@
 """`Call`: an operator, checked and prepared once for one layout of its arguments, and then cheap to repeat."""
 
+import math
 import pkgutil
 from collections.abc import Sequence
 from typing import Any
@@ -56,7 +57,9 @@ class Call:
         self._extents = [0 if tensor.is_meta else aliasing.extent(tensor) for _, tensor in named]
         self._allocators = [allocator(*spec, device) for spec in specs] if out is None else []
         backend = choose_backend(forced, device)
-        if backend == "reference" or tensors[0].numel() == 0:
+        if not any(math.prod(spec.shape) for spec in specs):
+            self._run: Run = lambda *tensors: None
+        elif backend == "reference" or tensors[0].numel() == 0:
             self._run = _prepare_reference(definition, tensors, options)
         elif any(tensor.is_neg() for _, tensor in named):
             resolved = tuple(tensor if tensor is None else tensor.resolve_neg() for tensor in tensors)

@@ -11,7 +11,7 @@ enum { TEXT_BYTES = 8192, RUNTIME_ERROR = 361001 };
 
 static pthread_once_t started = PTHREAD_ONCE_INIT;
 static PyObject* call_from_c;
-static const char* const BROKEN = "uncann: Python could not be started, or has ended; run `uncann sdk` again";
+static const char* const BROKEN = "uncann: no running Python could import uncann; run `uncann sdk` again";
 
 /* Unless the program is Python itself. It is never finalised: programs free their tensors after aclFinalize. */
 static void start_python(void) {

@@ -97,6 +97,7 @@ def install(module: Any) -> Any:
     kernels.register(everything, aten)
     autocast.register(everything, aten)
     storages.register(aten)
+    private.hide_from_dynamo(autocast, dispatch, kernels, storages)
     _patch_accelerator()
     for name, construct in (("Generator", _generator), ("Event", _event)):
         setattr(torch, name, stand_in(getattr(torch, name), construct))

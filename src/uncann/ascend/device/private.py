@@ -6,6 +6,7 @@ import operator
 import threading
 import weakref
 from collections.abc import Callable
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ _NEEDED = (
     "_C._acc.DeviceGuard",
     "_C._construct_storage_from_data_pointer",
     "_C._dispatch_get_all_op_names",
+    "_C._dynamo.eval_frame.set_code_exec_strategy",
     "_C._dynamo.guards._empty_strided_cpu",
     "autograd._engine_run_backward",
     "library.get_kernel",
@@ -171,3 +173,16 @@ def is_plain(tensor: Tensor) -> bool:
 def is_dispatched(op: Any) -> bool:
     """Some overloads are TorchScript's alone."""
     return _C._dispatch_has_kernel(op.name())
+
+
+def hide_from_dynamo(*modules: Any) -> None:
+    """Where compiled code falls back to eager, Dynamo would go on to trace the kernels in these modules."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for module in modules:
+        functions = [
+            f for f in vars(module).values() if isinstance(f, FunctionType) and f.__module__ == module.__name__
+        ]
+        for code in (function.__code__ for function in functions):
+            for own in (code, *(inner for inner in code.co_consts if isinstance(inner, CodeType))):
+                frames.set_code_exec_strategy(own, skip)

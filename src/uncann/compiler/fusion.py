@@ -1,0 +1,68 @@
+"""The pass that applies the rules, to each graph that Inductor is about to lower."""
+
+import functools
+import hashlib
+import importlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch.fx import Graph
+
+import uncann
+from uncann.compiler import _MORE_SPELLINGS, concat, mhc_step, norm_quant, plain_norm, plain_swiglu, spellings
+from uncann.compiler.graph import Decline, Rule
+from uncann.compiler.report import Finding
+
+EXACT = (norm_quant.RULE, mhc_step.RULE)
+ALL = (plain_norm.RULE, plain_swiglu.RULE, *EXACT, concat.RULE)
+"""In the order of their turns: each may feed those after it."""
+
+
+@functools.cache
+def _sources() -> str:
+    """The whole package, since a compiled graph also holds what the operators' fake kernels said."""
+    files = sorted(Path(uncann.__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+
+
+class FusionPass(CustomGraphPass):
+    """`earlier` are the user's own passes. `findings`, if given, collects what happened."""
+
+    def __init__(
+        self, rules: Sequence[Rule], earlier: Sequence[Callable[[Graph], Any]], findings: list[Finding] | None = None
+    ) -> None:
+        for module in ("uncann.ops", *_MORE_SPELLINGS):
+            importlib.import_module(module)
+        self.rules, self.earlier, self._findings = rules, earlier, findings
+
+    def __call__(self, graph: Graph) -> None:
+        for other in self.earlier:
+            other(graph)
+        for rule in self.rules:
+            for node in list(graph.nodes):
+                if node._erased:
+                    continue
+                try:
+                    finding = Finding(rule.name, node.name, None) if rule.apply(node) else None
+                except Decline as reason:
+                    finding = Finding(rule.name, node.name, str(reason))
+                if finding and self._findings is not None:
+                    self._findings.append(finding)
+        graph.lint()
+
+    def uuid(self) -> str | None:
+        """Inductor's caches trust this. With None they are not used."""
+        others = [other.uuid() if isinstance(other, CustomGraphPass) else None for other in self.earlier]
+        if None in others or self._findings is not None:
+            return None
+        known = [sorted(table) for table in (spellings.QUANTISERS, spellings.NORMS, spellings.PRES, spellings.POSTS)]
+        settings = [setting() for setting in spellings.SETTINGS]
+        return repr((uncann.__version__, _sources(), [rule.name for rule in self.rules], others, known, settings))
+
+
+def users_passes(setting: Any) -> list[Callable[[Graph], Any]]:
+    """Those in a value of `post_grad_custom_pre_pass`, without our own."""
+    passes = setting if isinstance(setting, list | tuple) else [setting] * (setting is not None)
+    return [found for one in passes for found in (one.earlier if isinstance(one, FusionPass) else [one])]
