@@ -11,7 +11,7 @@ demo: .venv/installed
 	@$(BIN)/uncann bench --only "add_rms_norm_mx_quant e4m3 4096x7168" --rounds 15
 
 test: lint
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -11,7 +11,7 @@ from uncann.compiler.plain import Chain, source_of
 from uncann.compiler.spellings import PRES, QUANTISERS, spells
 
 # Alone, our kernel beats Inductor's loop from about here on (Zen 3). Below, the call costs more than it saves.
-_LEAST_ELEMENTS = 1 << 18
+_LEAST_ELEMENTS = 1 << 19
 
 _MUL, _ADDS = aten.mul.Tensor, (aten.add.Tensor, aten.add.Scalar)
 

@@ -17,7 +17,7 @@ LOAD = re.compile(r"vmov[ua]ps\s+-?\d*\(")
     [
         ["bench/test_check.py", "(quantize or add_rms_norm_mx_quant or mhc_post) and torch.float16"],
         pytest.param(["bench/test_check.py", "self_check"], marks=pytest.mark.slow),
-        ["mx/test_kernels.py", "rstd"],
+        pytest.param(["mx/test_kernels.py", "rstd"], marks=pytest.mark.slow),
         ["runtime/cpu/test_layer.py", "conversions or exp"],
     ],
     ids=lambda selection: selection[1],

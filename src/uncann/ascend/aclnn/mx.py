@@ -15,7 +15,7 @@ from uncann.ascend.status import INVALID, NO_KERNEL, TILING, Refusal
 from uncann.mx import paired
 from uncann.mx.formats import FORMATS
 from uncann.mx.norm_quant import AddRMSNormMXQuantResult, add_rms_norm_mx_quant
-from uncann.runtime.transfer import check_copy, move_bits
+from uncann.runtime.transfer import move_bits
 
 _FP4 = {GE_NUMBERS[name]: name for name, fmt in MX_FORMATS.items() if FORMATS[fmt].bits == 4}
 
@@ -84,7 +84,6 @@ def add_rms_norm_dynamic_mx_quant(given: Arguments) -> Plan:
         direct = y.packed_view("yOut") if FORMATS[fmt].bits == 4 else y.view("yOut")
         codes = x.new_empty((*x.shape[:-1], x.shape[-1] // 2), dtype=torch.uint8) if direct is None else direct
         dense = scales if scales.is_contiguous() else scales.new_empty(scales.shape)
-        check_copy(scales, dense)
         out = AddRMSNormMXQuantResult(paired.as_input(codes, dense, fmt), total, statistic)
         options = {"fmt": fmt, "scale_rule": quantizer.scale_rule, "rounding": rounding}
         add_rms_norm_mx_quant(x, *others, eps=given["epsilon"], out=out, **options)  # type: ignore[arg-type]

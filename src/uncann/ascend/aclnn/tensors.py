@@ -4,7 +4,7 @@ import ctypes
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -32,6 +32,12 @@ def _type_name(number: int) -> str:
     return _NAMES[number]
 
 
+class _Place(NamedTuple):
+    address: int
+    size: int
+    allocation: Any
+
+
 @dataclass(eq=False)
 class Descriptor:
     """Sizes, strides and the offset count elements, which for 4-bit types are nibbles."""
@@ -44,6 +50,10 @@ class Descriptor:
     address: int = 0
     tensor: Tensor | None = None
     """In place of all but the first two."""
+    # Kept from call to call: looking again would add a tenth to a large launch.
+    _place: "_Place | None" = None
+    _view: "tuple[_Place, Tensor] | None" = None
+    _apart: bool = False
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> "Descriptor":
@@ -63,18 +73,22 @@ class Descriptor:
     def _end(self) -> int:
         return self.offset + 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
-    def _find(self, name: str) -> tuple[int, memory.Allocation | None]:
+    def _find(self, name: str) -> _Place:
+        known = self._place
+        if known and known.address == self.address and memory.live.get(known.allocation.address) is known.allocation:
+            return known
         bits = _bits(self.type_name)
         size = -(-self._end() * bits // 8)
         found = memory.find(INVALID, f"{name}'s data", self.address, size, on_host=False)
         if self.address % max(bits // 8, 1):
             raise Refusal(INVALID, f"{name}'s data must be aligned to its {bits // 8} bytes, got {self.address:#x}")
-        return size, found
+        self._place = place = _Place(self.address, size, found)
+        return place
 
     def span(self, name: str) -> tuple[int, int]:
         """The address of its first byte, and that after its last. They must be live, and it not empty."""
         if self.tensor is None:
-            return self.address + self.offset * _bits(self.type_name) // 8, self.address + self._find(name)[0]
+            return self.address + self.offset * _bits(self.type_name) // 8, self.address + self._find(name).size
         size, held = extent(self.tensor), self.tensor.untyped_storage().nbytes()
         if (needed := int(self.tensor.storage_offset()) * self.tensor.itemsize + size) > held:
             raise Refusal(INVALID, f"{name} must lie within its storage, which has {held} bytes, but takes {needed}")
@@ -89,8 +103,8 @@ class Descriptor:
 
     def locate(self, name: str) -> Tensor:
         """The bytes from its address to the end of its last element."""
-        size, found = self._find(name)
-        whole = torch._C._construct_storage_from_data_pointer(self.address, torch.device("cpu"), size)
+        address, size, found = self._find(name)
+        whole = torch._C._construct_storage_from_data_pointer(address, torch.device("cpu"), size)
         whole._kept_mapped = found  # type: ignore[attr-defined]
         return torch.empty(0, dtype=torch.uint8, device="cpu").set_(whole)
 
@@ -100,7 +114,12 @@ class Descriptor:
             return self.tensor
         if self.empty:
             return torch.empty(self.shape, dtype=self.dtype, device="cpu")
-        return self.locate(name).view(self.dtype).as_strided(self.shape, self.strides, self.offset)
+        place, known = self._find(name), self._view
+        if known is None or known[0] is not place:
+            with torch.inference_mode(False):
+                view = self.locate(name).view(self.dtype).as_strided(self.shape, self.strides, self.offset)
+            self._view = known = (place, view)
+        return known[1]
 
     def packed_view(self, name: str) -> Tensor | None:
         """The bytes of a 4-bit tensor, if its last dimension is packed into whole ones."""
@@ -127,13 +146,14 @@ class Descriptor:
             return
         if self.address:
             self._find(name)
-        if written:
+        if written and not self._apart:
             layout = self.tensor
             if layout is None:
                 layout = torch.empty(0, device="meta").new_empty_strided(self.shape, self.strides)
             if overlaps_itself(layout):
                 came = f"shape {tuple(layout.shape)} and strides {layout.stride()}"
                 raise Refusal(INVALID, f"{name} must not overlap itself, got {came}")
+            self._apart = True
 
 
 tensors: Handles[Descriptor] = Handles("a tensor", "destroyed")
