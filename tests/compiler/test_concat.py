@@ -109,6 +109,7 @@ def test_one_buffer_and_one_rounding():
         (lambda x: torch.cat([x, x.sin()]).float().sum(-1), ["needed whole"]),
         (lambda x: torch.cat([x + i for i in range(200)]).sin().cos().tanh(), ["would be repeated"]),
         (lambda x: torch.cat([x, x.sin()]).softmax(-1), ["needed whole"]),
+        (lambda x: torch.cat([x[0], x[x > 0]]) * 2, ["depends on the data"]),
         (lambda x: torch.cat([x.float(), x.float().sin()]) * 2, []),
     ],
 )

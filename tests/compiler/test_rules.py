@@ -124,6 +124,7 @@ def gamma_from_the_streams(x, h_res, h_out, h_post, *parameters):
         (quantised(lambda x, _, gamma: llama(x, gamma.float())), NORM, "not cast back"),
         (quantised(lambda x, other, _: llama(x, other[0])), NORM, "not one number for each column"),
         (quantised(lambda x, _, gamma: llama(x, 2.0)), NORM, "not one number for each column"),
+        (quantised(lambda x, _, gamma: llama(x, gamma.int())), NORM, "the weight is torch.int32"),
         (leaky_llama, NORM, "an intermediate value is also used"),
         (lambda x, _, gamma: llama(x, gamma), NORM, "for large tensors"),
         (and_returned(silu), NORM, "the activation is also used"),

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node, map_arg
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from uncann.compiler import graph
 from uncann.compiler.graph import CONVERT, Builder, Decline, Rule, aten, calls, is_tensor, value
@@ -63,6 +64,8 @@ def _apply(cat: Node) -> bool:
         raise Decline(f"its {len(consumers)} consumers would be repeated for {len(parts)} parts")
 
     last = consumers[-1]
+    if free_unbacked_symbols([whole, value(last)]):
+        raise Decline("a size depends on the data")
     # The new cat takes the order in memory of the result that it stands for, so that nothing is copied afterwards.
     order = list(value(last).dim_order())
     build, pieces = Builder(last), []

@@ -9,6 +9,7 @@ from uncann.compiler import graph
 from uncann.compiler.graph import CONVERT, Builder, Decline, Rule, aten, calls, is_tensor, value
 from uncann.compiler.plain import Chain, source_of
 from uncann.compiler.spellings import PRES, QUANTISERS, spells
+from uncann.runtime.checks import FLOATS
 
 # Alone, our kernel beats Inductor's loop from about here on (Zen 3). Below, the call costs more than it saves.
 _LEAST_ELEMENTS = 1 << 19
@@ -74,6 +75,8 @@ def _apply(root: Node) -> bool:
         raise Decline(f"the result is not cast back to {dtype}")
     if not is_tensor(gamma) or not graph.same_shape(value(gamma).shape, value(x).shape[-1:]):
         raise Decline("the weight is not one number for each column")
+    if value(gamma).dtype not in FLOATS or not value(x).ndim:
+        raise Decline(f"the weight is {value(gamma).dtype}, of shape {tuple(value(gamma).shape)}")
     chain.nodes += [root, normed, rounded, weighted]
     chain.require_dtypes(dtype)
     graph.require_unshared("an intermediate value", [node for node in chain.nodes if node is not y], y)
