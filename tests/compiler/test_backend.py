@@ -45,12 +45,12 @@ class Counting(CustomGraphPass):
         return self.identity
 
 
-def test_the_key_covers_versions_sources_settings_and_other_passes(monkeypatch):
+def test_the_key_covers_sources_settings_and_other_passes(monkeypatch):
     keys = [fusion.FusionPass(fusion.EXACT, [Counting(name)]).uuid() for name in "ab"]
-    for owner, name, value in [(uncann, "__version__", "9"), (fusion, "_sources", str), (spellings, "SETTINGS", [int])]:
+    for owner, name, value in [(fusion, "_sources", str), (spellings, "SETTINGS", [int])]:
         monkeypatch.setattr(owner, name, value)
         keys.append(fusion.FusionPass(fusion.EXACT, [Counting("a")]).uuid())
-    assert len(set(keys)) == 5 and fusion.FusionPass(fusion.EXACT, [print]).uuid() is None
+    assert len(set(keys)) == 4 and fusion.FusionPass(fusion.EXACT, [print]).uuid() is None
 
 
 def test_a_users_own_pass_runs_first():

@@ -10,7 +10,6 @@ from typing import Any
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
-import uncann
 from uncann.compiler import _MORE_SPELLINGS, concat, mhc_step, norm_quant, plain_norm, plain_swiglu, spellings
 from uncann.compiler.graph import Decline, Rule
 from uncann.compiler.report import Finding
@@ -22,8 +21,8 @@ ALL = (plain_norm.RULE, plain_swiglu.RULE, *EXACT, concat.RULE)
 
 @functools.cache
 def _sources() -> str:
-    """The whole package, since a compiled graph also holds what the operators' fake kernels said."""
-    files = sorted(Path(uncann.__file__).parent.rglob("*.py"))
+    """The whole package with its version, since a compiled graph also holds what the operators' fake kernels said."""
+    files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
@@ -59,7 +58,7 @@ class FusionPass(CustomGraphPass):
             return None
         known = [sorted(table) for table in (spellings.QUANTISERS, spellings.NORMS, spellings.PRES, spellings.POSTS)]
         settings = [setting() for setting in spellings.SETTINGS]
-        return repr((uncann.__version__, _sources(), [rule.name for rule in self.rules], others, known, settings))
+        return repr((_sources(), [rule.name for rule in self.rules], others, known, settings))
 
 
 def users_passes(setting: Any) -> list[Callable[[Graph], Any]]:
