@@ -80,8 +80,12 @@ def test_random_graphs_are_rewritten_into_the_same_arithmetic():
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", range(20))
 def test_random_graphs_through_inductor(seed):
+    """It rounds at some of the places where eager does, so it is as near to float32 as eager is, and one rounding."""
     function, tensors = random_graph(seed)
-    assert_close(compiled(function, options={"exact": False})(*tensors), function(*tensors), 2**-6)  # eager's roundings
+    results = compiled(function, options={"exact": False})(*tensors)
+    for ours, eager, exact in zip(results, function(*tensors), function(*(t.float() for t in tensors)), strict=True):
+        assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
+        assert (ours - exact).norm() <= (eager - exact).norm() + torch.finfo(ours.dtype).eps / 2 * exact.norm()
 
 
 def test_one_buffer_and_one_rounding():

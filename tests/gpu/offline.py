@@ -52,14 +52,20 @@ def fused():
     uncann.add_rms_norm_mx_quant(empty(16, 512), empty(16, 512), empty(512))
 
 
+def other_kernels():
+    """Those that the benchmark does not reach."""
+    long = empty(16, 20000)
+    with_gradients(uncann.rms_norm, long, long[0])
+    with_gradients(uncann.sinkhorn, empty(16, 4, 4))
+
+
 def other_paths():
-    """Each kernel and branch that the benchmark does not reach. Sizes of 1 arrive in a kernel as constants."""
+    """The remaining branches. Sizes of 1 arrive in a kernel as constants."""
     x = empty(1, 1, dtype=torch.float32)
     uncann.mx_quantize(x, "e5m2", axis=0).dequantize(torch.float16)
     uncann.mx_quantize(empty(40, 6), "e1m2", rounding="floor", axis=0).dequantize()
     long = empty(1, 20001, dtype=torch.float16)
     uncann.add_rms_norm_mx_quant(long, long, long[0], long[0])
-    with_gradients(uncann.rms_norm, long, long[0])
     with_gradients(uncann.rms_norm, x, x[0])
     for form in [*FORMS, TRACE]:
         if form.name in ("mixed", "unmixed", "sinkhorn", "trace"):

@@ -37,7 +37,7 @@ def compiled(architecture, *selections, **environment):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles_and_none_spills(architecture):
-    found = compiled(architecture, "benchmark", "other_paths")
+    found = compiled(architecture, "benchmark", "other_kernels", *["other_paths"] * (architecture == 90))
     for kernel in found["benchmark"]:
         assert not kernel["spills"], kernel
         if kernel["name"] not in NOT_STREAMING:
@@ -57,6 +57,6 @@ def test_native_conversions_are_taken_only_where_they_round_once(architecture, c
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
-@pytest.mark.parametrize("selection", ["every_mx_shape", "every_mhc_shape"])
+@pytest.mark.parametrize("selection", ["other_paths", "every_mx_shape", "every_mhc_shape"])
 def test_other_shapes_and_dtypes_compile(architecture, selection):
     assert compiled(architecture, selection)[selection]

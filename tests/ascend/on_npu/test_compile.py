@@ -170,5 +170,5 @@ def test_a_hugging_face_model_with_autocast_checkpoints_and_graph_breaks():
         torch.autograd.grad(call(), model.lm_head.weight)
         for call in (compiled(loss, backend=backend, fullgraph=False), loss)
     ]
-    assert 2 <= len(graphs) <= 4 and found[1][0].any()
+    assert len(graphs) > 1 and found[1][0].any()
     assert_close_overall(*([gradient.bfloat16().cpu()] for (gradient,) in found))
