@@ -62,7 +62,7 @@ gpu-native:
 # tests get the oldest that is supported.
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile torch==2.13.0
-	$(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet --no-compile triton==3.6.0
-	$(BIN)/pip install --quiet --no-compile --editable ".[dev]"
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0
+	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
