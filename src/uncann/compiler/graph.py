@@ -60,10 +60,6 @@ def results(node: Node, index: int) -> list[Node]:
     return [user for user in node.users if user.args[1] == index]
 
 
-def only_size(user: Node) -> bool:
-    return calls(user, aten.sym_size.int)
-
-
 def require_unshared(what: str, nodes: Collection[Node], *others: Node) -> None:
     """`nodes` are about to vanish, so nothing but they and `others` may use them."""
     for node in nodes:

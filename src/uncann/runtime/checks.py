@@ -1,7 +1,7 @@
 """Argument checks. Each error names the argument, what was expected and what came."""
 
 import sys
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -12,8 +12,9 @@ FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _Result = TypeVar("_Result", bound=NamedTuple)
 
 
-def _either(choices: Collection[Any]) -> str:
-    *others, last = map(repr, choices)
+def either(choices: Iterable[Any]) -> str:
+    """As in "a, b or c"."""
+    *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last
 
 
@@ -21,7 +22,7 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     kind = type(next(iter(choices)))
     if not isinstance(value, kind) or value not in choices:
         error = ValueError if isinstance(value, kind) else TypeError
-        raise error(f"{name} must be {_either(choices)}, got {value!r}")
+        raise error(f"{name} must be {either(map(repr, choices))}, got {value!r}")
 
 
 def check_number(name: str, value: Any) -> None:
@@ -60,7 +61,7 @@ def check_tensor(
     if value.layout != torch.strided or value.is_nested:
         raise TypeError(f"{name} must be a dense tensor, got {'a nested one' if value.is_nested else value.layout}")
     if value.dtype not in dtypes:
-        raise TypeError(f"{name} must have dtype {_either(dtypes)}, got {value.dtype}")
+        raise TypeError(f"{name} must have dtype {either(dtypes)}, got {value.dtype}")
     if shape is None and value.ndim == 0:
         raise ValueError(f"{name} must have at least one dimension, got a scalar")
     if shape is not None and tuple(value.shape) != tuple(shape):

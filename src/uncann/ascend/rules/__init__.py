@@ -3,13 +3,14 @@
 A `check_*` function raises a `Refusal`. A `plan_*` function describes the outputs too. Sizes may be symbolic.
 """
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
 
 import torch
 
 from uncann.ascend.dtypes import CONSTANTS, dtype_name
 from uncann.ascend.status import INVALID, NULL, Refusal, Status
+from uncann.runtime.checks import either
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
@@ -25,11 +26,6 @@ class Operand(Protocol):
 
     @property
     def dtype(self) -> torch.dtype: ...
-
-
-def _either(choices: Iterable[str]) -> str:
-    *others, last = choices
-    return f"{', '.join(others)} or {last}" if others else last
 
 
 def check_given(**operands: object) -> None:
@@ -51,20 +47,20 @@ def check_shape(status: Status, name: str, operand: Operand, shape: Sequence[int
 
 def check_dtype(status: Status, name: str, operand: Operand, dtypes: Collection[torch.dtype]) -> None:
     if operand.dtype not in dtypes:
-        expected = _either(map(str, dict.fromkeys(dtypes)))
+        expected = either(map(str, dict.fromkeys(dtypes)))
         raise Refusal(status, f"{name} must have dtype {expected}, got {operand.dtype}")
 
 
 def check_option(status: Status, name: str, value: Any, choices: Collection[Any], case: str = "") -> None:
     """`case` says when these are the choices, as in "for FP8"."""
     if value not in choices:
-        raise Refusal(status, f"{name} must be {_either(map(repr, choices))}{case and ' '}{case}, got {value!r}")
+        raise Refusal(status, f"{name} must be {either(map(repr, choices))}{case and ' '}{case}, got {value!r}")
 
 
 def choose_dtype(name: str, number: int, choices: Mapping[str, _Meaning]) -> _Meaning:
     """What `choices`, whose keys name dtypes, holds for a dtype argument of a torch_npu operator."""
     given = dtype_name(number)
     if given is None or given not in choices:
-        expected = _either(f"{choice} ({CONSTANTS[choice]})" for choice in choices)
+        expected = either(f"{choice} ({CONSTANTS[choice]})" for choice in choices)
         raise Refusal(INVALID, f"{name} must be {expected}, got {f'{given} ({number})' if given else number}")
     return choices[given]

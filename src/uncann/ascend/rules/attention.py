@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import torch
 
-from uncann.ascend.rules.mhc_operands import Operands, either
+from uncann.ascend.rules.mhc_operands import Operands
+from uncann.runtime.checks import either
 from uncann.runtime.definition import Spec
 
 LAYOUTS = ("BSH", "SBH", "BSND", "BNSD", "TND")

@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from uncann.ascend.rules.mhc_operands import Operands, either
+from uncann.ascend.rules.mhc_operands import Operands
 from uncann.ascend.settings import ASCEND_910B
 from uncann.ascend.status import Status
 from uncann.mhc.shapes import MAX_ITERS, MAX_STREAMS, logit_count
+from uncann.runtime.checks import either
 from uncann.runtime.definition import Spec
 
 HALF = (torch.float16, torch.bfloat16)

@@ -1,26 +1,13 @@
 """The checks that the mHC and attention rules are made of, in the wording that the vendor's tests match."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
+from uncann.ascend.rules import Operand
 from uncann.ascend.status import INVALID, NULL, Refusal, Status
-
-
-class Described(Protocol):
-    """A tensor, or anything else with its shape and dtype."""
-
-    @property
-    def shape(self) -> Sequence[int]: ...
-
-    @property
-    def dtype(self) -> torch.dtype: ...
-
-
-def either(choices: Iterable[Any]) -> str:
-    *others, last = map(str, choices)
-    return f"{', '.join(others)} or {last}" if others else last
+from uncann.runtime.checks import either
 
 
 def _spelled(dtype: torch.dtype) -> str:
@@ -46,7 +33,7 @@ class Operands:
     def __getitem__(self, role: str) -> Any:
         return self._given.get(self.name(role))
 
-    def _tensors(self, roles: Iterable[str]) -> list[tuple[str, Described]]:
+    def _tensors(self, roles: Iterable[str]) -> list[tuple[str, Operand]]:
         return [(role, tensor) for role in roles if (tensor := self[role]) is not None]
 
     def refusal(self, role: str, expected: str, came: Any, status: Status = INVALID) -> Refusal:
