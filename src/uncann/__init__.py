@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from uncann import ascend as ascend
     from uncann import compiler as compiler
     from uncann import models as models
+    from uncann import obfuscation as obfuscation
     from uncann.mhc.modules import CollapseStreams, ExpandStreams, HyperConnection
     from uncann.mhc.post import mhc_post
     from uncann.mhc.pre import mhc_head, mhc_pre_sinkhorn, mhc_pre_sinkhorn_mixed, mhc_pre_sinkhorn_trace
@@ -45,7 +46,7 @@ __all__ = [
     "swiglu_mx_quant",
 ]
 
-_MODULES = ("ascend", "compiler", "models", "ops")
+_MODULES = ("ascend", "compiler", "models", "obfuscation", "ops")
 
 
 def __getattr__(name: str) -> Any:
