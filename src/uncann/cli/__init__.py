@@ -8,11 +8,15 @@ import typer
 from uncann.cli.bench import bench
 from uncann.cli.check import check
 from uncann.cli.eval import evaluate
+from uncann.cli.key import key
+from uncann.cli.obfuscate import obfuscate
+from uncann.cli.restore import restore
 from uncann.cli.run import run
 from uncann.cli.sdk import sdk
 from uncann.cli.supported import supported
 
-_EXTRAS = {"transformers": "models", "huggingface_hub": "models", "matplotlib": "plot", "triton": "gpu"}
+_EXTRAS = dict.fromkeys(("transformers", "huggingface_hub", "safetensors", "tokenizers"), "models")
+_EXTRAS |= {"matplotlib": "plot", "triton": "gpu"}
 
 app = typer.Typer(
     help="Ascend's fused LLM operators, without the Ascend.",
@@ -21,11 +25,14 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("eval")(evaluate)
+app.command()(obfuscate)
+app.command()(restore)
 app.command()(bench)
 app.command()(check)
 app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(sdk)
 app.command()(supported)
+app.add_typer(key, name="key")
 
 
 def main(args: list[str] | None = None) -> int:

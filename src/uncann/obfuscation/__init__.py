@@ -7,8 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from uncann.obfuscation.client.calls import obfuscation_calculate, obfuscation_finalize, obfuscation_initialize
     from uncann.obfuscation.client.obfuscator import Obfuscator
-    from uncann.obfuscation.client.operators import obfuscation_calculate, obfuscation_finalize, obfuscation_initialize
 
 __all__ = ["Obfuscator", "obfuscation_calculate", "obfuscation_finalize", "obfuscation_initialize"]
 
@@ -16,7 +16,7 @@ __all__ = ["Obfuscator", "obfuscation_calculate", "obfuscation_finalize", "obfus
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "obfuscator" if name == "Obfuscator" else "operators"
+    module = "obfuscator" if name == "Obfuscator" else "calls"
     value = globals()[name] = getattr(importlib.import_module(f"{__name__}.client.{module}"), name)
     return value
 

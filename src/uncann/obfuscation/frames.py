@@ -51,6 +51,13 @@ class Channel:
         if frame:
             self.socket.sendall(frame, _QUIETLY)
 
+    def ask(self, frame: bytes, descriptor: int | None = None) -> bytes:
+        try:
+            self.send(frame, descriptor)
+        except ConnectionError:
+            return self.receive()  # the peer may have said why before it hung up
+        return self.receive()
+
     def receive(self) -> bytes:
         """The next frame, header and all. Raises EOFError if the peer leaves first."""
         data = self._unread or self._read()

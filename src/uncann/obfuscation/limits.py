@@ -53,9 +53,17 @@ class Settings(NamedTuple):
     model_key: int
     data_key: int
     threads: int
+    slices: int = 1
+    """How many ranks' slices, from `tp_rank` on, lie side by side in a row."""
+
+    @property
+    def width(self) -> int:
+        return self.hidden_size * self.slices
 
     def checked(self, **names: str) -> "Settings":
         """`names` says what the caller calls a field, where that differs."""
         ranges = (1, MAX_HIDDEN_SIZE), (0, MAX_RANK), (1, 2), (0, MAX_KEY_ID), (0, MAX_KEY_ID), (0, MAX_THREADS)
-        fields = zip(self._fields, self, ranges, strict=True)
-        return Settings(*(whole(names.get(field, field), value, *bounds) for field, value, bounds in fields))
+        fields = zip(self._fields, self, ranges, strict=False)
+        width, rank, *others = (whole(names.get(field, field), value, *bounds) for field, value, bounds in fields)
+        most = min(MAX_RANK + 1 - rank, MAX_BUFFER_BYTES // (4 * width))  # so that a row of float32 fits the buffer
+        return Settings._make([width, rank, *others, whole("slices", self.slices, 1, most)])

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 from uncann.runtime.call import Call
 from uncann.runtime.definition import Definition, Tensors
 
-_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _MAX_PREPARED_CALLS = 1024
 
 # The dict behind `os.environ`, whose own `get` raises and catches a KeyError: a twentieth of a small call's time.
@@ -22,7 +22,7 @@ _BACKEND_KEY = os.environ.encodekey("UNCANN_BACKEND")
 _LIBRARY = torch.library.Library("uncann", "FRAGMENT")
 
 
-def _observed() -> bool:
+def observed() -> bool:
     """Whether a mode, a transform, a tracer or the profiler must see this thread's operator calls."""
     return (
         torch._C._len_torch_dispatch_stack() > 0
@@ -53,10 +53,10 @@ class Operator:
     def __call__(self, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None = None) -> Sequence[Tensor]:
         """Call the operator. Where nothing could tell, this skips the dispatcher, which costs more than a row does."""
         if not torch.compiler.is_compiling():
-            if not _observed():
+            if not observed():
                 recording = torch.is_grad_enabled()
                 for t in tensors if out is None else tensors + out:
-                    if t is not None and (type(t) not in _PLAIN_TENSORS or (recording and t.requires_grad)):
+                    if t is not None and (type(t) not in PLAIN_TENSORS or (recording and t.requires_grad)):
                         break
                 else:
                     return self._run(tensors, options, out)

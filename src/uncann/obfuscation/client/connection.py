@@ -1,36 +1,23 @@
-"""A connection to the key service, with the buffer that its tensors travel in, and the table of the open ones."""
+"""A connection to the key service, and the table of the open ones."""
 
-import fcntl
 import itertools
-import mmap
 import os
-import tempfile
 import threading
 from collections.abc import Iterable
-from typing import Any, BinaryIO
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from uncann.obfuscation import derivation, limits
+from uncann.obfuscation.client import checks
+from uncann.obfuscation.client.buffer import Passage, mapped, shared_file
 from uncann.obfuscation.client.dialing import Line, dial
 from uncann.obfuscation.frames import DONE, FrameError, pack, unpack
 from uncann.obfuscation.limits import MAX_BUFFER_BYTES, MAX_IDS, ArgumentError, ServiceError, Settings
 from uncann.runtime.staging import allocator
 
 _LEAST_BUFFER_BYTES = 1 << 16
-_MAX_PREPARED = 256
-
-
-def _shared_file(size: int) -> BinaryIO:
-    if not hasattr(os, "memfd_create"):
-        file = tempfile.TemporaryFile()  # noqa: SIM115
-        file.truncate(size)
-        return file
-    file = os.fdopen(os.memfd_create("uncann-obfuscation", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING), "r+b")
-    file.truncate(size)
-    fcntl.fcntl(file, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL)
-    return file
+_MAX_PASSAGES = 256
 
 
 class Connection:
@@ -42,7 +29,7 @@ class Connection:
         self._line: Line | None = None
         self._lost: str | None = None
         self._buffer: Tensor | None = None
-        self._prepared: dict[tuple[Any, ...], tuple[Tensor, bytes, Any]] = {}
+        self._passages: dict[tuple[Any, ...], Passage] = {}
         self.checks = self._open()
 
     def _open(self) -> dict[str, str]:
@@ -60,7 +47,7 @@ class Connection:
         """Without a reason, the next request opens it again."""
         if self._line is not None:
             self._line.channel.close()
-        self._line, self._lost, self._buffer, self._prepared = None, reason, None, {}
+        self._line, self._lost, self._buffer, self._passages = None, reason, None, {}
 
     def close(self) -> None:
         with self._lock:
@@ -70,11 +57,7 @@ class Connection:
         assert self._line is not None
         channel, give_up = self._line
         try:
-            try:
-                channel.send(frame, descriptor)
-            except ConnectionError:  # it may have said why before it hung up
-                pass
-            reply = channel.receive()
+            reply = channel.ask(frame, descriptor)
             if reply == DONE or not (message := unpack(reply)).keys() & {"refused", "denied"}:
                 return reply
         except TimeoutError:
@@ -91,45 +74,52 @@ class Connection:
         raise ServiceError(f"{self._lost}: open a new connection")
 
     def permute(self, x: Tensor, c: float) -> Tensor:
-        """A new contiguous tensor. `x` is checked, and records no gradient."""
+        """A new contiguous tensor, which records no gradient. `x` is checked the first time that its layout is seen."""
+        try:
+            layout = x.shape, x.stride(), x.dtype, x.is_cpu or x.device, c
+        except RuntimeError:  # a tensor without strides
+            checks.check_x(x)
+            raise
         with self._lock:
-            if self._line is None:
-                self._reopen()
-            if prepared := self._prepared.get((x.shape, x.dtype, x.device, c)):
-                staged, frame, allocate = prepared
-                staged.copy_(x)
-                self._exchange(frame)
-                return allocate().copy_(staged)
-            result = allocator(x.shape, x.dtype, x.device)()
-            if x.numel():
-                width = self.settings.hidden_size
-                rows = MAX_BUFFER_BYTES // (width * x.itemsize)
-                whole = x.nbytes <= MAX_BUFFER_BYTES
-                parts = [(t,) if whole else t.reshape(-1, width).split(rows) for t in (x, result)]
-                for part, out in zip(*parts, strict=True):
-                    out.copy_(self._permute_unprepared(part, c))
-            return result
+            if (passage := self._passages.get(layout)) is None:
+                self._check(x)
+                if not 0 < x.nbytes <= MAX_BUFFER_BYTES:
+                    return self._permute_in_parts(x, c)
+                if len(self._passages) >= _MAX_PASSAGES:
+                    self._passages.clear()
+                passage = self._passages[layout] = self._passage(x, c)
+            passage.put(x)
+            self._exchange(passage.request)
+            return passage.allocate().copy_(passage.staged)
 
-    def _permute_unprepared(self, x: Tensor, c: float) -> Tensor:
+    def _check(self, x: Tensor) -> None:
+        checks.check_x(x)
+        if x.shape[-1] != (width := self.settings.width):
+            raise ArgumentError(f"x must end in a dimension of hidden_size, {width}, got shape {tuple(x.shape)}")
+        checks.check_memory("x", x)
+        if self._line is None:
+            self._reopen()
+
+    def _permute_in_parts(self, x: Tensor, c: float) -> Tensor:
+        result, width = allocator(x.shape, x.dtype, x.device)(), x.shape[-1]
+        given, wanted = x.detach().reshape(-1, width), result.view(-1, width)
+        step = MAX_BUFFER_BYTES // (width * x.itemsize)
+        for start in range(0, len(given), step):
+            passage = self._passage(part := given[start : start + step], c)
+            passage.put(part)
+            self._exchange(passage.request)
+            wanted[start : start + step].copy_(passage.staged)
+        return result
+
+    def _passage(self, x: Tensor, c: float) -> Passage:
         if self._buffer is None or len(self._buffer) < x.nbytes:
-            self._grow(max(_LEAST_BUFFER_BYTES, 1 << (x.nbytes - 1).bit_length()))
-        assert self._buffer is not None
-        frame = pack({"op": "calc", "rows": x.numel() // x.shape[-1], "itemsize": x.itemsize, "c": c})
-        with torch.inference_mode(False):  # or it could never be written outside that mode
-            staged = self._buffer[: x.nbytes].view(x.dtype).view(x.shape)
-        staged.copy_(x)
-        self._exchange(frame)
-        if len(self._prepared) >= _MAX_PREPARED:
-            self._prepared.clear()
-        self._prepared[x.shape, x.dtype, x.device, c] = staged, frame, allocator(x.shape, x.dtype, x.device)
-        return staged
-
-    def _grow(self, size: int) -> None:
-        with _shared_file(size) as file, torch.inference_mode(False):
-            buffer = torch.frombuffer(mmap.mmap(file.fileno(), size), dtype=torch.uint8)
-            self._buffer, self._prepared = None, {}
-            self._exchange(pack({"op": "buffer"}), file.fileno())
+            size = max(_LEAST_BUFFER_BYTES, 1 << (x.nbytes - 1).bit_length())
+            with shared_file(size) as file:
+                self._buffer, buffer = None, mapped(file, size)
+                self._passages.clear()
+                self._exchange(pack({"op": "buffer"}), file.fileno())
             self._buffer = buffer
+        return Passage(self._buffer, x, c)
 
     def translate(self, op: str, ids: Iterable[int], size: int, keep: Iterable[int]) -> list[int]:
         size = limits.whole("size", size, 1, limits.MAX_VOCABULARY)

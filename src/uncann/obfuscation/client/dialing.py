@@ -58,8 +58,7 @@ class _Child:
         try:
             with theirs:
                 self.control.socket.settimeout(seconds)
-                self.control.send(pack({"store": str(keys.directory())}), theirs.fileno())
-                self.control.receive()
+                self.control.ask(pack({"store": str(keys.directory())}), theirs.fileno())
         except BaseException:
             ours.close()
             raise

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from uncann.obfuscation import limits
-from uncann.obfuscation.client import connection, operators
+from uncann.obfuscation.client import calls, connection, operators
 from uncann.obfuscation.limits import ArgumentError, Settings
 
 
@@ -22,7 +22,8 @@ def _close(number: int) -> None:
 class Obfuscator:
     """A connection to the key service. It closes at the end of a `with` block, on `close()`, or when it is collected.
 
-    The arguments are those of `obfuscation_initialize`. A copy or a pickle opens a connection of its own.
+    The arguments are those of `obfuscation_initialize`. With `slices`, one call does the work of that many ranks, from
+    `tp_rank` on, whose slices lie side by side in `x`. A copy or a pickle opens a connection of its own.
 
     Attributes:
         fd: For `obfuscation_calculate`.
@@ -39,8 +40,9 @@ class Obfuscator:
         data_key: int = 0,
         coefficient: float = 1.0,
         threads: int = 4,
+        slices: int = 1,
     ) -> None:
-        self._settings = Settings(hidden_size, tp_rank, cmd, model_key, data_key, threads).checked()
+        self._settings = Settings(hidden_size, tp_rank, cmd, model_key, data_key, threads, slices).checked()
         self._coefficient = limits.share("coefficient", coefficient)
         self._number = connection.connect(self._settings)
         self._close = weakref.finalize(self, _close, self._number)
@@ -52,11 +54,10 @@ class Obfuscator:
         return connection.find("this Obfuscator's fd", self._number)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """`obfuscation_calculate` on `x`, `[..., hidden_size]`."""
-        if operators.is_unobserved(x):
-            operators.check_x(x)
-            return operators.permute(self._connection(), x, self._coefficient)
-        return operators.obfuscation_calculate(self.fd, x, self._param, obf_coefficient=self._coefficient)
+        """`obfuscation_calculate` on `x`, `[..., slices * hidden_size]`."""
+        if calls.is_unobserved(x):
+            return self._connection().permute(x, self._coefficient)
+        return calls.obfuscation_calculate(self.fd, x, self._param, obf_coefficient=self._coefficient)
 
     def encode(self, ids: Iterable[int], size: int, keep: Iterable[int] = ()) -> list[int]:
         """Map token ids with the data key. Those in `keep`, and those outside `0..size-1`, stay as they are."""

@@ -80,16 +80,20 @@ class Session:
         return DONE
 
     def _prepare(self, request: dict[str, Any]) -> Callable[[], None]:
-        width, rank, cmd, _, _, threads = self._settings
+        width = self._settings.width
         if (itemsize := whole("itemsize", request.get("itemsize"), 1, 4)) == 3:
             raise FrameError("itemsize must be 1, 2 or 4, got 3")
         rows = whole("rows", request.get("rows"), 1, len(self._buffer) // (width * itemsize))
         if (c := limits.share("c", request.get("c"))) not in self._gathers:
             if len(self._gathers) >= _MAX_PREPARED:
                 self._gathers.clear()
-            self._gathers[c] = Gather(derivation.swap(self._model_key, width, rank, cmd, c))
+            self._gathers[c] = Gather(self._permutation(c))
         matrix = np.frombuffer(self._buffer, f"u{itemsize}", rows * width).reshape(rows, width)
-        return self._gathers[c].prepare(matrix, threads or 4)
+        return self._gathers[c].prepare(matrix, self._settings.threads or 4)
+
+    def _permutation(self, c: float) -> derivation.Permutation:
+        n, rank, cmd, *_, slices = self._settings
+        return np.concatenate([derivation.swap(self._model_key, n, rank + i, cmd, c) + i * n for i in range(slices)])
 
     def _translate(self, request: dict[str, Any]) -> list[int]:
         size = whole("size", request.get("size"), 1, limits.MAX_VOCABULARY)
