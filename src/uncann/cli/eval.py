@@ -94,7 +94,7 @@ def evaluate(
     device: Annotated[str, typer.Option(metavar="NAME", help="Where to run the model.")] = "cpu",
     json: JsonFlag = False,
 ) -> None:
-    """Report what each MX format does to a Llama, Mistral, Qwen2 or Qwen3 model."""
+    """Report what each MX format does to a Llama, Mistral, Qwen2 or Qwen3 model, plain or obfuscated."""
     import torch
 
     from uncann.models.text import read_text, token_windows

@@ -1,0 +1,162 @@
+"""Reading a Hugging Face checkpoint from a folder or the hub: safetensors only, a tensor at a time."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+import safetensors
+from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
+from torch import Tensor
+
+CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+_SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja"]
+_PAPERS = ["*.md", "LICENSE*", "NOTICE*"]
+_PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
+
+TO_RUN = [*_SETTINGS, "model*.safetensors"]
+TO_CONVERT = [*TO_RUN, *_PAPERS]
+
+
+def find_folder(name: str | Path, files: list[str]) -> Path:
+    """A local folder as it is. Of a model on the hub, the files that match these patterns are downloaded."""
+    if Path(name).is_dir():
+        return Path(name)
+    name = str(name)
+    try:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=files))
+    except HFValidationError as error:
+        raise ValueError(f"model must be a folder or a name on the Hugging Face hub, got {name!r}") from error
+    except LocalEntryNotFoundError as error:
+        raise ValueError(
+            f"cannot reach the Hugging Face hub for {name!r}, which is no folder and not cached"
+        ) from error
+    except HfHubHTTPError as error:
+        status = error.response.status_code
+        raise ValueError(f"model {name!r} is no folder, and the Hugging Face hub refused it (HTTP {status})") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} must be JSON: {error}") from error
+    if not isinstance(value, dict):
+        raise ValueError(f"{path} must hold a JSON object, got {type(value).__name__}")
+    return value
+
+
+def companions(folder: Path) -> list[Path]:
+    """What goes with the weights: the configuration, the tokenizer, chat templates, the model card and the licence.
+
+    They are chosen by name, so that a second copy of the weights in another format never travels along.
+    """
+    files = [*folder.iterdir(), *folder.glob("additional_chat_templates/*.jinja")]
+    return sorted(
+        path.relative_to(folder)
+        for path in files
+        if path.is_file()
+        and any(fnmatchcase(path.name, pattern) for pattern in _SETTINGS + _PAPERS)
+        and not (path.name.startswith(".") or path.name.endswith(".index.json"))
+    )
+
+
+class Entry(NamedTuple):
+    """What a shard's header says of a tensor."""
+
+    file: str
+    dtype: str
+    """As safetensors spells it: "BF16", "F8_E4M3", "U8"."""
+    shape: tuple[int, ...]
+
+
+class Shards:
+    """A folder's weights. Opening reads the headers alone, and refuses files that are absent, cut short or at odds.
+
+    Attributes:
+        entries: Each tensor, by name.
+        metadata: Each shard's, by the file's name.
+        indexed: Whether an index lists the shards.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.entries: dict[str, Entry] = {}
+        self.metadata: dict[str, dict[str, str]] = {}
+        self.indexed = not (folder / WEIGHTS).exists()  # transformers, too, prefers the single file
+        listed = self._read_index() if self.indexed else {}
+        for file in sorted(set(listed.values())) or [WEIGHTS]:
+            self._read_header(file)
+        for name, file in listed.items():
+            if name not in self.entries:
+                raise ValueError(f"cannot load {folder / file}: it lacks {name}, which the index says it holds")
+        if not self.entries:
+            raise ValueError(f"cannot load {folder / WEIGHTS}: it holds no tensors")
+
+    def _read_index(self) -> dict[str, str]:
+        if not (path := self.folder / INDEX).exists():
+            pickled = sorted(found.name for pattern in _PICKLES for found in self.folder.glob(pattern))
+            cause = f", but only {pickled[0]}, and pickled weights are never read" if pickled else ""
+            raise ValueError(f"cannot load {self.folder}: it has no {WEIGHTS} or {INDEX}{cause}")
+        listed = read_json(path).get("weight_map")
+        if not isinstance(listed, dict) or not listed:
+            raise ValueError(f"{path} must have a weight_map from tensors to files")
+        for file in listed.values():
+            if not isinstance(file, str) or Path(file).name != file or not file.endswith(".safetensors"):
+                raise ValueError(f"{path} must name safetensors files in its own folder, got {file!r}")
+        return listed
+
+    @contextlib.contextmanager
+    def _open(self, file: str) -> Iterator[Any]:
+        """Without a mapping, whose pages would stay in the process beside the tensors that were made from them."""
+        if not (path := self.folder / file).is_file():
+            raise ValueError(f"cannot load {path}: there is no such file")
+        try:
+            with safetensors.safe_open(path, "pt", backend="pread") as shard:
+                yield shard
+        except safetensors.SafetensorError as error:
+            with path.open("rb") as raw:
+                is_pointer = raw.read(23) == b"version https://git-lfs"
+            cause = (
+                "it is a Git LFS pointer: run git lfs pull" if is_pointer else f"it is cut short or damaged ({error})"
+            )
+            raise ValueError(f"cannot load {path}: {cause}") from error
+
+    def _read_header(self, file: str) -> None:
+        with self._open(file) as shard:
+            self.metadata[file] = shard.metadata() or {}
+            for name in shard.offset_keys():
+                if name in self.entries:
+                    raise ValueError(f"cannot load {self.folder / file}: {name} is in {self.entries[name].file} too")
+                header = shard.get_slice(name)
+                self.entries[name] = Entry(file, header.get_dtype(), tuple(header.get_shape()))
+
+    @property
+    def files(self) -> list[str]:
+        return list(self.metadata)
+
+    @property
+    def stored_bits(self) -> int:
+        """The width of an element of the largest tensor."""
+        dtype = max(self.entries.values(), key=lambda entry: math.prod(entry.shape)).dtype
+        return int("".join(filter(str.isdigit, dtype.partition("_")[0])) or 8)  # BOOL alone does not spell its width
+
+    def read(self, file: str) -> Iterator[tuple[str, Tensor]]:
+        """A shard's tensors, largest first, so that the largest temporaries come while little else is held."""
+        names = [name for name, entry in self.entries.items() if entry.file == file]
+        with self._open(file) as shard:
+            for name in sorted(names, key=lambda name: -math.prod(self.entries[name].shape)):
+                yield name, shard.get_tensor(name)
+
+    def require(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        """These tensors must be here, in these shapes."""
+        if missing := sorted(set(shapes) - set(self.entries)):
+            raise ValueError(f"cannot load {self.folder}: it lacks {len(missing)} of its tensors, such as {missing[0]}")
+        for name, shape in shapes.items():
+            if (entry := self.entries[name]).shape != tuple(shape):
+                path = self.folder / entry.file
+                raise ValueError(f"cannot load {path}: by its config, {name} must be {tuple(shape)}, got {entry.shape}")

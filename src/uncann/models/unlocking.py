@@ -1,0 +1,100 @@
+"""Running an obfuscated model: the key service carries its hidden states between the two orders of its weights.
+
+The embedding and the head are stored in an outer order, and the decoder in an inner one. The operator takes either to
+the other, so it runs twice in a forward pass, whatever the depth. This process sees no key, only their checks.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from uncann.models.manifest import Manifest
+from uncann.obfuscation import Obfuscator
+
+
+class _AcrossRanks(torch.autograd.Function):
+    """Every rank holds the same `x`, and so the same gradient, whose backward pass is this same permutation."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, crossing: "Crossing") -> Tensor:
+        ctx.crossing, group = crossing, crossing.group
+        ours = crossing.transform(x.chunk(group.size(), -1)[group.rank()])
+        parts = [torch.empty_like(ours) for _ in range(group.size())]
+        dist.all_gather(parts, ours, group)
+        return torch.cat(parts, -1)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return _AcrossRanks.apply(grads[0], ctx.crossing), None
+
+
+class Crossing:
+    """The operator over the whole hidden axis, from this process's slices and those of the group's other ranks."""
+
+    def __init__(self, slices: Sequence[Obfuscator], group: Any = None) -> None:
+        self.slices, self.group = slices, group
+
+    def transform(self, x: Tensor) -> Tensor:
+        """On this process's part of the axis."""
+        if len(self.slices) == 1:
+            return self.slices[0](x)
+        return torch.cat(
+            [call(part) for call, part in zip(self.slices, x.chunk(len(self.slices), -1), strict=True)], -1
+        )
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.transform(x) if self.group is None else _AcrossRanks.apply(x, self)
+
+    def attach(self, model: Any) -> None:
+        """The connections close when the model and its copies are collected."""
+        model.get_input_embeddings().register_forward_hook(self._after_embedding)
+        model.get_output_embeddings().register_forward_pre_hook(self._before_head)
+
+    def _after_embedding(self, _: nn.Module, inputs: Any, output: Tensor) -> Tensor:
+        return self(output)
+
+    def _before_head(self, _: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return self(*inputs)
+
+    def __deepcopy__(self, memo: Any) -> Self:
+        return self  # a process group cannot be copied, and connections need not be
+
+
+def _open(manifest: Manifest, width: int, rank: int) -> Obfuscator:
+    ids = {f"{kind}_key": key.id for kind, key in manifest.keys.items()}
+    connection = Obfuscator(width, rank, manifest.cmd, coefficient=manifest.coefficient, **ids)
+    try:
+        for kind in manifest.keys:
+            manifest.check_key(kind, connection.checks[kind])
+    except ValueError:
+        connection.close()
+        raise
+    return connection
+
+
+def open_crossing(manifest: Manifest | None, group: Any) -> Crossing | None:
+    """None without a model key. The ranks of a group take equal runs of the slices."""
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(f"group must be a torch.distributed process group or None, got {type(group).__name__}")
+    if not (manifest and manifest.model_key):
+        if group is not None:
+            raise ValueError("group must be None for a model without a model key, which has no slices to share")
+        return None
+    size, rank = (1, 0) if group is None else (group.size(), group.rank())
+    if manifest.tp % size:
+        raise ValueError(
+            f"group's size must divide the tp that the model was obfuscated for, {manifest.tp}, got {size}"
+        )
+    share = manifest.tp // size
+    return Crossing([_open(manifest, manifest.width, rank * share + index) for index in range(share)], group)
+
+
+def token_table(manifest: Manifest | None) -> list[int] | None:
+    """What each id is encoded as, or None without a data key."""
+    if not (manifest and manifest.data_key):
+        return None
+    with _open(manifest, 1, 0) as connection:
+        return connection.encode(range(manifest.tokens), manifest.tokens, manifest.keep)
