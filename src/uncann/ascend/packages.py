@@ -12,7 +12,7 @@ from uncann.ascend import device, dtypes, missing
 from uncann.ascend.compiling import bridge
 from uncann.ascend.operators.registry import OPERATORS, VendorOperator
 
-_OPERATOR_MODULES = ("mx", "norm", "swiglu", "mhc", "transformer", "vllm", "attention")
+_OPERATOR_MODULES = ("mx", "norm", "swiglu", "mhc", "transformer", "vllm", "attention", "obfuscation")
 
 
 def operators() -> list[VendorOperator]:
@@ -36,13 +36,16 @@ class _Namespace(torch._ops._OpNamespace):
 
 def fill_torch_npu(package: ModuleType) -> None:
     npu = device.create()
-    for name, module in {"": npu, ".amp": npu.amp, ".random": npu.random}.items():
+    for name, module in {"": npu, ".amp": npu.amp, ".random": npu.random, ".utils": npu.utils}.items():
         sys.modules[f"torch.npu{name}"] = sys.modules[f"torch_npu.npu{name}"] = module
     for operator in operators():
         namespace = getattr(torch.ops, operator.namespace)
         namespace.__class__ = _Namespace
         if operator.namespace == "npu":
             setattr(package, operator.name, getattr(namespace, operator.name))
+    functions = importlib.import_module("uncann.ascend.operators.obfuscation").FUNCTIONS
+    for owner in (package, npu, npu.utils):
+        vars(owner).update(functions)
     vars(package).update(dtypes.CONSTANTS, __getattr__=missing.attribute_hook("torch_npu"))
     compiler._MORE_SPELLINGS.append("uncann.ascend.compiling.spellings")
     if hasattr(npu, "_on_host"):  # where "npu" is only a name, PyTorch compiles as ever

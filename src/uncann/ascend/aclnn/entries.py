@@ -21,7 +21,7 @@ def _checked(parameter: Parameter, value: Any) -> Any:
             return None if value is None else list(map(operator.index, value))
         if parameter.type == "const char*":
             return value if value is None else str.__str__(value)
-        if parameter.type == "double":
+        if parameter.type in ("double", "float"):
             return float(operator.pos(value))
         return value if parameter.type == TENSOR else operator.index(0 if value is None else value)
     except (TypeError, OverflowError):

@@ -53,8 +53,8 @@ def headers() -> dict[str, str]:
 
 def _passing(parameter: Parameter) -> tuple[str, str]:
     """Its letter for `Py_BuildValue`, and the expression that goes with that."""
-    if parameter.type in ("const char*", "double"):
-        return "d" if parameter.type == "double" else "y", parameter.name
+    if parameter.type in ("const char*", "double", "float"):  # a variadic call passes a float as a double
+        return "y" if parameter.type == "const char*" else "d", parameter.name
     if parameter.type in _SIGNED:
         return "L", f"(long long){parameter.name}"
     return "K", f"(unsigned long long)(uintptr_t){parameter.name}"

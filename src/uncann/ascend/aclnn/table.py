@@ -6,7 +6,7 @@ A further operator is a row of `_OPERATORS`, and an adapter that turns its argum
 from collections.abc import Callable
 from functools import partial
 
-from uncann.ascend.aclnn import executors, messages, mhc, mx, runtime, tensors
+from uncann.ascend.aclnn import executors, messages, mhc, mx, obfuscation, runtime, tensors
 from uncann.ascend.aclnn.handles import Handles
 from uncann.ascend.aclnn.signatures import TENSOR, Entry, entry, parameters_of, snake_case
 
@@ -80,6 +80,15 @@ _OPERATORS = {
     ),
     "MhcPost": ("x, hRes, hOut, hPost, out", mhc.post),
     "MhcPostBackward": ("gradOutput, x, hRes, hOut, hPost, gradX, gradHRes, gradHOut, gradHPost", mhc.post_backward),
+    "ObfuscationSetupV2": (
+        "int32_t fdToClose, int32_t dataType, int32_t hiddenSize, int32_t tpRank, int32_t modelObfSeedId, "
+        "int32_t dataObfSeedId, int32_t cmd, int32_t threadNum, float obfCoefficient, fd",
+        obfuscation.setup,
+    ),
+    "ObfuscationCalculateV2": (
+        "int32_t fd, x, int32_t param, int32_t cmd, float obfCoefficient, y",
+        obfuscation.calculate,
+    ),
 }
 
 

@@ -46,6 +46,8 @@ def _on_host(module: GraphModule) -> GraphModule:
         node.args, node.kwargs = args, kwargs
         if node.op == "get_attr" and isinstance(constant := getattr(moved, str(node.target), None), Tensor):
             setattr(moved, str(node.target), memory.host_view(constant))
+        if node.op == "call_function" and str(node.target).startswith("npu.obfuscation_initialize"):
+            node.target = torch.ops.uncann.obfuscation_initialize  # the same, but for the device of its result
         if node.op == "call_method" and node.target in _MOVES:
             crosses = _device(node) != _device(node.args[0])  # which copies
             if crosses or node.target == "npu":

@@ -76,6 +76,7 @@ def build(backing: str, count: int) -> Any:
         "config": SimpleNamespace(allow_internal_format=False),
         **{name: SimpleNamespace(allow_hf32=name != "matmul") for name in ("aclnn", "conv", "matmul")},
         "amp": _module("torch.npu.amp", amp),
+        "utils": _module("torch.npu.utils", {}),
         "random": _module("torch.npu.random", {name: members[name] for name in _RANDOM}),
     }
     return _module("torch.npu", members | common)

@@ -80,7 +80,7 @@ def _dial_child(seconds: float) -> Line:
     global _child
     with _starting:
         for _ in range(2):  # the one that was running may have died since
-            if _child is None or _child.process.returncode is not None:
+            if _child is None or _child.control.socket.fileno() < 0:
                 _child = _Child()
             try:
                 return _child.connect(seconds)

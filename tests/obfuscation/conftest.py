@@ -1,0 +1,1 @@
+from tests.obfuscation.stores import store  # noqa: F401
