@@ -35,6 +35,7 @@ _AXES = {
 _FREQUENCIES = rf"{_LAYER}self_attn\.rotary_emb\.inv_freq"  # in Llama 2's time these were saved; nothing reads them
 _TIED = ("model.embed_tokens.weight", "lm_head.weight")
 _FLOATS = ("BF16", "F16", "F32", "F64")
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class Conversion(NamedTuple):
@@ -51,7 +52,9 @@ def rewrite(name: str, tensor: Tensor, orders: Orders) -> Tensor:
     rows, columns = map(orders.get, axes)
     if columns is None:
         return tensor if rows is None else tensor[rows]
-    return tensor.gather(1, columns.expand_as(tensor)) if rows is None else tensor[rows[:, None], columns]
+    bits = tensor.view(_INTEGERS[tensor.itemsize])  # on 16-bit floats, `gather` replaces the payloads of NaNs
+    moved = bits.gather(1, columns.expand_as(bits)) if rows is None else bits[rows[:, None], columns]
+    return moved.view(tensor.dtype)
 
 
 def _orders(manifest: Manifest, secrets: Mapping[Kind, bytes], vocab_size: int) -> Orders:

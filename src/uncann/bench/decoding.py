@@ -1,0 +1,47 @@
+"""One step of decoding with an obfuscated model, and with the plain one."""
+
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from uncann.bench.compare import assert_close
+
+_CONTEXT = 32
+
+
+def _step(model: Any) -> Callable[[], torch.Tensor]:
+    """The next token's logits, always after the same context, whose keys and values are cached."""
+    tokens = torch.arange(_CONTEXT + 1)[None]
+    with torch.no_grad():
+        cache = model(tokens[:, :-1]).past_key_values
+
+    @torch.no_grad()
+    def step() -> torch.Tensor:
+        logits = model(tokens[:, -1:], past_key_values=cache).logits[0, -1]
+        cache.crop(-1)
+        return logits
+
+    return step
+
+
+def obfuscated_and_plain(sizes: dict[str, Any]) -> Iterator[tuple[Callable[[], Any], Callable[[], Any]]]:
+    """Under key 0, which needs no set-up. A data key is left out, as it adds nothing to a step."""
+    import transformers
+
+    from uncann.models.obfuscating import rewrite
+    from uncann.models.unlocking import Crossing
+    from uncann.obfuscation import Obfuscator
+
+    torch.manual_seed(0)
+    plain = transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes)).eval()
+    obfuscated = copy.deepcopy(plain)
+    with Obfuscator(width := plain.config.hidden_size) as connection:
+        orders = {"inner": connection(torch.arange(width, dtype=torch.float32)).long()}
+        for name, parameter in obfuscated.named_parameters():
+            parameter.data = rewrite(name, parameter.data, orders)
+        Crossing([connection]).attach(obfuscated)
+        ours, theirs = _step(obfuscated), _step(plain)
+        assert_close(ours(), [theirs()], 1e-4)  # sums over the hidden axis run in another order
+        yield ours, theirs
