@@ -33,7 +33,7 @@ def test_new_keys_are_private_and_never_shown(run, tmp_path, monkeypatch):
     assert [path.stat().st_mode & 0o777 for path in (folder, *folder.iterdir())] == [0o700, 0o600, 0o600]
 
 
-@pytest.mark.parametrize("saved", ["{}", "{}\n", "\ufeff{}\r\n", "{} \n\n"])
+@pytest.mark.parametrize("saved", ["{}", "{}\n", SECRET.replace("é", "e\u0301"), "\ufeff{}\r\n", "{} \n\n"])
 def test_a_secret_is_the_same_however_it_was_saved(saved, run, typed):
     typed(saved.format(SECRET).encode())
     status, output, _ = run("key", "import", "data", 3)

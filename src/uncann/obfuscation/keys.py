@@ -6,6 +6,7 @@ import re
 import secrets
 import stat
 import tempfile
+import unicodedata
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -99,10 +100,11 @@ def new(kind: Kind, id: int) -> None:
 
 
 def import_secret(kind: Kind, id: int, secret: str) -> None:
-    """The key is the SHA-256 of the secret's UTF-8, so one secret gives the same key on every machine."""
+    """The key is the SHA-256 of the secret's UTF-8 in NFC, so one secret gives the same key on every machine."""
+    secret = unicodedata.normalize("NFC", secret)
     least, most = SECRET_LENGTHS[0], SECRET_LENGTHS[-1]
     if not secret.isprintable():
-        raise ValueError("the secret must be one line of printable UTF-8 text, got line breaks or other bytes")
+        raise ValueError("the secret must be one line of printable UTF-8 text, got other characters or bytes")
     if len(secret) not in SECRET_LENGTHS:
         got = "more" if len(secret) > most else len(secret)
         raise ValueError(f"the secret must have {least} to {most} characters, got {got}")

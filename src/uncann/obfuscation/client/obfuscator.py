@@ -77,7 +77,7 @@ class Obfuscator:
         self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        arguments = self._settings._asdict() | {"coefficient": self._coefficient}
+        arguments: dict[str, Any] = self._settings._asdict() | {"coefficient": self._coefficient}
         return functools.partial(type(self), **arguments), (), self.checks
 
     def __setstate__(self, checks: dict[str, str]) -> None:
