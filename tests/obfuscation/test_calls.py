@@ -199,6 +199,7 @@ def test_a_compiled_finalize_closes_though_its_result_is_unused(backend):
     assert len(numbers) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_compiled_obfuscator_trains(shuffle, backend):
     x, grad = torch.randn(2, 96, requires_grad=True), torch.randn(2, 96)
