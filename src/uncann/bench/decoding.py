@@ -11,15 +11,16 @@ from uncann.bench.compare import assert_close
 _CONTEXT = 32
 
 
-def _step(model: Any) -> Callable[[], torch.Tensor]:
+def _step(model: Any, cache: Any) -> Callable[[], torch.Tensor]:
     """The next token's logits, always after the same context, whose keys and values are cached."""
     tokens = torch.arange(_CONTEXT + 1)[None]
+    rest = (None, None, cache)  # by position, as the name of the cache depends on transformers' release
     with torch.no_grad():
-        cache = model(tokens[:, :-1]).past_key_values
+        model(tokens[:, :-1], *rest)
 
     @torch.no_grad()
     def step() -> torch.Tensor:
-        logits = model(tokens[:, -1:], past_key_values=cache).logits[0, -1]
+        logits = model(tokens[:, -1:], *rest).logits[0, -1]
         cache.crop(-1)
         return logits
 
@@ -42,6 +43,6 @@ def obfuscated_and_plain(sizes: dict[str, Any]) -> Iterator[tuple[Callable[[], A
         for name, parameter in obfuscated.named_parameters():
             parameter.data = rewrite(name, parameter.data, orders)
         Crossing([connection]).attach(obfuscated)
-        ours, theirs = _step(obfuscated), _step(plain)
+        ours, theirs = (_step(model, transformers.DynamicCache()) for model in (obfuscated, plain))
         assert_close(ours(), [theirs()], 1e-4)  # sums over the hidden axis run in another order
         yield ours, theirs

@@ -16,9 +16,10 @@ from uncann import ops
 from uncann.ascend import aclnn, environment
 from uncann.ascend.aclnn.enums import FORMATS
 from uncann.ascend.dtypes import GE_NUMBERS
-from uncann.bench import inputs
+from uncann.bench import decoding, inputs
 from uncann.bench.compare import assert_close, assert_close_overall, assert_same_bits
 from uncann.bench.timing import race
+from uncann.obfuscation import Obfuscator, obfuscation_calculate
 
 _Pair: TypeAlias = Iterator[tuple[Callable[[], Any], Callable[[], Any]]]
 
@@ -96,6 +97,15 @@ def _copy() -> _Pair:
     src = inputs.normal(4096, 7168, dtype=torch.bfloat16)
     assert_same_bits(dst := ops.copy(torch.zeros_like(src), src), src)
     yield partial(ops.copy, dst, src), partial(dst.copy_, src)
+
+
+def _obfuscation() -> _Pair:
+    x = inputs.normal(1024, 3584, dtype=torch.bfloat16)
+    with Obfuscator(3584) as shuffle:
+        permutation = shuffle(torch.arange(3584.0)).long()
+        assert_same_bits(y := shuffle(x), x[:, permutation])
+        call = partial(obfuscation_calculate, shuffle.fd, x, torch.tensor([3584]))
+        yield call, partial(y.copy_, x)
 
 
 def _forward_pass(device: str, compile: Callable[[Any], Any] = lambda model: model) -> Callable[[], torch.Tensor]:
@@ -183,6 +193,7 @@ OVERHEADS = [
     Overhead("npu_add_rms_norm_dynamic_mx_quant 4096x7168", "add_rms_norm_mx_quant", 1.1, _vendors_fused_operator),
     Overhead("aclnnAddRmsNormDynamicMxQuant 4096x7168", "add_rms_norm_mx_quant, out=", 1.1, _two_phases),
     Overhead("copy 4096x7168", "Tensor.copy_", 1.1, _copy),
+    Overhead("obfuscation_calculate 1024x3584", "Tensor.copy_", 10, _obfuscation),
     Overhead("npu forward SmolLM2-135M 256", "the CPU", 1.5, _model_on_npu, needs="transformers"),
     *(
         Overhead(
@@ -201,4 +212,11 @@ OVERHEADS = [
     ),
     Overhead("compile chain 4096x7168", "add_rms_norm_mx_quant", 1.1, _compiled_chain),
     Overhead("compile forward SmolLM2-135M 256", "Inductor", 1.0, _compiled_model, needs="transformers"),
+    Overhead(
+        "obfuscated decoding SmolLM2-135M",
+        "the plain model",
+        1.05,
+        partial(decoding.obfuscated_and_plain, _SMOLLM2_135M),
+        needs="transformers",
+    ),
 ]

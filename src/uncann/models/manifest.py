@@ -106,8 +106,8 @@ def read_manifest(folder: Path) -> Manifest | None:
     if missing := [name for name in names if name not in record]:
         raise ValueError(f"{path} is damaged: it lacks {missing[0]}")
     try:
-        keys = {name: _key(name, record[name]) for name in ("model_key", "data_key")}
-        return Manifest(**{name: record[name] for name in names} | keys)
+        record |= {name: _key(name, record[name]) for name in ("model_key", "data_key")}
+        return Manifest(*(record[name] for name in names))
     except ValueError as error:
         raise ValueError(f"{path} is damaged: {error}") from error
 
