@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from uncann.mhc.pre import mhc_head, mhc_pre_sinkhorn, mhc_pre_sinkhorn_mixed, mhc_pre_sinkhorn_trace
     from uncann.mhc.sinkhorn import sinkhorn
     from uncann.mhc.step import mhc_step
+    from uncann.mx.linear import mx_linear
     from uncann.mx.norm import add_rms_norm, rms_norm
     from uncann.mx.norm_quant import add_rms_norm_mx_quant, rms_norm_mx_quant
     from uncann.mx.quantize import mx_quantize
@@ -39,6 +40,7 @@ __all__ = [
     "mhc_pre_sinkhorn_mixed",
     "mhc_pre_sinkhorn_trace",
     "mhc_step",
+    "mx_linear",
     "mx_quantize",
     "rms_norm",
     "rms_norm_mx_quant",

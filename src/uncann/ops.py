@@ -10,6 +10,7 @@ from uncann.mhc.pre import mhc_pre_sinkhorn_mixed as mhc_pre_sinkhorn_mixed
 from uncann.mhc.pre import mhc_pre_sinkhorn_trace as mhc_pre_sinkhorn_trace
 from uncann.mhc.sinkhorn import sinkhorn as sinkhorn
 from uncann.mhc.step import mhc_step as mhc_step
+from uncann.mx.linear import mx_linear as mx_linear
 from uncann.mx.norm import add_rms_norm as add_rms_norm
 from uncann.mx.norm import rms_norm as rms_norm
 from uncann.mx.norm_quant import add_rms_norm_mx_quant as add_rms_norm_mx_quant

@@ -52,6 +52,11 @@ def fused():
     uncann.add_rms_norm_mx_quant(empty(16, 512), empty(16, 512), empty(512))
 
 
+def linear():
+    for fmt, tokens in (("e2m1", 1), ("e4m3", 256)):
+        uncann.mx_linear(empty(tokens, 4096), uncann.mx_quantize(empty(14336, 4096), fmt))
+
+
 def other_kernels():
     """Those that the benchmark does not reach."""
     long = empty(16, 20000)

@@ -37,7 +37,7 @@ def compiled(architecture, *selections, **environment):
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles_and_none_spills(architecture):
-    found = compiled(architecture, "benchmark", "other_kernels", *["other_paths"] * (architecture == 90))
+    found = compiled(architecture, "benchmark", "linear", "other_kernels", *["other_paths"] * (architecture == 90))
     for kernel in found["benchmark"]:
         assert not kernel["spills"], kernel
         if kernel["name"] not in NOT_STREAMING:

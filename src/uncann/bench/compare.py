@@ -57,6 +57,21 @@ def assert_close(actual: Any, expected: Sequence[Tensor], tolerance: float = 1e-
         )
 
 
+def assert_sums_close(actual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    """`actual` is `x @ weight.T + bias`, summed in float32 in some order and rounded once. It has the same NaNs.
+
+    Each addition errs by up to 2^-24 of a partial sum, or twice that on a GPU's matrix units, which truncate. A partial
+    sum is at most the sum of the terms' sizes, and with random signs the errors of n additions grow as sqrt(n).
+    """
+    x, weight, bias = x.double(), weight.double(), x.new_zeros(()).double() if bias is None else bias.double()
+    exact, sizes = x @ weight.T + bias, x.abs() @ weight.abs().T + bias.abs()
+    limits = torch.finfo(actual.dtype)
+    bound = 2**-23 * (1 + x.shape[-1] ** 0.5) * sizes + limits.eps / 2 * exact.abs().clamp(limits.smallest_normal)
+    if (wrong := ~(((actual - exact).abs() <= bound) | (actual.isnan() & exact.isnan()))).any():
+        first = tuple(wrong.nonzero()[0].tolist())
+        raise AssertionError(f"{wrong.sum()} sums are off; at {first}, expected {exact[first]}, got {actual[first]}")
+
+
 def assert_close_overall(actual: Any, expected: Sequence[Tensor]) -> None:
     """For a chain with roundings inside it, where one that falls the other way moves a small result by many ulps.
 

@@ -8,7 +8,7 @@ import torch
 
 from uncann import ops
 from uncann.bench import inputs
-from uncann.bench.compare import SWIGLU_TOLERANCE, On, assert_close, assert_same_bits
+from uncann.bench.compare import SWIGLU_TOLERANCE, On, assert_close, assert_same_bits, assert_sums_close
 from uncann.mx import reference
 from uncann.mx.formats import FORMATS, ROUNDINGS, SCALE_RULES, FormatName
 
@@ -91,6 +91,27 @@ def _gradients(dtype: torch.dtype, on: On) -> None:
             assert_close(on(torch.ops.uncann.rms_norm_backward, *args), reference.rms_norm_backward(*args))
 
 
+def _linear(dtype: torch.dtype, on: On) -> None:
+    """Sums, and then single weights: every finite code under every scale that keeps all formats normal float32."""
+    every = torch.arange(256, dtype=torch.uint8)
+    for (name, form), tokens in itertools.product(FORMATS.items(), (5, 64)):
+        fmt = cast(FormatName, name)
+        width = 256 * 8 // form.bits
+        x, values, bias = (inputs.normal(*shape, dtype=dtype) for shape in ((tokens, width), (256, width), (256,)))
+        weight = ops.mx_quantize(values.flip(0), fmt)
+        weight.scales[3, -1] = 255
+        if form.bits == 8:
+            weight.codes.view(torch.uint8)[4:6, 7] = torch.tensor([0x7F, 0xFF])
+        assert_sums_close(on(ops.mx_linear, x, weight, bias), x, weight.dequantize(), bias)
+
+        finite = every if form.bits == 4 else torch.where(every % 128 > form.largest_code, 0, every)
+        codes = torch.stack([finite.roll(row) for row in range(256)]).view(form.dtype)
+        weight = ops.MXTensor(codes, every.clamp(17, 239)[:, None].repeat(1, width // 32), fmt)
+        picked = torch.arange(tokens) * 37 % width
+        found = on(ops.mx_linear, torch.eye(width, dtype=dtype)[picked], weight, bias * 0, dtype=torch.float32)
+        assert_same_bits(found + 0, weight.dequantize().T[picked] + 0)  # a sum keeps no sign of zero
+
+
 CHECKS = {
     "mx_quantize": _quantize,
     "dequantize": _dequantize,
@@ -99,4 +120,5 @@ CHECKS = {
     "swiglu_mx_quant": _swiglu_mx_quant,
     "rms_norm, add_rms_norm": _plain_norms,
     "rms_norm_backward": _gradients,
+    "mx_linear": _linear,
 }

@@ -178,3 +178,25 @@ def swiglu(gate: Tensor, up: Tensor, alpha: float = 1.0) -> Tensor:
 
 def swiglu_mx_quant(gate: Tensor, up: Tensor, fmt: str, scale_rule: str, rounding: str) -> tuple[Tensor, Tensor]:
     return mx_quantize(swiglu(gate, up).to(gate.dtype), fmt, scale_rule, rounding, -1)
+
+
+def mx_linear(
+    x: Tensor,
+    x_scales: Tensor | None,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    x_fmt: str | None,
+    fmt: str,
+    dtype: torch.dtype,
+) -> tuple[Tensor]:
+    if x_scales is not None and x_fmt is not None:
+        (x,) = mx_dequantize(x, x_scales, x_fmt, -1, torch.float32)
+    (weight,) = mx_dequantize(codes, scales, fmt, -1, torch.float32)
+    # In float64, so that neither autocast nor TF32 has a say.
+    return (F.linear(x.double(), weight.double(), None if bias is None else bias.double()).float().to(dtype),)
+
+
+def mx_matmul(x: Tensor, codes: Tensor, scales: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> tuple[Tensor]:
+    (weight,) = mx_dequantize(codes, scales, fmt, axis, torch.float32)
+    return ((x.double() @ weight.double()).float().to(dtype),)

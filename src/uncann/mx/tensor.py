@@ -30,7 +30,7 @@ def _plan_dequantize(codes: Tensor, scales: Tensor, fmt: str, axis: int, dtype: 
     return [Spec(logical_shape(codes.shape, fmt), dtype)]
 
 
-_dequantize = Operator(
+dequantize_raw = Operator(
     Definition(
         name="mx_dequantize",
         tensors="Tensor codes, Tensor scales",
@@ -83,7 +83,7 @@ class MXTensor:
         which, except from FP4 to bfloat16, turns NaN into 0 and saturates; from FP8 it also turns -0 into 0.
         """
         parts = unwrap("self", self, self.fmt, self.axis)
-        return _dequantize(parts, (self.fmt, self.axis, dtype), None if out is None else (out,))[0]
+        return dequantize_raw(parts, (self.fmt, self.axis, dtype), None if out is None else (out,))[0]
 
     def _layout(self) -> tuple[torch.Size, str, int]:
         """The shape, the format, and the axis counted from the front."""

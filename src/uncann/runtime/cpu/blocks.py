@@ -125,3 +125,15 @@ def load_weights(weights: Weights, start: int, at: Block, partner: Vec) -> Vec:
     if weights.kind == 1:
         return ordered_like(retype(weights.data, "float16")[at], partner)
     return ordered_like(retype(weights.data, "float32")[at], partner)
+
+
+@inline
+def store_weights(weights: Weights, start: int, at: Block, v: Vec) -> None:
+    """The inverse of `load_weights`."""
+    at = Block(start + at.start, at.size)
+    if weights.kind == 0:
+        retype(weights.data, "bfloat16")[at] = v
+    elif weights.kind == 1:
+        retype(weights.data, "float16")[at] = v
+    else:
+        retype(weights.data, "float32")[at] = v

@@ -61,3 +61,20 @@ def keep_order(typing: Any) -> Any:
         builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     return types.none(), emit
+
+
+def unrolled(count: int) -> Callable[[Callable[..., None]], Callable[..., None]]:
+    """Turn `step(index, *args)` into `steps(*args)`, for a register tile whose loop is too long for LLVM to unroll."""
+
+    def decorate(step: Callable[..., None]) -> Callable[..., None]:
+        step = inline(step)
+
+        def span(first: int, stop: int) -> Callable[..., None]:
+            if stop - first == 1:
+                return inline(lambda *args: step(first, *args))
+            left, right = span(first, (first + stop) // 2), span((first + stop) // 2, stop)
+            return inline(lambda *args: (left(*args), right(*args))[0])
+
+        return span(0, count)
+
+    return decorate

@@ -8,10 +8,13 @@ CPU: str = llvm.get_host_cpu_name() if config.CPU_NAME is None else config.CPU_N
 FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 
 X86 = TRIPLE.startswith("x86_64")
+ARM = TRIPLE.startswith(("aarch64", "arm64"))
 WIDEST_IS_AVX2 = "+avx2" in FEATURES.split(",") and "+avx512bw" not in FEATURES.split(",")
 
 REGISTER_LANES = 16 if "+avx512f" in FEATURES.split(",") else 8 if "+avx" in FEATURES.split(",") else 4
 """How many float32 values one register holds."""
 
+REGISTERS = 32 if ARM or REGISTER_LANES == 16 else 16
+
 # Without these instructions LLVM would call `__extendhfsf2`, which no loaded library need provide.
-CONVERTS_FLOAT16 = "+f16c" in FEATURES.split(",") or TRIPLE.startswith(("aarch64", "arm64"))
+CONVERTS_FLOAT16 = "+f16c" in FEATURES.split(",") or ARM

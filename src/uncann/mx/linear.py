@@ -1,0 +1,128 @@
+"""`mx_linear`, and the product with the weight the other way round, which is its gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uncann.mx import reference
+from uncann.mx.formats import FORMATS, logical_shape, scales_shape
+from uncann.mx.tensor import MXTensor, unwrap
+from uncann.runtime.checks import FLOATS, check_axis, check_choice, check_tensor
+from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
+from uncann.runtime.operator import Operator
+
+
+def _check_packed(name: str, codes: Tensor, scales: Any, fmt: Any, axis: Any, device: torch.device) -> torch.Size:
+    """Returns the shape of the values."""
+    check_choice(f"{name}.fmt", fmt, FORMATS)
+    check_tensor(f"{name}.codes", codes, (torch.uint8,), device=device)
+    shape = logical_shape(codes.shape, fmt)
+    check_tensor(
+        f"{name}.scales", scales, (torch.uint8,), scales_shape(shape, check_axis("axis", axis, len(shape))), device
+    )
+    return shape
+
+
+def _check_weight(codes: Tensor, scales: Tensor, fmt: Any, axis: Any, device: torch.device) -> torch.Size:
+    shape = _check_packed("weight", codes, scales, fmt, axis, device)
+    if len(shape) != 2:
+        raise ValueError(f"weight must have two dimensions, got shape {tuple(shape)}")
+    return shape
+
+
+def _plan(
+    x: Tensor,
+    x_scales: Tensor | None,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    x_fmt: str | None,
+    fmt: str,
+    dtype: torch.dtype,
+) -> list[Spec]:
+    is_float = x_fmt is None and x_scales is None
+    check_tensor("x", x, FLOATS if is_float else (torch.uint8,))
+    shape = x.shape if is_float else _check_packed("x", x, x_scales, x_fmt, -1, x.device)
+    rows, width = _check_weight(codes, scales, fmt, -1, x.device)
+    if shape[-1] != width:
+        raise ValueError(f"x must have a last dimension of {width}, like weight, got shape {tuple(shape)}")
+    if bias is not None:
+        check_tensor("bias", bias, FLOATS, (rows,), x.device)
+    check_choice("dtype", dtype, FLOATS)
+    return [Spec((*shape[:-1], rows), dtype)]
+
+
+def _plan_matmul(x: Tensor, codes: Tensor, scales: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> list[Spec]:
+    check_tensor("x", x, FLOATS)
+    rows, width = _check_weight(codes, scales, fmt, axis, x.device)
+    if x.shape[-1] != rows:
+        raise ValueError(f"x must have a last dimension of {rows}, the rows of weight, got shape {tuple(x.shape)}")
+    check_choice("dtype", dtype, FLOATS)
+    return [Spec((*x.shape[:-1], width), dtype)]
+
+
+mx_matmul = Operator(
+    Definition(
+        name="mx_matmul",
+        tensors="Tensor x, Tensor codes, Tensor scales",
+        options="str fmt, int axis, ScalarType dtype",
+        outputs=["out"],
+        plan=_plan_matmul,
+        reference=reference.mx_matmul,
+        kernels=dict.fromkeys(("cpu", "triton"), "uncann.mx.linear_slabs:mx_matmul"),
+    )
+)
+"""`x @ weight`, whose blocks may run along either axis. It decodes a slab at a time, so `mx_linear` is faster."""
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    x, _, codes, scales, bias, _, ctx.fmt, _ = inputs
+    ctx.save_for_backward(codes, scales)
+    ctx.x_dtype, ctx.bias_dtype = x.dtype, None if bias is None else bias.dtype
+
+
+def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    grad_x = grad_bias = None
+    if ctx.needs_input_grad[0]:
+        (grad_x,) = mx_matmul.differentiable((grad, *ctx.saved_tensors), (ctx.fmt, -1, ctx.x_dtype))
+    if ctx.needs_input_grad[4]:
+        grad_bias = grad[None].flatten(0, -2).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+    return grad_x, None, None, None, grad_bias, None, None, None
+
+
+linear_raw = Operator(
+    Definition(
+        name="mx_linear",
+        tensors="Tensor x, Tensor? x_scales, Tensor codes, Tensor scales, Tensor? bias",
+        options="str? x_fmt, str fmt, ScalarType dtype",
+        outputs=["out"],
+        plan=_plan,
+        reference=reference.mx_linear,
+        kernels=kernels_in("uncann.mx", "linear:mx_linear"),
+        gradient=Gradient(("x", "bias"), _save, _gradient),
+    )
+)
+"""On uint8 codes. With `x_scales` and `x_fmt`, x is codes too."""
+
+
+def mx_linear(
+    x: Tensor | MXTensor, weight: MXTensor, bias: Tensor | None = None, *, dtype: torch.dtype | None = None
+) -> Tensor:
+    """`x @ weight.T + bias`, straight from the packed weight.
+
+    Products are summed in float32, and the result is rounded once. A block whose scale is 255 makes every sum that it
+    is part of NaN. A float `x` and `bias` get gradients, and nothing but the weight is kept for them.
+
+    Args:
+        x: `[..., in]`: floats, or an `MXTensor` of any format.
+        weight: `[out, in]`, quantised along `in`.
+        bias: `[out]`, of any float dtype.
+        dtype: Of the result. The default is that of `x`, or bfloat16 for an `MXTensor`.
+    """
+    packed = unwrap("weight", weight, getattr(weight, "fmt", ""))
+    if isinstance(x, MXTensor):
+        options = (x.fmt, weight.fmt, torch.bfloat16 if dtype is None else dtype)
+        return linear_raw((*unwrap("x", x, x.fmt), *packed, bias), options)[0]
+    dtype = getattr(x, "dtype", None) if dtype is None else dtype
+    return linear_raw((x, None, *packed, bias), (None, weight.fmt, dtype))[0]

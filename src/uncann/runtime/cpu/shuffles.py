@@ -1,0 +1,102 @@
+"""Shuffles that take several instructions, and other ones on each CPU: table look-ups and transposition."""
+
+from typing import Any
+
+import torch
+from llvmlite import ir
+from numba.core import types
+from numba.extending import intrinsic
+
+from uncann.runtime.cpu import target
+from uncann.runtime.cpu.vector import VectorType, call_llvm, shuffle
+
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_BYTES = VectorType(types.uint8, 16).llvm
+
+
+def as_tables(values: torch.Tensor) -> torch.Tensor:
+    """Rows of 16 float32 values, which bfloat16 must hold exactly, as the rows of bytes that `look_up` takes."""
+    raw = values.contiguous().view(torch.uint8)
+    return raw if target.REGISTER_LANES == 16 else torch.cat([raw[:, 2::4], raw[:, 3::4]], 1)
+
+
+def _load(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, vector: ir.VectorType) -> ir.Value:
+    address = builder.gep(builder.extract_value(pointer, 0), [offset])
+    return builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
+
+
+def _permute_floats(builder: ir.IRBuilder, table: ir.Value, packed: ir.Value) -> ir.Value:
+    """AVX-512 indexes a register of 16 floats by the low four bits of each lane."""
+    floats, lanes = VectorType(types.float32, 16).llvm, VectorType(types.uint32, 16).llvm
+    values, low = _load(builder, table, _I64(0), floats), builder.zext(packed, lanes)
+    indices = (low, builder.lshr(low, lanes([4] * 16)))
+    halves = [call_llvm(builder, "x86.avx512.permvar.sf.512", floats, values, index) for index in indices]
+    return shuffle(builder, range(32), *halves)
+
+
+def _index_bytes(builder: ir.IRBuilder, table: ir.Value, indices: ir.Value) -> ir.Value:
+    """`table[indices]`, for 16 bytes and 32 indices."""
+    if "+avx2" in target.FEATURES.split(","):
+        return call_llvm(builder, "x86.avx2.pshuf.b", indices.type, shuffle(builder, [*range(16)] * 2, table), indices)
+    if target.ARM:
+        halves = [shuffle(builder, range(first, first + 16), indices) for first in (0, 16)]
+        found = [call_llvm(builder, "aarch64.neon.tbl1.v16i8", _BYTES, table, half) for half in halves]
+        return shuffle(builder, range(32), *found)
+    result = ir.Constant(indices.type, None)
+    for lane in map(_I32, range(32)):
+        entry = builder.extract_element(table, builder.extract_element(indices, lane))
+        result = builder.insert_element(result, entry, lane)
+    return result
+
+
+# Bytes are zipped within each 128-bit half, the first eights and then the second, which is one instruction for each.
+_ZIPPED = [[*range(first, first + 8), *range(16 + first, 24 + first)] for first in (0, 8)]
+# Byte j holds nibble 2j, and byte 16 + j nibble 2j + 1. Each register of words gives its even ones, then its odd ones.
+_BYTE_ORDER = [2 * (byte % 16) + byte // 16 for words in _ZIPPED for byte in (*words[::2], *words[1::2])]
+
+
+def _shuffle_bytes(builder: ir.IRBuilder, table: ir.Value, packed: ir.Value) -> ir.Value:
+    """Elsewhere, only bytes can be indexed: look up both bytes of each bfloat16, zip them, and widen."""
+    lanes, both = VectorType(types.uint32, 8).llvm, VectorType(types.uint8, 32).llvm
+    twice = builder.bitcast(shuffle(builder, [*range(16)] * 2, packed), lanes)
+    indices = builder.and_(builder.bitcast(builder.lshr(twice, lanes([0] * 4 + [4] * 4)), both), both([15] * 32))
+    low, high = (_index_bytes(builder, _load(builder, table, _I64(first), _BYTES), indices) for first in (0, 16))
+    halves = []
+    for words in _ZIPPED:
+        pairs = builder.bitcast(shuffle(builder, [i for byte in words for i in (byte, 32 + byte)], low, high), lanes)
+        evens, odds = builder.shl(pairs, lanes([16] * 8)), builder.and_(pairs, lanes([0xFFFF0000] * 8))
+        halves.append(shuffle(builder, range(16), evens, odds))
+    return builder.bitcast(shuffle(builder, range(32), *halves), VectorType(types.float32, 32).llvm)
+
+
+TABLE_BYTES = 64 if target.REGISTER_LANES == 16 else 32
+
+
+@intrinsic
+def look_up(typing: Any, table: Any, packed: Any) -> Any:
+    """The values of the 32 nibbles of 16 bytes, low ones first, from a row of `as_tables`."""
+    floats = VectorType(types.float32, 32)
+    if target.REGISTER_LANES == 16:
+        return floats.paired(table, packed), lambda context, builder, _, args: _permute_floats(builder, *args)
+    result = VectorType(types.float32, 32, _BYTE_ORDER)
+    return result(table, packed), lambda context, builder, _, args: _shuffle_bytes(builder, *args)
+
+
+@intrinsic
+def transpose(typing: Any, to: Any, to_stride: Any, source: Any, stride: Any) -> Any:
+    """Copy a square of float32, a register wide, with its rows as columns."""
+    side = target.REGISTER_LANES
+    row = VectorType(types.float32, side).llvm
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+        rows = [_load(builder, args[2], builder.mul(args[3], _I64(4 * index)), row) for index in range(side)]
+        # Each round swaps one bit of the row's index with the same bit of the column's.
+        for bit in (1 << level for level in range(side.bit_length() - 1)):
+            for upper in (index for index in range(side) if not index & bit):
+                masks = [[side * bool(j & bit) + (j & ~bit | own) for j in range(side)] for own in (0, bit)]
+                rows[upper], rows[upper | bit] = (shuffle(builder, m, rows[upper], rows[upper | bit]) for m in masks)
+        for index, value in enumerate(rows):
+            address = builder.gep(builder.extract_value(args[0], 0), [builder.mul(args[1], _I64(4 * index))])
+            builder.store(value, builder.bitcast(address, row.as_pointer()), align=1)
+
+    return types.none(to, types.int64, source, types.int64), emit
