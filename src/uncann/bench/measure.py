@@ -49,7 +49,7 @@ class Benchmark:
     def __init__(self, rounds: int, device: torch.device) -> None:
         self.rivals = Rivals(device)
         self._rounds, self._device = rounds, device
-        self._sample = cuda_sampler(device) if device.type == "cuda" else wall_sample
+        self.sample = cuda_sampler(device) if device.type == "cuda" else wall_sample
 
     def measure(self, case: Case) -> Measurement:
         workload = case.workload(torch.bfloat16, self._device)
@@ -75,7 +75,7 @@ class Benchmark:
             a, b, product = torch.ones(3, _SGEMM_SIZE, _SGEMM_SIZE)
             own["sgemm"] = partial(torch.mm, a, b, out=product)
 
-        seconds = race({**own, **rivals}, self._rounds, self._sample)
+        seconds = race({**own, **rivals}, self._rounds, self.sample)
         if "sgemm" in seconds:
             seconds["sgemm"] *= workload.flops / (2 * _SGEMM_SIZE**3)
         savers = {"uncann": workload.ours, **forwards} if trains else {}

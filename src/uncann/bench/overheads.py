@@ -1,14 +1,13 @@
 """What a layer over other code costs or saves: each is timed beside the call that it wraps or replaces."""
 
-import contextlib
 import ctypes
 import importlib.util
 import os
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any
 
 import torch
 
@@ -18,36 +17,14 @@ from uncann.ascend.aclnn.enums import FORMATS
 from uncann.ascend.dtypes import GE_NUMBERS
 from uncann.bench import decoding, inputs
 from uncann.bench.compare import assert_close, assert_close_overall, assert_same_bits
-from uncann.bench.timing import race
+from uncann.bench.ratios import Pair, Ratio
 from uncann.obfuscation import Obfuscator, obfuscation_calculate
-
-_Pair: TypeAlias = Iterator[tuple[Callable[[], Any], Callable[[], Any]]]
 
 _SMOLLM2_135M = {"vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30}
 _SMOLLM2_135M |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
 
 
-class Overhead(NamedTuple):
-    name: str
-    baseline: str
-    target: float
-    """The most that it may take, as a multiple of the baseline's time."""
-    pair: Callable[[], _Pair]
-    """Yields the call and the baseline, once their results have agreed."""
-    needs: str = "torch"
-
-    @property
-    def available(self) -> bool:
-        return importlib.util.find_spec(self.needs) is not None
-
-    def measure(self, rounds: int) -> dict[str, Any]:
-        with contextlib.contextmanager(self.pair)() as (call, baseline):
-            seconds = race({"call": call, "baseline": baseline}, rounds)
-        ratio = seconds["call"] / seconds["baseline"]
-        return {"name": self.name, "baseline": self.baseline, "seconds": seconds, "ratio": ratio, "target": self.target}
-
-
-def _vendors_fused_operator() -> _Pair:
+def _vendors_fused_operator() -> Pair:
     importlib.import_module("uncann.ascend.operators.norm")
     x, residual = (inputs.normal(4096, 7168, dtype=torch.bfloat16, seed=seed) for seed in (0, 1))
     tensors = (x, residual, inputs.norm_weight(7168, torch.bfloat16))
@@ -59,7 +36,7 @@ def _vendors_fused_operator() -> _Pair:
     yield theirs, ours
 
 
-def _two_phases() -> _Pair:
+def _two_phases() -> Pair:
     x, residual = (inputs.normal(4096, 7168, dtype=torch.bfloat16, seed=seed) for seed in (0, 1))
     tensors = (x, residual, inputs.norm_weight(7168, torch.bfloat16))
     result = ops.add_rms_norm_mx_quant(*tensors)
@@ -93,13 +70,13 @@ def _two_phases() -> _Pair:
         aclnn.aclDestroyTensor(handle), aclnn.aclrtFree(address)
 
 
-def _copy() -> _Pair:
+def _copy() -> Pair:
     src = inputs.normal(4096, 7168, dtype=torch.bfloat16)
     assert_same_bits(dst := ops.copy(torch.zeros_like(src), src), src)
     yield partial(ops.copy, dst, src), partial(dst.copy_, src)
 
 
-def _obfuscation() -> _Pair:
+def _obfuscation() -> Pair:
     x = inputs.normal(1024, 3584, dtype=torch.bfloat16)
     with Obfuscator(3584) as shuffle:
         permutation = shuffle(torch.arange(3584.0)).long()
@@ -126,7 +103,7 @@ def serve_forward_passes() -> None:
         print(*forward().tolist(), flush=True)
 
 
-def _model_on_npu() -> _Pair:
+def _model_on_npu() -> Pair:
     """The device gets a process of its own, since it cannot be removed and would slow the baseline."""
     command = [sys.executable, "-c", f"import {__name__} as module; module.serve_forward_passes()"]
     variables = os.environ | environment.variables(None, "cpu", 1) | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
@@ -146,9 +123,7 @@ _inexact: Any = partial(torch.compile, backend="uncann", options={"exact": False
 _stock: Any = partial(torch.compile, dynamic=False)
 
 
-def _against_inductor(
-    function: Callable[..., torch.Tensor], shapes: list[tuple[int, ...]], dtype: torch.dtype
-) -> _Pair:
+def _against_inductor(function: Callable[..., torch.Tensor], shapes: list[tuple[int, ...]], dtype: torch.dtype) -> Pair:
     """Ours must be within one rounding of float32."""
     torch.compiler.reset()
     tensors = [inputs.normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
@@ -167,7 +142,7 @@ def _rotary(q: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tens
     return q * cos + torch.cat([-second, first], -1) * sin
 
 
-def _compiled_chain() -> _Pair:
+def _compiled_chain() -> Pair:
     def chain(*tensors: torch.Tensor) -> Any:
         y, total, rstd = ops.add_rms_norm(*tensors)
         return ops.mx_quantize(y), total, rstd
@@ -182,7 +157,7 @@ def _compiled_chain() -> _Pair:
     yield compiled, fused
 
 
-def _compiled_model() -> _Pair:
+def _compiled_model() -> Pair:
     torch.compiler.reset()
     ours, theirs = _forward_pass("cpu", _inexact), _forward_pass("cpu", _stock)
     assert_close(ours(), [theirs()], 1e-4)
@@ -190,13 +165,13 @@ def _compiled_model() -> _Pair:
 
 
 OVERHEADS = [
-    Overhead("npu_add_rms_norm_dynamic_mx_quant 4096x7168", "add_rms_norm_mx_quant", 1.1, _vendors_fused_operator),
-    Overhead("aclnnAddRmsNormDynamicMxQuant 4096x7168", "add_rms_norm_mx_quant, out=", 1.1, _two_phases),
-    Overhead("copy 4096x7168", "Tensor.copy_", 1.1, _copy),
-    Overhead("obfuscation_calculate 1024x3584", "Tensor.copy_", 10, _obfuscation),
-    Overhead("npu forward SmolLM2-135M 256", "the CPU", 1.5, _model_on_npu, needs="transformers"),
+    Ratio("npu_add_rms_norm_dynamic_mx_quant 4096x7168", "add_rms_norm_mx_quant", 1.1, _vendors_fused_operator),
+    Ratio("aclnnAddRmsNormDynamicMxQuant 4096x7168", "add_rms_norm_mx_quant, out=", 1.1, _two_phases),
+    Ratio("copy 4096x7168", "Tensor.copy_", 1.1, _copy),
+    Ratio("obfuscation_calculate 1024x3584", "Tensor.copy_", 10, _obfuscation),
+    Ratio("npu forward SmolLM2-135M 256", "the CPU", 1.5, _model_on_npu, needs="transformers"),
     *(
-        Overhead(
+        Ratio(
             f"compile concat {name} 1024x2048",
             "Inductor",
             1 / 1.3,
@@ -204,15 +179,15 @@ OVERHEADS = [
         )
         for name, dtype in (("bfloat16", torch.bfloat16), ("float16", torch.float16))
     ),
-    Overhead(
+    Ratio(
         "compile rotary 32x1024x128",
         "Inductor",
         1 / 1.2,
         partial(_against_inductor, _rotary, [(32, 1024, 128), *[(1024, 128)] * 2], torch.bfloat16),
     ),
-    Overhead("compile chain 4096x7168", "add_rms_norm_mx_quant", 1.1, _compiled_chain),
-    Overhead("compile forward SmolLM2-135M 256", "Inductor", 1.0, _compiled_model, needs="transformers"),
-    Overhead(
+    Ratio("compile chain 4096x7168", "add_rms_norm_mx_quant", 1.1, _compiled_chain),
+    Ratio("compile forward SmolLM2-135M 256", "Inductor", 1.0, _compiled_model, needs="transformers"),
+    Ratio(
         "obfuscated decoding SmolLM2-135M",
         "the plain model",
         1.05,

@@ -83,7 +83,7 @@ def _print_overheads(overheads: list[dict[str, Any]]) -> None:
         for o in overheads
     ]
     print()
-    print_table(["Overhead of", "Over", "Time", "Baseline", "Ratio"], rows, labels=2)
+    print_table(["Case", "Over", "Time", "Baseline", "Ratio"], rows, labels=2)
 
 
 def bench(
@@ -99,20 +99,22 @@ def bench(
     json: JsonFlag = False,
 ) -> None:
     """Time each operator beside its peers and the machine's limit."""
-    from uncann.bench import machine
+    from uncann.bench import linear, machine
     from uncann.bench.cases import CASES, GPU_CASES
     from uncann.bench.measure import Benchmark
     from uncann.bench.overheads import OVERHEADS
+    from uncann.bench.ratios import Ratio
 
     where = machine.find_device(device)
-    cases: list[Any] = [*GPU_CASES] if where.type == "cuda" else [*CASES, *(o for o in OVERHEADS if o.available)]
+    cases: list[Any] = [*(GPU_CASES if where.type == "cuda" else CASES), *linear.ratios(where)]
+    cases += [ratio for ratio in OVERHEADS if where.type == "cpu" and ratio.available]
     chosen = set()
     for words in only or [""]:
         if not (found := [case for case in cases if set(words.split()) <= set(case.name.split())]):
             raise ValueError(f"--only must have words of a case, such as {cases[0].name!r}, got {words!r}")
         chosen.update(found)
-    if plot and chosen <= set(OVERHEADS):
-        raise ValueError("--plot must have an operator's case to draw, but --only chose only overheads")
+    if plot and all(isinstance(case, Ratio) for case in chosen):
+        raise ValueError("--plot must have an operator's case to draw, but --only chose only ratios")
     if plot:
         from uncann.bench import plot as chart
 
@@ -121,8 +123,8 @@ def bench(
     benchmark, description = Benchmark(rounds, where), machine.describe(where)
     measurements, overheads = [], []
     for case in progress([case for case in cases if case in chosen], "Measuring"):
-        if case in OVERHEADS:
-            overheads.append(case.measure(rounds))
+        if isinstance(case, Ratio):
+            overheads.append(case.measure(rounds, benchmark.sample))
         else:
             measurements.append(benchmark.measure(case))
     if json:
@@ -135,7 +137,8 @@ def bench(
         if overheads:
             _print_overheads(overheads)
         missed = [f"Missed: {m.case.name}, {target}" for m in measurements for target in m.missed_targets]
-        missed += [f"Missed: {o['name']}, within {o['target']:.2f}x" for o in overheads if o["ratio"] > o["target"]]
+        over = [o for o in overheads if o["target"] and o["ratio"] > o["target"]]
+        missed += [f"Missed: {o['name']}, within {o['target']:.2f}x" for o in over]
         print("", *missed or ["Every target is met."], sep="\n")
     if plot:
         chart.plot(measurements, machine.summary(description), plot)
