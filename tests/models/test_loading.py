@@ -96,11 +96,11 @@ def test_the_models_process_reads_no_key(root, plain, monkeypatch):
     assert greedy(*load(root / "both")) == greedy(*plain)
 
 
-def test_a_pass_makes_two_calls_a_slice(both, monkeypatch):
+def test_a_pass_makes_two_calls_for_all_its_slices(both, monkeypatch):
     calls, call = [], Obfuscator.__call__
     monkeypatch.setattr(Obfuscator, "__call__", lambda self, x: calls.append(x.shape) or call(self, x))
     both[0](IDS)
-    assert calls == [(2, 12, 32)] * 4
+    assert calls == [(2, 12, 64)] * 2
 
 
 def test_connections_last_as_long_as_the_model_and_its_copies(root):
@@ -222,11 +222,11 @@ dist.init_process_group("gloo")
 opened, initialise = [], Obfuscator.__init__
 Obfuscator.__init__ = lambda self, *args, **options: opened.append(args[:2]) or initialise(self, *args, **options)
 rank = dist.get_rank()
-for folder, slices in {"tp2": [(32, rank)], "tp4": [(16, 2 * rank), (16, 2 * rank + 1)]}.items():
+for folder, first_slice in {"tp2": (32, rank), "tp4": (16, 2 * rank)}.items():
     alone = run(folder)
     opened.clear()
     assert all(map(torch.equal, run(folder, group=dist.group.WORLD), alone))
-    assert opened == [*slices, (1, 0)], opened
+    assert opened == [first_slice, (1, 0)], opened
 for folder, message in {"tp1": "group's size must divide", "data": "group must be None"}.items():
     with pytest.raises(ValueError, match=message):
         run(folder, group=dist.group.WORLD)

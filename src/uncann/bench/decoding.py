@@ -42,7 +42,7 @@ def obfuscated_and_plain(sizes: dict[str, Any]) -> Iterator[tuple[Callable[[], A
         orders = {"inner": connection(torch.arange(width, dtype=torch.float32)).long()}
         for name, parameter in obfuscated.named_parameters():
             parameter.data = rewrite(name, parameter.data, orders)
-        Crossing([connection]).attach(obfuscated)
+        Crossing(connection).attach(obfuscated)
         ours, theirs = (_step(model, transformers.DynamicCache()) for model in (obfuscated, plain))
         assert_close(ours(), [theirs()], 1e-4)  # sums over the hidden axis run in another order
         yield ours, theirs

@@ -4,7 +4,6 @@ The embedding and the head are stored in an outer order, and the decoder in an i
 the other, so it runs twice in a forward pass, whatever the depth. This process sees no key, only their checks.
 """
 
-from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -21,7 +20,7 @@ class _AcrossRanks(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, crossing: "Crossing") -> Tensor:
         ctx.crossing, group = crossing, crossing.group
-        ours = crossing.transform(x.chunk(group.size(), -1)[group.rank()])
+        ours = crossing.connection(x.chunk(group.size(), -1)[group.rank()])
         parts = [torch.empty_like(ours) for _ in range(group.size())]
         dist.all_gather(parts, ours, group)
         return torch.cat(parts, -1)
@@ -34,22 +33,14 @@ class _AcrossRanks(torch.autograd.Function):
 class Crossing:
     """The operator over the whole hidden axis, from this process's slices and those of the group's other ranks."""
 
-    def __init__(self, slices: Sequence[Obfuscator], group: Any = None) -> None:
-        self.slices, self.group = slices, group
-
-    def transform(self, x: Tensor) -> Tensor:
-        """On this process's part of the axis."""
-        if len(self.slices) == 1:
-            return self.slices[0](x)
-        return torch.cat(
-            [call(part) for call, part in zip(self.slices, x.chunk(len(self.slices), -1), strict=True)], -1
-        )
+    def __init__(self, connection: Obfuscator, group: Any = None) -> None:
+        self.connection, self.group = connection, group
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.transform(x) if self.group is None else _AcrossRanks.apply(x, self)
+        return self.connection(x) if self.group is None else _AcrossRanks.apply(x, self)
 
     def attach(self, model: Any) -> None:
-        """The connections close when the model and its copies are collected."""
+        """The connection closes when the model and its copies are collected."""
         model.get_input_embeddings().register_forward_hook(self._after_embedding)
         model.get_output_embeddings().register_forward_pre_hook(self._before_head)
 
@@ -60,12 +51,12 @@ class Crossing:
         return self(*inputs)
 
     def __deepcopy__(self, memo: Any) -> Self:
-        return self  # a process group cannot be copied, and connections need not be
+        return self  # a process group cannot be copied, and a connection need not be
 
 
-def _open(manifest: Manifest, width: int, rank: int) -> Obfuscator:
+def _open(manifest: Manifest, width: int, rank: int = 0, slices: int = 1) -> Obfuscator:
     ids = {f"{kind}_key": key.id for kind, key in manifest.keys.items()}
-    connection = Obfuscator(width, rank, manifest.cmd, coefficient=manifest.coefficient, **ids)
+    connection = Obfuscator(width, rank, manifest.cmd, coefficient=manifest.coefficient, slices=slices, **ids)
     try:
         for kind in manifest.keys:
             manifest.check_key(kind, connection.checks[kind])
@@ -89,12 +80,12 @@ def open_crossing(manifest: Manifest | None, group: Any) -> Crossing | None:
             f"group's size must divide the tp that the model was obfuscated for, {manifest.tp}, got {size}"
         )
     share = manifest.tp // size
-    return Crossing([_open(manifest, manifest.width, rank * share + index) for index in range(share)], group)
+    return Crossing(_open(manifest, manifest.width, rank * share, share), group)
 
 
 def token_table(manifest: Manifest | None) -> list[int] | None:
     """What each id is encoded as, or None without a data key."""
     if not (manifest and manifest.data_key):
         return None
-    with _open(manifest, 1, 0) as connection:
+    with _open(manifest, 1) as connection:
         return connection.encode(range(manifest.tokens), manifest.tokens, manifest.keep)
