@@ -49,9 +49,20 @@ def test_a_bad_secret_is_not_repeated(data, refusal, typed):
     assert len(keys.registered()) == 2
 
 
-@pytest.mark.parametrize("args", [(3, SECRET), (SECRET,), (3, f"--secret={SECRET}")])
+@pytest.mark.parametrize(
+    "args",
+    [
+        ("import", "data", 3, SECRET),
+        ("import", "data", 3, *SECRET.split()),
+        ("import", "data", 3, f"--secret={SECRET}"),
+        ("import", "data", SECRET),
+        ("import", SECRET),
+        ("new", "data", 3, SECRET),
+        (SECRET,),
+    ],
+)
 def test_a_secret_is_not_taken_from_the_command_line(args, refusal):
-    assert "standard input" in (line := refusal("key", "import", "data", *args)) and "horse" not in line
+    assert "standard input" in (line := refusal("key", *args)) and "horse" not in line
 
 
 @pytest.mark.parametrize("command", ["new", "import"])

@@ -54,6 +54,12 @@ def test_a_negated_view(shuffle):
     assert torch.equal(shuffle(z.imag), -shuffle(z.conj().imag))
 
 
+def test_a_sparse_tensor_is_not_taken_for_a_dense_one_with_its_strides(shuffle):
+    shuffle(x := torch.ones(1).expand(96))
+    with pytest.raises(ValueError, match="x must be a dense tensor"):
+        shuffle(x.to_sparse())
+
+
 def test_a_tensor_larger_than_the_buffer(shuffle, monkeypatch):
     monkeypatch.setattr(connection, "MAX_BUFFER_BYTES", 1000)
     x = random_bits(3, 7, 96).transpose(0, 1)
@@ -232,7 +238,8 @@ def test_tokens(shuffle):
         encoded = shuffle.encode([*range(size), -100, size], size, keep)
         assert encoded == [*derivation.tokens(DATA_KEY, size, keep), -100, size]
         assert shuffle.decode(torch.tensor(encoded), size, keep) == [*range(size), -100, size]
-    for arguments, name in [(([1.5], 9), "each of ids"), (([1], 0), "size"), (([], 9, 3), "keep")]:
+    wrong = [(([1.5], 9), "each of ids"), ((torch.tensor(3), 9), "ids"), (([1], 0), "size"), (([], 9, 3), "keep")]
+    for arguments, name in wrong:
         with pytest.raises(ValueError, match=f"^{name} must"):
             shuffle.encode(*arguments)
     assert shuffle.encode([], 9) == []

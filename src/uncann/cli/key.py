@@ -7,16 +7,29 @@ import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from uncann.cli.output import JsonFlag, print_json, print_table
+from uncann.obfuscation.limits import SECRET_LENGTHS
 
 _MAX_SECRET_BYTES = 4096
 _MAX_UID = 2**32 - 2
+_ON_THE_COMMAND_LINE = "give only the kind and the id, a number: `uncann key import` reads a secret from standard input"
 
-key = typer.Typer(help="Manage the keys of obfuscated models, and serve them.", rich_markup_mode=None)
+
+class _Discreet(TyperGroup):
+    """The parser's complaints repeat an argument, so one that is long enough to be a secret never reaches it."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args[:1] != ["serve"] and any(len(arg) >= SECRET_LENGTHS[0] for arg in args):
+            raise ValueError(_ON_THE_COMMAND_LINE)
+        return super().parse_args(ctx, args)
+
+
+key = typer.Typer(cls=_Discreet, help="Manage the keys of obfuscated models, and serve them.", rich_markup_mode=None)
 
 
 class Kind(enum.Enum):
@@ -44,7 +57,7 @@ def new(kind: KindArgument, id: IdArgument) -> None:
     _report("Made", kind, id)
 
 
-# Stray arguments are caught here, since the parser's complaint would repeat them, and one may be the secret.
+# Short stray arguments are caught here too, since the shell cuts an unquoted secret into words.
 @key.command("import", context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
 def import_key(
     context: typer.Context, kind: KindArgument, id: Annotated[str, typer.Argument(help="From 0 to 2147483647.")]
@@ -53,7 +66,7 @@ def import_key(
     from uncann.obfuscation import keys
 
     if context.args or not (id.isdecimal() and len(id) <= 10):
-        raise ValueError("give only the kind and the id, a number: the secret is read from standard input")
+        raise ValueError(_ON_THE_COMMAND_LINE)
     if sys.stdin.isatty():
         secret = getpass.getpass("Secret: ")
     else:

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Literal, TypeAlias
 
 from uncann.obfuscation.derivation import KEY_BYTES
-from uncann.obfuscation.limits import MAX_KEY_ID, whole
+from uncann.obfuscation.limits import MAX_KEY_ID, SECRET_LENGTHS, whole
 
 Kind: TypeAlias = Literal["model", "data"]
 KINDS: tuple[Kind, ...] = ("model", "data")
-SECRET_LENGTHS = range(32, 113)
 
 
 class Unregistered(ValueError):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 MAX_HIDDEN_SIZE = 10000
 MAX_RANK = 1024
 MAX_KEY_ID = 2**31 - 1
+SECRET_LENGTHS = range(32, 113)
 MAX_THREADS = 6
 MAX_VOCABULARY = 1 << 22
 MAX_IDS = 1 << 16
@@ -37,10 +38,10 @@ def share(name: str, value: Any) -> float:
 
 
 def token_ids(name: str, values: Any) -> list[int]:
-    if isinstance(values, str | bytes | dict) or not isinstance(values, Iterable):
-        raise ArgumentError(f"{name} must be a list of ints, got {type(values).__name__}")
-    least, most = -(2**63), 2**63 - 1
     listed = values.tolist() if hasattr(values, "tolist") else values
+    if isinstance(listed, str | bytes | dict) or not isinstance(listed, Iterable):
+        raise ArgumentError(f"{name} must be a list of ints, got {type(listed).__name__}")
+    least, most = -(2**63), 2**63 - 1
     return [v if type(v) is int and least <= v <= most else whole(f"each of {name}", v, least, most) for v in listed]
 
 

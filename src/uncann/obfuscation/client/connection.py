@@ -76,7 +76,7 @@ class Connection:
     def permute(self, x: Tensor, c: float) -> Tensor:
         """A new contiguous tensor, which records no gradient. `x` is checked the first time that its layout is seen."""
         try:
-            layout = x.shape, x.stride(), x.dtype, x.is_cpu or x.device, c
+            layout = x.shape, x.stride(), x.layout, x.dtype, x.is_cpu or x.device, c
         except RuntimeError:  # a tensor without strides
             checks.check_x(x)
             raise
