@@ -54,7 +54,10 @@ def test_plain_weights_in_other_formats_stay_behind(run, plain, tmp_path):
     assert "Not copied: 'consolidated.safetensors', 'onnx', 'pytorch_model.bin'" in output
 
 
-@pytest.mark.parametrize(("flags", "message"), [("--coefficient 0.4", "below 0.5"), ("--cmd 2 --tp 4", "slices of 16")])
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--coefficient 0.4", "below 0.5"), ("--cmd 2 --tp 4", "slices of 16"), ("--tp 32", "locks nothing")],
+)
 def test_warnings(run, plain, tmp_path, flags, message):
     status, _, errors = run("obfuscate", plain, tmp_path / "out", "--model-key", 1, *flags.split())
     assert status == 0 and message in errors
@@ -139,6 +142,16 @@ def test_steps_out_of_order_and_wrong_keys(run, refusal, plain, tmp_path, monkey
         monkeypatch.setenv("UNCANN_KEY_DIR", make_store(tmp_path / message[:3], keys))
         assert message in refusal("restore", out, again) and message in refusal("eval", out)
     assert not again.exists()
+
+
+def test_overwriting_never_deletes_the_keys(run, refusal, plain, tmp_path, monkeypatch):
+    run("obfuscate", plain, tmp_path / "locked", *BOTH)
+    out = shutil.copytree(plain, tmp_path / "out")
+    monkeypatch.setenv("UNCANN_KEY_DIR", make_store(out / "keys"))
+    before = contents(out)
+    assert "key store" in refusal("obfuscate", plain, out, *BOTH, "--overwrite")
+    assert "key store" in refusal("restore", tmp_path / "locked", out, "--overwrite")
+    assert contents(out) == before
 
 
 @pytest.mark.parametrize(("error", "status"), [(KeyboardInterrupt(), 130), (OSError(28, "No space left"), 2)])

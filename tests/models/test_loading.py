@@ -177,6 +177,15 @@ def test_it_combines_with_patch(root, plain):
     torch.testing.assert_close(ours, theirs, **CLOSE)  # under cmd 2, the codes are the same
 
 
+def test_the_embedding_and_the_head_can_be_resized_replaced_or_wrapped(root, plain):
+    model, expected = load(root / "model")[0], plain[0](IDS).logits
+    model.resize_token_embeddings(280, mean_resizing=False)
+    model.set_input_embeddings(torch.nn.Embedding.from_pretrained(model.get_input_embeddings().weight))
+    torch.testing.assert_close(model(IDS).logits[..., :272], expected, **CLOSE)
+    model.set_output_embeddings(torch.nn.Sequential(model.get_output_embeddings()))
+    torch.testing.assert_close(copy.deepcopy(model)(IDS).logits[..., :272], expected, **CLOSE)
+
+
 def test_gradients_pass_both_calls(root):
     def gradient(name):
         model = load(root / name)[0]

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from uncann.models.manifest import Manifest
 
 _BLOCK = 32  # of the MX formats
+_LEAST_KEYED_WIDTH = 3  # one channel cannot move, and two can only change places
 
 
 def _key_id(flag: str, text: str | None) -> int | None:
@@ -27,6 +28,8 @@ def _warn(manifest: "Manifest") -> None:
     warn = partial(print, "uncann: warning:", file=sys.stderr)
     if manifest.coefficient < 0.5:
         warn(f"at a coefficient of {manifest.coefficient:g}, below 0.5, the model may be of some use without its key")
+    if manifest.model_key and manifest.width < _LEAST_KEYED_WIDTH:
+        warn(f"slices of {manifest.width} move alike under every key, so the model key locks nothing: lower --tp")
     if manifest.model_key and manifest.cmd == 2 and manifest.width % _BLOCK:
         warn(f"slices of {manifest.width} are no multiple of {_BLOCK}, so --cmd 2 cannot keep quantisers' blocks whole")
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -91,6 +92,13 @@ def _open_shards(name: str | Path, config: Any, manifest: Manifest | None) -> Sh
     return shards
 
 
+def _new_folder(out: Path, shards: Shards, overwrite: bool) -> AbstractContextManager[Path]:
+    """Replacing a folder deletes all that it holds, and nothing brings a key back."""
+    if (store := keys.directory()).resolve().is_relative_to(out.resolve()):
+        raise ValueError(f"the output must not hold the key store, {store}, got {out}")
+    return writing.new_folder(out, shards.folder, overwrite=overwrite)
+
+
 def _write(shards: Shards, folder: Path, orders: Orders, mark: dict[str, str], progress: Progress) -> list[str]:
     """Returns the names of what was left out."""
     copied = [file for file in reading.companions(shards.folder) if file.name != manifests.FILE]
@@ -142,7 +150,7 @@ def obfuscate(
     size, kept = _vocabulary(shards.folder, config, keep) if "data" in named else (0, [])
     manifest = Manifest(config.hidden_size, tp, cmd, coefficient, size, kept, named.get("model"), named.get("data"))
     orders = _orders(manifest, secrets, config.vocab_size)
-    with writing.new_folder(out, shards.folder, overwrite=overwrite) as folder:
+    with _new_folder(out, shards, overwrite) as folder:
         manifest.write(folder)
         left_out = _write(shards, folder, orders, {manifests.MARK: derivation.FORMAT}, progress)
     return Conversion(manifest, len(shards.entries), len(shards.files), left_out)
@@ -158,6 +166,6 @@ def restore(name: str | Path, out: Path, *, overwrite: bool = False, progress: P
         manifest.check_key(kind, derivation.check(secret))
     shards = _open_shards(name, config, manifest)
     inverses = {axis: order.argsort() for axis, order in _orders(manifest, secrets, config.vocab_size).items()}
-    with writing.new_folder(out, shards.folder, overwrite=overwrite) as folder:
+    with _new_folder(out, shards, overwrite) as folder:
         left_out = _write(shards, folder, inverses, {}, progress)
     return Conversion(manifest, len(shards.entries), len(shards.files), left_out)

@@ -30,6 +30,14 @@ class _AcrossRanks(torch.autograd.Function):
         return _AcrossRanks.apply(grads[0], ctx.crossing), None
 
 
+def _claim(module: Any) -> bool:
+    """Whether it is new, and wraps no hooked module. A mark tells, since the compiler cannot compare hooks."""
+    if any(hasattr(part, "_has_crossing") for part in module.modules()):
+        return False
+    module._has_crossing = True
+    return True
+
+
 class Crossing:
     """The operator over the whole hidden axis, from this process's slices and those of the group's other ranks."""
 
@@ -41,8 +49,16 @@ class Crossing:
 
     def attach(self, model: Any) -> None:
         """The connection closes when the model and its copies are collected."""
-        model.get_input_embeddings().register_forward_hook(self._after_embedding)
-        model.get_output_embeddings().register_forward_pre_hook(self._before_head)
+        self._hook_ends(model)
+        model.register_forward_pre_hook(self._hook_ends)
+
+    def _hook_ends(self, model: Any, *_: Any) -> None:
+        """Before each pass too: `resize_token_embeddings` makes a new head, which would talk nonsense."""
+        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        if _claim(embedding):
+            embedding.register_forward_hook(self._after_embedding)
+        if _claim(head):
+            head.register_forward_pre_hook(self._before_head)
 
     def _after_embedding(self, _: nn.Module, inputs: Any, output: Tensor) -> Tensor:
         return self(output)
