@@ -46,7 +46,7 @@ def _cut_keys(x: Ptr, at: Block) -> Vec:
     return high | minimum(low, 1)
 
 
-_load_keys = by_element(bfloat16=_own_keys, float16=_own_keys, float32=_cut_keys)
+load_keys = by_element(bfloat16=_own_keys, float16=_own_keys, float32=_cut_keys)
 
 # `x` as integers, and a mask. Without the sign, floats order as their bits do, and NaN comes out on top.
 magnitude_bits = by_element(
@@ -101,14 +101,15 @@ def _signs(keys: Vec) -> Vec:
 
 
 @inline
-def doubts(x: Ptr, at: Block, limit: Vec) -> Vec:
+def doubts(keys: Vec, limit: Vec) -> Vec:
     """Not zero in the lanes that only `encode_exact` gets right."""
-    return sub_saturating(limit, (_load_keys(x, at) & 0x7FFF) - 1)
+    return sub_saturating(limit, (keys & 0x7FFF) - 1)
 
 
 @inline
-def encode_fp8(x: Ptr, at: Block, offset: Vec, codec: Codec) -> Vec:
-    keys, dropped = _load_keys(x, at), _describe(x).mantissa_bits - codec.mantissa_bits
+def encode_fp8(x: Ptr, keys: Vec, offset: Vec, codec: Codec) -> Vec:
+    """`x`, which the keys come from, only tells their type."""
+    dropped = _describe(x).mantissa_bits - codec.mantissa_bits
     size = keys & 0x7FFF
     # Among normal numbers, scaling is an addition and rounding a shift. The last bit that stays breaks ties to even.
     code = (size + offset + ((size >> dropped) & 1)) >> dropped
@@ -117,9 +118,9 @@ def encode_fp8(x: Ptr, at: Block, offset: Vec, codec: Codec) -> Vec:
 
 
 @inline
-def encode_fp4(x: Ptr, at: Block, offset: Vec, codec: Codec) -> Vec:
+def encode_fp4(x: Ptr, keys: Vec, offset: Vec, codec: Codec) -> Vec:
     """Rounds to nearest only."""
-    keys, dropped = _load_keys(x, at), _describe(x).mantissa_bits - 4
+    dropped = _describe(x).mantissa_bits - 4
     # Count from a quarter step, 16 to a binade: three mantissa bits, and a fourth that is set if any lower one is.
     above = sub_saturating(keys & 0x7FFF, offset)
     u = saturate(above >> dropped, np.uint8) | minimum(saturate(above & ((1 << dropped) - 1), np.uint8), 1)

@@ -44,16 +44,18 @@ def cast(typing: Any, v: Any, lane: Any) -> Any:
 def saturate(typing: Any, v: Any, lane: Any) -> Any:
     """16-bit lanes, read as signed, clamped to the range of `np.int8` or `np.uint8`."""
     byte = lane.instance_type
-    packs = target.WIDEST_IS_AVX2 and v.lanes == 32
-    # AVX2 packs within each 128-bit half, which swaps the middle quarters. Swapping them back can wait for a store.
-    order = [*v.order[:8], *v.order[16:24], *v.order[8:16], *v.order[24:]] if packs else v.order
-    result = VectorType(byte, v.lanes, order)
+    packs = v.lanes == target.BYTE_LANES > 16
+    # x86 packs two registers within each 128 bits, which shuffles the eights. Putting them back can wait for a store.
+    half = v.lanes // 2
+    packed = (v.order[side + first + lane] for first in range(0, half, 8) for side in (0, half) for lane in range(8))
+    result = VectorType(byte, v.lanes, packed if packs else v.order)
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
         words = args[0]
         if packs:
-            halves = [shuffle(builder, range(first, first + 16), words) for first in (0, 16)]
-            return call_llvm(builder, f"x86.avx2.pack{result.kind}swb", result.llvm, *halves)
+            halves = [shuffle(builder, range(first, first + half), words) for first in (0, half)]
+            name = f"x86.avx2.pack{result.kind}swb" if v.lanes == 32 else f"x86.avx512.pack{result.kind}swb.512"
+            return call_llvm(builder, name, result.llvm, *halves)
         for name, bound in (("smax", byte.minval), ("smin", byte.maxval)):
             words = call_llvm(builder, f"{name}.{suffix(v.llvm)}", v.llvm, words, v.llvm([bound] * v.lanes))
         return builder.trunc(words, result.llvm)
@@ -83,6 +85,13 @@ def interleave(typing: Any, evens: Any, odds: Any) -> Any:
         return shuffle(builder, range(vector.lanes), *halves)
 
     return vector(evens, odds), emit
+
+
+@intrinsic
+def concatenate(typing: Any, a: Any, b: Any) -> Any:
+    """The lanes of `a`, and then as many of `b`."""
+    vector = VectorType(a.lane, 2 * a.lanes, [*a.order, *(a.lanes + lane for lane in b.order)])
+    return vector(a, b), lambda context, builder, _, args: shuffle(builder, range(vector.lanes), *args)
 
 
 @intrinsic

@@ -1,4 +1,4 @@
-"""Shuffles that take several instructions, and other ones on each CPU: table look-ups and transposition."""
+"""Shuffles that take several instructions, and other ones on each CPU: look-ups, transposition and maxima."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from uncann.runtime.cpu import target
-from uncann.runtime.cpu.vector import VectorType, call_llvm, shuffle
+from uncann.runtime.cpu.vector import VectorType, call_llvm, coerce, shuffle, suffix
 
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _BYTES = VectorType(types.uint8, 16).llvm
@@ -82,6 +82,13 @@ def look_up(typing: Any, table: Any, packed: Any) -> Any:
     return result(table, packed), lambda context, builder, _, args: _shuffle_bytes(builder, *args)
 
 
+def _exchange(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, bit: int) -> list[ir.Value]:
+    """Swap the lanes of `a` whose index has this bit with those of `b` that lack it: a round of a transposition."""
+    side = a.type.count
+    masks = ([side * bool(lane & bit) + (lane & ~bit | own) for lane in range(side)] for own in (0, bit))
+    return [shuffle(builder, mask, a, b) for mask in masks]
+
+
 @intrinsic
 def transpose(typing: Any, to: Any, to_stride: Any, source: Any, stride: Any) -> Any:
     """Copy a square of float32, a register wide, with its rows as columns."""
@@ -90,13 +97,34 @@ def transpose(typing: Any, to: Any, to_stride: Any, source: Any, stride: Any) ->
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
         rows = [_load(builder, args[2], builder.mul(args[3], _I64(4 * index)), row) for index in range(side)]
-        # Each round swaps one bit of the row's index with the same bit of the column's.
         for bit in (1 << level for level in range(side.bit_length() - 1)):
             for upper in (index for index in range(side) if not index & bit):
-                masks = [[side * bool(j & bit) + (j & ~bit | own) for j in range(side)] for own in (0, bit)]
-                rows[upper], rows[upper | bit] = (shuffle(builder, m, rows[upper], rows[upper | bit]) for m in masks)
+                rows[upper], rows[upper | bit] = _exchange(builder, rows[upper], rows[upper | bit], bit)
         for index, value in enumerate(rows):
             address = builder.gep(builder.extract_value(args[0], 0), [builder.mul(args[1], _I64(4 * index))])
             builder.store(value, builder.bitcast(address, row.as_pointer()), align=1)
 
     return types.none(to, types.int64, source, types.int64), emit
+
+
+@intrinsic
+def row_maxima(typing: Any, p: Any, mask: Any) -> Any:
+    """The largest of `row & mask`, for each row of a contiguous square of 32 by 32 unsigned integers.
+
+    It is a transposition that keeps only the larger half in each round: 31 steps, where 32 reductions would take 160.
+    """
+    vector = VectorType(p.lane, 32)
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        bits = coerce(context, builder, mask, vector, args[1])
+
+        def reduce(first: int, bit: int) -> ir.Value:
+            """Of every `bit`th row from `first` on."""
+            if bit == 32:
+                return builder.and_(_load(builder, args[0], _I64(32 * p.itemsize * first), vector.llvm), bits)
+            halves = _exchange(builder, reduce(first, 2 * bit), reduce(first + bit, 2 * bit), bit)
+            return call_llvm(builder, f"umax.{suffix(vector.llvm)}", vector.llvm, *halves)
+
+        return reduce(0, 1)
+
+    return vector(p, mask), emit

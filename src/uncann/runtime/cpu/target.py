@@ -9,7 +9,9 @@ FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None e
 
 X86 = TRIPLE.startswith("x86_64")
 ARM = TRIPLE.startswith(("aarch64", "arm64"))
-WIDEST_IS_AVX2 = "+avx2" in FEATURES.split(",") and "+avx512bw" not in FEATURES.split(",")
+
+BYTE_LANES = 64 if "+avx512bw" in FEATURES.split(",") else 32 if "+avx2" in FEATURES.split(",") else 16
+"""How many bytes one integer instruction works on."""
 
 REGISTER_LANES = 16 if "+avx512f" in FEATURES.split(",") else 8 if "+avx" in FEATURES.split(",") else 4
 """How many float32 values one register holds."""
