@@ -1,6 +1,6 @@
 """Makes an operator's real, fake and autograd kernels from a plan, a function and a gradient."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -21,6 +21,8 @@ class Gradient(NamedTuple):
     """The indices of the results that `backward` needs."""
     backward: Callable[[Arguments, Sequence[Any], Sequence[Tensor]], Mapping[str, Tensor]]
     """`backward(arguments, kept, grads)` calls one operator, and returns the gradients by the arguments' names."""
+    unread: Collection[str] = ()
+    """The tensor arguments that `backward` does not need. They are not saved, and it gets None for them."""
 
 
 class _Last(torch.autograd.Function):
@@ -45,12 +47,16 @@ def _differentiating(name: str, call: Callable[[Arguments], Any], gradient: Grad
         results = (output,) if isinstance(output, Tensor) else output
         ctx.count = gradient.differentiable(arguments)
         ctx.tensors = [key for key in names if isinstance(given[key], Tensor)]
+        given.update(dict.fromkeys(gradient.unread))
         ctx.save_for_backward(*(given.pop(key) for key in ctx.tensors), *(results[index] for index in gradient.kept))
         ctx.names, ctx.options = names, given
         ctx.mark_non_differentiable(*(result for result in results[ctx.count :] if isinstance(result, Tensor)))
+        ctx.set_materialize_grads(ctx.count > 1)  # or each of the other results would cost a tensor of zeros
         return output
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if grads[0] is None:
+            return (None,) * (1 + len(ctx.names))
         saved = ctx.saved_tensors
         arguments = Arguments(**dict(zip(ctx.tensors, saved, strict=False)), **ctx.options)
 

@@ -1,0 +1,175 @@
+"""The rotary embeddings: `y = x * cos + turn(x) * sin`, where `turn` takes each pair (a, b) to (-b, a)."""
+
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import torch
+from torch import Tensor
+
+from uncann.ascend import settings
+from uncann.ascend.operators.adapter import Arguments, Gradient, define
+from uncann.ascend.operators.registry import OPERATORS, VendorOperator, library
+from uncann.ascend.operators.slabs import slabs
+from uncann.ascend.rules import layers as rules
+from uncann.ascend.status import INVALID, Refusal
+from uncann.runtime.definition import Spec
+
+_PAIRS: dict[str, Callable[[Tensor], Sequence[Tensor]]] = {
+    "half": lambda x: x.tensor_split(2, -1),
+    "interleave": lambda x: (x[..., 0::2], x[..., 1::2]),
+    "quarter": lambda x: x.unflatten(-1, (2, 2, x.shape[-1] // 4)).unbind(-2),
+}
+"""For each mode, views of every pair's first member and of its second."""
+
+
+def _with_rank_of(x: Tensor, table: Tensor) -> Tensor:
+    return table[(None,) * (x.ndim - table.ndim)]
+
+
+def _table(x: Tensor, table: Tensor) -> Tensor:
+    """Cosines or sines with the rank and the last dimension of `x`. Those that rows share are widened only once."""
+    table = _with_rank_of(x, table.float() if table.numel() < x.numel() else table)
+    return table.expand(*table.shape[:-1], x.shape[-1])
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str, *, transposed: bool = False, deal: bool = False) -> Tensor:
+    """In float32, rounded once. `transposed` gives the gradient for `x`. `deal` first moves even elements forward."""
+    y, pairs, sign = x.new_empty(x.shape), _PAIRS[mode], -1 if transposed else 1
+    for out, values, c, s in slabs(y, x, _table(x, cos), _table(x, sin)):
+        values = torch.cat(tuple(_PAIRS["interleave"](values)), -1).float() if deal else values.float()
+        total = torch.mul(values, c, out=out if out.dtype == torch.float32 else None)
+        (a, b), (total_a, total_b), (sin_a, sin_b) = pairs(values), pairs(total), pairs(s.float())[::sign]
+        total_a.addcmul_(b, sin_a, value=-sign)
+        total_b.addcmul_(a, sin_b, value=sign)
+        out.copy_(total)
+    return y
+
+
+def _table_gradients(grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> list[Tensor]:
+    """The sums of `grad * x` and of `grad * turn(x)` over all that each table is broadcast to."""
+    sums = [table.new_zeros(table.shape, dtype=torch.float32) for table in (cos, sin)]
+    pairs = _PAIRS[mode]
+    for g, values, grad_cos, grad_sin in slabs(grad, x, *(_with_rank_of(x, total) for total in sums)):
+        g, values = g.float(), values.float()
+        terms = g * values
+        grad_cos += terms.sum_to_size(grad_cos.shape)
+        (a, b), (g_a, g_b), (terms_a, terms_b) = pairs(values), pairs(g), pairs(terms)
+        torch.mul(g_a, b, out=terms_a).neg_()
+        torch.mul(g_b, a, out=terms_b)
+        grad_sin += terms.sum_to_size(grad_sin.shape)
+    return [sums[0].to(cos.dtype), sums[1].to(sin.dtype)]
+
+
+def _rotary_mul(a: Arguments) -> list[Tensor]:
+    if a.rotate is None:
+        return [_rotate(a.self, a.r1, a.r2, a.rotary_mode)]
+    y, rotate = a.self.new_empty(a.self.shape), a.rotate.float()
+    for out, x, cos, sin in slabs(y, a.self, _table(y, a.r1), _table(y, a.r2)):
+        x = x.float()
+        out.copy_((x @ rotate).mul_(sin).addcmul_(x, cos))
+    return [y]
+
+
+def _plan_backward(a: Arguments) -> list[Spec]:
+    dx = rules.plan_rotary_mul(a.self, a.r1, a.r2, a.rotary_mode, getattr(a, "rotate", None))
+    rules.check_matches("grad", a.grad, dx)
+    return [dx, rules.like(a.r1), rules.like(a.r2)]
+
+
+def _backward(a: Arguments) -> list[Tensor]:
+    dx = _rotate(a.grad, a.r1, a.r2, a.rotary_mode, transposed=True)
+    return [dx, *_table_gradients(a.grad, a.self, a.r1, a.r2, a.rotary_mode)]
+
+
+def _matrix_backward(a: Arguments) -> list[Tensor]:
+    grad, x, rotate = a.grad.float(), a.self.float(), a.rotate.float()
+    grad_turned = grad * a.r2
+    return [
+        (grad_turned @ rotate.T).addcmul_(grad, a.r1).to(a.self.dtype),
+        (grad * x).sum_to_size(a.r1.shape).to(a.r1.dtype),
+        (x @ rotate).mul_(grad).sum_to_size(a.r2.shape).to(a.r2.dtype),
+        (x[None].flatten(0, -2).T @ grad_turned[None].flatten(0, -2)).to(a.rotate.dtype),
+    ]
+
+
+def _gradients(a: Arguments, _: Sequence[Tensor], grads: Sequence[Tensor]) -> dict[str, Tensor]:
+    if a.rotate is not None:
+        found = torch.ops.npu._npu_rotary_matrix_backward(*grads, a.self, a.r1, a.r2, a.rotary_mode, a.rotate)
+    elif a.r1.requires_grad or a.r2.requires_grad:
+        found = torch.ops.npu.npu_rotary_mul_backward(*grads, a.self, a.r1, a.r2, a.rotary_mode)
+    else:  # as nearly always, and less than half the work
+        found = [torch.ops.npu._npu_rotary_mul_transposed(*grads, a.r1, a.r2, a.rotary_mode)]
+    return dict(zip(("self", "r1", "r2", "rotate"), found, strict=False))
+
+
+_OPERANDS = "Tensor self, Tensor r1, Tensor r2"
+define(
+    f"npu_rotary_mul({_OPERANDS}, str rotary_mode='half', Tensor? rotate=None) -> Tensor",
+    lambda a: [rules.plan_rotary_mul(a.self, a.r1, a.r2, a.rotary_mode, a.rotate)],
+    _rotary_mul,
+    Gradient(lambda a: 1, (), _gradients),
+)
+define(
+    f"npu_rotary_mul_backward(Tensor grad, {_OPERANDS}, str rotary_mode='half') -> (Tensor, Tensor, Tensor)",
+    _plan_backward,
+    _backward,
+)
+define(
+    f"_npu_rotary_mul_transposed({_OPERANDS}, str rotary_mode) -> Tensor",
+    lambda a: [rules.plan_rotary_mul(a.self, a.r1, a.r2, a.rotary_mode)],
+    lambda a: [_rotate(a.self, a.r1, a.r2, a.rotary_mode, transposed=True)],
+)
+define(
+    f"_npu_rotary_matrix_backward(Tensor grad, {_OPERANDS}, str rotary_mode, Tensor rotate) "
+    "-> (Tensor, Tensor, Tensor, Tensor)",
+    lambda a: [*_plan_backward(a), rules.like(a.rotate)],
+    _matrix_backward,
+)
+
+
+def _plan_interleave_rope(a: Arguments) -> list[Spec]:
+    rules.check_floats("x", a.x, 4, 4)
+    rules.check_rotation("x", a.x, 2, cos=a.cos, sin=a.sin)
+    return [rules.like(a.x)]
+
+
+define(
+    "npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
+    _plan_interleave_rope,
+    lambda a: [_rotate(a.x, a.cos, a.sin, "half", deal=True)],
+)
+
+
+def _apply_in_place(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str = "BSND", rotary_mode: str = "half"
+) -> tuple[Tensor, Tensor]:
+    """The vendor's schema hides the writes. As two plain copies, autograd and compilers see them."""
+    rotated = torch.ops.npu._npu_rotary_pair(query, key, cos, sin, layout, rotary_mode)
+    for name, x in (("query", query), ("key", key)):
+        if any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)) and x.numel():
+            raise Refusal(INVALID, f"{name} is written in place and must not be expanded, got strides {x.stride()}")
+    return query.copy_(rotated[0]), key.copy_(rotated[1])
+
+
+def _no_gradient(*_: object) -> NoReturn:
+    raise RuntimeError("npu_apply_rotary_pos_emb has no gradient: train with npu_rotary_mul")
+
+
+_PAIR = "(Tensor query, Tensor key, Tensor cos, Tensor sin, str layout='BSND', str rotary_mode='half')"
+define(
+    f"_npu_rotary_pair{_PAIR} -> (Tensor, Tensor)",
+    lambda a: rules.plan_rotary_pair(a.query, a.key, a.cos, a.sin, a.layout, a.rotary_mode, settings.chip()),
+    lambda a: [_rotate(x, a.cos, a.sin, a.rotary_mode) for x in (a.query, a.key)],
+    Gradient(lambda a: 2, (), _no_gradient, unread=("query", "key")),
+)
+_APPLY = VendorOperator(
+    namespace="npu",
+    name="npu_apply_rotary_pos_emb",
+    schema=f"npu_apply_rotary_pos_emb{_PAIR} -> (Tensor, Tensor)",
+    chips=tuple(settings.DEVICE_NAMES),
+    differentiable=False,
+    note="In place. The 910B has only BSND, TND and `half`",
+)
+library("npu").define(_APPLY.schema, tags=[torch.Tag.pt2_compliant_tag])
+library("npu").impl(_APPLY.name, _apply_in_place, "CompositeImplicitAutograd")
+OPERATORS.append(_APPLY)

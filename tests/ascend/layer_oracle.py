@@ -1,0 +1,29 @@
+"""Compares an operator, and its gradients, with a formula that autograd differentiates in float64."""
+
+import torch
+
+from uncann.bench.compare import assert_close, leaves
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+
+
+def assert_follows(operator, formula, *tensors, gradients=True):
+    """The first result must be within float32's error and one rounding. So must each float input's gradient."""
+    ours = [t.detach().requires_grad_(gradients and t.is_floating_point()) for t in tensors]
+    exact = [t.detach().double().requires_grad_() if t.is_floating_point() else t for t in tensors]
+    y, expected = leaves(operator(*ours))[0], formula(*exact)
+    assert y.dtype == tensors[0].dtype and y.is_contiguous()
+    assert_close(y, [expected])
+    if gradients:
+        grad = torch.randn_like(y)
+        y.backward(grad), expected.backward(grad.double())
+        assert_close([t.grad for t in ours if t.requires_grad], [t.grad for t in exact if t.requires_grad])
+
+
+def turn(x, mode):
+    """From the definition, as the sign and the source of each element."""
+    width = x.shape[-1]
+    span = {"half": width // 2, "quarter": width // 4, "interleave": 1}[mode]
+    first = [index // span % 2 == 0 for index in range(width)]
+    sources = [index + span if is_first else index - span for index, is_first in enumerate(first)]
+    return x[..., sources] * torch.tensor([-1 if is_first else 1 for is_first in first])
