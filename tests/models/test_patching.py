@@ -77,7 +77,6 @@ def test_a_recipe_rounds_each_linear_layers_operands(model_type, recipe):
 
 def test_every_residual_add_is_fused():
     calls = operator_calls(patch(tiny_model("qwen3"), Recipe("e4m3", "e4m3")))
-    del calls["mx_dequantize"]
     assert calls == {
         "rms_norm_mx_quant": 1,  # of the embeddings
         "add_rms_norm_mx_quant": 5,
@@ -85,6 +84,7 @@ def test_every_residual_add_is_fused():
         "swiglu_mx_quant": 3,
         "mx_quantize": 3,  # of attention's output
         "rms_norm": 6,  # of queries and keys
+        "mx_linear": 21,
     }
 
 

@@ -15,7 +15,7 @@ from uncann import ops
 from uncann.ascend import aclnn, environment
 from uncann.ascend.aclnn.enums import FORMATS
 from uncann.ascend.dtypes import GE_NUMBERS
-from uncann.bench import decoding, inputs
+from uncann.bench import decoding, generating, inputs
 from uncann.bench.compare import assert_close, assert_close_overall, assert_same_bits
 from uncann.bench.ratios import Pair, Ratio
 from uncann.obfuscation import Obfuscator, obfuscation_calculate
@@ -187,6 +187,13 @@ OVERHEADS = [
     ),
     Ratio("compile chain 4096x7168", "add_rms_norm_mx_quant", 1.1, _compiled_chain),
     Ratio("compile forward SmolLM2-135M 256", "Inductor", 1.0, _compiled_model, needs="transformers"),
+    Ratio(
+        "generate MXFP4 SmolLM2-135M",
+        "bfloat16 or float32",
+        1 / 1.2,
+        partial(generating.packed_and_plain, _SMOLLM2_135M),
+        needs="transformers",
+    ),
     Ratio(
         "obfuscated decoding SmolLM2-135M",
         "the plain model",

@@ -10,6 +10,7 @@ from uncann.cli.check import check
 from uncann.cli.eval import evaluate
 from uncann.cli.key import key
 from uncann.cli.obfuscate import obfuscate
+from uncann.cli.quantize import quantize
 from uncann.cli.restore import restore
 from uncann.cli.run import run
 from uncann.cli.sdk import sdk
@@ -25,6 +26,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("eval")(evaluate)
+app.command()(quantize)
 app.command()(obfuscate)
 app.command()(restore)
 app.command()(bench)

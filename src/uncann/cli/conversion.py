@@ -24,5 +24,9 @@ def report(verb: str, out: Path, conversion: "Conversion", *, json: bool) -> Non
         return
     keys = " and ".join(f"{kind} key {key.id}" for kind, key in manifest.keys.items())
     print(f"{verb} {tensors} tensors in {shards} shard{'s' * (shards > 1)} with {keys}, into {out}")
+    report_left_out(left_out)
+
+
+def report_left_out(left_out: list[str]) -> None:
     if left_out:
         print("Not copied:", ", ".join(map(repr, left_out)))

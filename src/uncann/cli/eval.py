@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -12,34 +13,23 @@ from uncann.cli import recipe as flags
 from uncann.cli.output import JsonFlag, print_json, print_table, progress
 
 if TYPE_CHECKING:
-    import torch
-
     from uncann.models import Recipe
+    from uncann.models.contest import Contest
     from uncann.models.evaluation import Score
 
-
-def _device(name: str) -> "torch.device":
-    import torch
-
-    try:
-        device = torch.device(name)
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:  # which of them depends on the device's type
-        raise ValueError(
-            f"--device must be one that PyTorch can use here, got {name!r}: {str(error).splitlines()[0]}"
-        ) from error
-    return device
+_RECIPE_FLAGS = {"--fmt": None, "--activations": "same", "--scale-rule": "floor", "--rounding": "rint"}
+_RECIPE_FLAGS |= {"--activation-rounding": "rint", "--skip": None}
 
 
 def _worst_layers(score: "Score", count: int) -> list[tuple[str, float]]:
     return list(itertools.islice(score.layer_errors.items(), count))
 
 
-def _record(score: "Score", recipe: "Recipe | None", layers: int) -> dict[str, Any]:
+def _record(score: "Score", recipe: "Recipe | None", layers: int, *, quantised: bool) -> dict[str, Any]:
     record = dataclasses.asdict(score)
     del record["layer_errors"]
-    if recipe:
-        record["recipe"] = dataclasses.asdict(recipe)
+    if quantised:
+        record["recipe"] = recipe and dataclasses.asdict(recipe)
         record["layers"] = [{"name": name, "relative_error": error} for name, error in _worst_layers(score, layers)]
     return record
 
@@ -51,15 +41,15 @@ def _print(scores: "dict[str, Score]", recipes: "dict[str, Recipe]", layers: int
             (recipes[key].activations if key in recipes else None) or "-",
             f"{score.bits_per_weight:.2f}",
             f"{score.perplexity:.2f}",
-            f"{score.kl_divergence:.4f}",
-            f"{score.top1_agreement:.1%}",
+            "-" if math.isnan(score.top1_agreement) else f"{score.kl_divergence:.4f}",
+            "-" if math.isnan(score.top1_agreement) else f"{score.top1_agreement:.1%}",
         ]
         for key, score in scores.items()
     ]
     print_table(
         ["Weights", "Activations", "Bits/weight", "Perplexity", "KL divergence", "Top-1 agreement"], rows, labels=2
     )
-    for key in recipes if layers else ():
+    for key in [key for key in scores if key != "baseline"] if layers else ():
         print()
         worst = [[name, f"{error:.1%}"] for name, error in _worst_layers(scores[key], layers)]
         print_table([f"Layers that lose most in {key}", "Output error"], worst)
@@ -69,6 +59,9 @@ def evaluate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")],
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="UTF-8 text. Default: prose that ships with uncann.")
+    ] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="MODEL", help="For an MX checkpoint: the unquantised model to compare with.")
     ] = None,
     fmt: Annotated[
         list[str] | None,
@@ -94,38 +87,63 @@ def evaluate(
     device: Annotated[str, typer.Option(metavar="NAME", help="Where to run the model.")] = "cpu",
     json: JsonFlag = False,
 ) -> None:
-    """Report what each MX format does to a Llama, Mistral, Qwen2 or Qwen3 model, plain or obfuscated."""
+    """Report what each MX format does to a Llama, Mistral, Qwen2 or Qwen3 model, or score an MX checkpoint of one.
+
+    Under torchrun, the ranks share the text.
+    """
     import torch
 
-    from uncann.models.text import read_text, token_windows
+    from uncann.models.ranks import launched
+    from uncann.models.text import read_text
     from uncann.runtime.checks import check_choice
 
     options = (activations, scale_rule, rounding, activation_rounding, skip)
-    recipes = {name: flags.make_recipe(name, *options) for name in fmt or ("e4m3", "e2m1")}
-    check_choice("--dtype", dtype, ("float32", "bfloat16", "float16"))
-    prose, place = read_text(text), _device(device)
+    given = [
+        flag
+        for (flag, default), value in zip(_RECIPE_FLAGS.items(), (fmt, *options), strict=True)
+        if value and value != default
+    ]
 
-    import transformers
+    def prepare() -> "Contest":
+        recipes = {name: flags.make_recipe(name, *options) for name in fmt or ("e4m3", "e2m1")}
+        check_choice("--dtype", dtype, ("float32", "bfloat16", "float16"))
+        prose, place = read_text(text), flags.find_device(device)
 
-    from uncann.models import evaluation
-    from uncann.models.loading import load_pretrained
+        import transformers
 
-    if not sys.stderr.isatty():
-        transformers.logging.disable_progress_bar()
-    checkpoint = load_pretrained(model, getattr(torch, dtype), place)
-    context = min(context, checkpoint.model.config.max_position_embeddings)
-    windows = token_windows(checkpoint.tokenizer, prose, context, max_tokens)
-    if (largest := max(int(window.max()) for window in windows)) >= (size := checkpoint.model.config.vocab_size):
-        raise ValueError(f"the model has {size} tokens, but its tokenizer gave the id {largest}")
-    scores = evaluation.evaluate(
-        checkpoint.model,
-        progress(windows, "Evaluating"),
-        recipes,
-        stored_bits=checkpoint.stored_bits,
-        by_layer=layers > 0,
-    )
+        from uncann.models import contest
+        from uncann.models.loading import inspect
+
+        if not (sys.stderr.isatty() and ranks.leads):
+            transformers.logging.disable_progress_bar()
+        setting = contest.Setting(getattr(torch, dtype), place, prose, context, max_tokens)
+        if not inspect(model)[2]:
+            if baseline is not None:
+                raise ValueError(f"--baseline is for an MX checkpoint, but {model} is not quantised")
+            return contest.of_recipes(model, recipes, setting)
+        if given:
+            raise ValueError(f"{given[0]} is for an unquantised model, but {model} is quantised already")
+        return contest.of_checkpoint(model, baseline, setting, by_layer=layers > 0)
+
+    with launched() as ranks:
+        field = ranks.each(prepare)
+
+        from uncann.models.evaluation import compare
+
+        share = ranks.share(field.windows)
+        windows = progress(share, "Evaluating") if ranks.leads else share
+        scores = compare(
+            field.baseline, field.models, windows, stored_bits=field.stored_bits, by_layer=layers > 0, ranks=ranks
+        )
+    if not ranks.leads:
+        return
     if json:
-        print_json({key: _record(score, recipes.get(key), layers) for key, score in scores.items()})
+        print_json(
+            {
+                key: _record(score, field.recipes.get(key), layers, quantised=key != "baseline")
+                for key, score in scores.items()
+            }
+        )
     else:
-        print(f"{model}: {scores['baseline'].tokens} tokens, in windows of {context}, in {dtype}\n")
-        _print(scores, recipes, layers)
+        print(f"{model}: {next(iter(scores.values())).tokens} tokens, in windows of {field.context}, in {dtype}\n")
+        _print(scores, field.recipes, layers)

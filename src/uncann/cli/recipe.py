@@ -1,10 +1,13 @@
-"""The flags that spell a `Recipe`."""
+"""The flags that spell a `Recipe`, and where to apply it."""
 
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 if TYPE_CHECKING:
+    import torch
+
     from uncann.models import Recipe
 
 Activations = Annotated[
@@ -33,3 +36,19 @@ def make_recipe(
     check_choice("--activations", activations, [*FORMATS, "same", "none"])
     activations = {"same": fmt, "none": None}.get(activations, activations)
     return Recipe(fmt, activations, scale_rule, rounding, activation_rounding, skip or ())
+
+
+def find_device(name: str) -> "torch.device":
+    """Under torchrun, "cuda" is the GPU with the process's local rank."""
+    import torch
+
+    try:
+        device = torch.device(
+            f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name
+        )
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:  # which of them depends on the device's type
+        raise ValueError(
+            f"--device must be one that PyTorch can use here, got {name!r}: {str(error).splitlines()[0]}"
+        ) from error
+    return device

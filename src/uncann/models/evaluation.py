@@ -2,7 +2,7 @@
 
 import copy
 import itertools
-from collections import defaultdict
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from uncann.models.modules import MXLinear
 from uncann.models.patching import linear_layers, patch
+from uncann.models.ranks import ALONE, Ranks
 from uncann.models.recipe import Recipe
 
 _ROWS = 64  # of logits at a time: a whole window's would take hundreds of megabytes for each temporary
@@ -23,7 +24,7 @@ _ROWS = 64  # of logits at a time: a whole window's would take hundreds of megab
 class Score:
     perplexity: float
     kl_divergence: float
-    """KL(unquantised || this), in nats per token."""
+    """KL(unquantised || this), in nats per token. Without a baseline, this and the next are NaN."""
     top1_agreement: float
     """The share of tokens at which both models' likeliest token is the same."""
     bits_per_weight: float
@@ -38,24 +39,28 @@ class _Candidate:
 
     def __init__(self, model: Any) -> None:
         self.model = model
-        self.tokens = 0
-        self.totals = torch.zeros(3, dtype=torch.float64)  # negative log-likelihood, divergence, agreements
-        self.squares: defaultdict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+        self.totals = torch.zeros(4, dtype=torch.float64)  # tokens, negative log-likelihood, divergence, agreements
+        self.squares: dict[str, Tensor] = {}
 
     def add_window(self, logits: Tensor, baseline: Tensor, targets: Tensor) -> None:
-        self.tokens += len(targets)
+        self.totals[0] += len(targets)
         for ours, theirs, wanted in zip(logits.split(_ROWS), baseline.split(_ROWS), targets.split(_ROWS), strict=True):
             q, p = ours.float().log_softmax(-1), theirs.float().log_softmax(-1)
             divergence = F.kl_div(q, p, reduction="sum", log_target=True)
             agreements = (q.argmax(-1) == p.argmax(-1)).sum()
-            self.totals += torch.stack([F.nll_loss(q, wanted, reduction="sum"), divergence, agreements]).cpu()
+            self.totals[1:] += torch.stack([F.nll_loss(q, wanted, reduction="sum"), divergence, agreements]).cpu()
 
     def add_layer(self, name: str, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         """A forward hook for the baseline's layer `name`."""
         exact, quantised = output.float(), self.model.get_submodule(name)(*inputs).float()
         self.squares[name] += torch.stack([(quantised - exact).square().sum(), exact.square().sum()]).cpu()
 
-    def score(self, linears: Iterable[str], stored_bits: int) -> Score:
+    def pool(self, ranks: Ranks) -> None:
+        """Add up what the ranks have each seen of the text."""
+        for sums in (self.totals, *self.squares.values()):
+            sums.copy_(torch.tensor(ranks.gather(sums.tolist), dtype=torch.float64).sum(0))
+
+    def score(self, linears: Iterable[str], stored_bits: int, *, compared: bool) -> Score:
         bits = weights = 0
         for layer in map(self.model.get_submodule, linears):
             count = layer.in_features * layer.out_features
@@ -63,12 +68,11 @@ class _Candidate:
                 8 * (layer.codes.nbytes + layer.scales.nbytes) if isinstance(layer, MXLinear) else count * stored_bits
             )
             weights += count
-        loss, divergence, agreement = self.totals / self.tokens
+        _, loss, divergence, agreement = self.totals / self.totals[0]
+        distance = (float(divergence.clamp(min=0)), float(agreement)) if compared else (math.nan, math.nan)
         errors = {name: float((error / size).sqrt()) if size else 0.0 for name, (error, size) in self.squares.items()}
         ranked = dict(sorted(errors.items(), key=lambda item: -item[1]))
-        return Score(
-            float(loss.exp()), float(divergence.clamp(min=0)), float(agreement), bits / weights, self.tokens, ranked
-        )
+        return Score(float(loss.exp()), *distance, bits / weights, int(self.totals[0]), ranked)
 
 
 def _twin(model: nn.Module) -> nn.Module:
@@ -76,23 +80,47 @@ def _twin(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model, {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())})
 
 
+def variants(model: Any, recipes: Mapping[str, Recipe]) -> dict[str, Any]:
+    """The model under each recipe. It is not changed."""
+    return {key: patch(_twin(model), recipe) for key, recipe in recipes.items()}
+
+
 @torch.no_grad()
+def compare(
+    model: Any | None,
+    others: Mapping[str, Any],
+    windows: Iterable[Tensor],
+    *,
+    stored_bits: int,
+    by_layer: bool = False,
+    ranks: Ranks = ALONE,
+) -> dict[str, Score]:
+    """Score `model`, if there is one, as "baseline", and the others under their keys, on each rank's windows."""
+    candidates = {} if model is None else {"baseline": _Candidate(_twin(model))}
+    candidates |= {key: _Candidate(other) for key, other in others.items()}
+    first = next(iter(candidates.values()))
+    linears = linear_layers(first.model)
+    for candidate, name in itertools.product(candidates.values(), linears if by_layer and model is not None else ()):
+        if isinstance(candidate.model.get_submodule(name), MXLinear):
+            candidate.squares[name] = torch.zeros(2, dtype=torch.float64)
+            first.model.get_submodule(name).register_forward_hook(partial(candidate.add_layer, name))
+
+    def run() -> None:
+        for window in windows:
+            inputs, targets = window[None, :-1].to(first.model.device), window[1:].to(first.model.device)
+            expected = first.model(inputs, use_cache=False).logits[0]
+            for candidate in candidates.values():
+                logits = expected if candidate is first else candidate.model(inputs, use_cache=False).logits[0]
+                candidate.add_window(logits, expected, targets)
+
+    ranks.each(run)
+    for candidate in candidates.values():
+        candidate.pool(ranks)
+    return {key: found.score(linears, stored_bits, compared=model is not None) for key, found in candidates.items()}
+
+
 def evaluate(
     model: Any, windows: Iterable[Tensor], recipes: Mapping[str, Recipe], *, stored_bits: int, by_layer: bool = False
 ) -> dict[str, Score]:
     """Score `model` as "baseline", and each recipe under its key, on windows of token ids. The model is not changed."""
-    linears = linear_layers(model)
-    candidates = {"baseline": _Candidate(_twin(model))}
-    candidates |= {key: _Candidate(patch(_twin(model), recipe)) for key, recipe in recipes.items()}
-    baseline = candidates["baseline"]
-    for candidate, name in itertools.product(candidates.values(), linears if by_layer else ()):
-        if isinstance(candidate.model.get_submodule(name), MXLinear):
-            baseline.model.get_submodule(name).register_forward_hook(partial(candidate.add_layer, name))
-
-    for window in windows:
-        inputs, targets = window[None, :-1].to(model.device), window[1:].to(model.device)
-        expected = baseline.model(inputs, use_cache=False).logits[0]
-        for candidate in candidates.values():
-            logits = expected if candidate is baseline else candidate.model(inputs, use_cache=False).logits[0]
-            candidate.add_window(logits, expected, targets)
-    return {key: candidate.score(linears, stored_bits) for key, candidate in candidates.items()}
+    return compare(model, variants(model, recipes), windows, stored_bits=stored_bits, by_layer=by_layer)

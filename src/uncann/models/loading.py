@@ -1,17 +1,16 @@
-"""`load`: a Hugging Face model from a folder or the hub, plain or obfuscated. The model's own code is never run."""
+"""`load`: a Hugging Face model from a folder or the hub, plain, MX or obfuscated. Its own code is never run."""
 
-import contextlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
+from uncann.models import experts, layouts, packed, unlocking, vocabulary
 from uncann.models import manifest as manifests
-from uncann.models import unlocking, vocabulary
+from uncann.models.layouts.layout import Layout
 from uncann.models.patching import check_architecture
-from uncann.models.reading import CONFIG, TO_RUN, Shards, find_folder, read_json
+from uncann.models.reading import CONFIG, TO_RUN, Shards, blaming, find_folder, read_json
 from uncann.runtime.checks import FLOATS, check_choice
 
 
@@ -22,26 +21,26 @@ class Checkpoint(NamedTuple):
     """The width of a weight in the files, whatever dtype it was loaded as."""
 
 
-@contextlib.contextmanager
-def blaming(name: str | Path) -> Iterator[None]:
-    """transformers and its parsers raise a dozen kinds of error for a damaged file."""
-    try:
-        yield
-    except Exception as error:
-        raise ValueError(f"cannot load {name}: {error}") from error
-
-
-def describe(name: str | Path) -> tuple[Any, manifests.Manifest | None]:
-    """A model's config and manifest, so that it can be refused before gigabytes are downloaded."""
-    folder = find_folder(name, [CONFIG, manifests.FILE])
+def inspect(name: str | Path) -> tuple[Any, manifests.Manifest | None, Layout | None]:
+    """A model's config, manifest and MX layout, so that it can be refused before gigabytes are downloaded."""
+    folder = find_folder(name, [*layouts.FILES, manifests.FILE])
     settings = read_json(folder / CONFIG)
-    check_architecture(settings.get("model_type"), str(name))
-    if settings.get("quantization_config"):
-        raise ValueError(f"model must not be quantised already, but {name} has a quantization_config")
+    layout = layouts.find_layout(folder)
+    if not (layout and settings.get("model_type") == experts.MODEL_TYPE):
+        check_architecture(settings.get("model_type"), str(name))
+    settings.pop("quantization_config", None)
     with blaming(name):
         config = transformers.AutoConfig.for_model(**settings)
     if manifest := manifests.read_manifest(folder):
         manifest.check_fits(config)
+    return config, manifest, layout
+
+
+def describe(name: str | Path) -> tuple[Any, manifests.Manifest | None]:
+    """The config and manifest of a model that must not be quantised."""
+    config, manifest, layout = inspect(name)
+    if layout:
+        raise ValueError(f"model must not be quantised already, but the {layout.file} of {name} says that it is")
     return config, manifest
 
 
@@ -71,11 +70,16 @@ def _read_model(name: str | Path, folder: Path, config: Any, dtype: torch.dtype 
 
 def load_pretrained(name: str | Path, dtype: torch.dtype | None, device: torch.device, group: Any = None) -> Checkpoint:
     """`load`, with what `uncann eval` needs besides."""
-    config, manifest = describe(name)
+    config, manifest, layout = inspect(name)
     crossing, table = unlocking.open_crossing(manifest, group), unlocking.token_table(manifest)
-    shards = Shards(find_folder(name, TO_RUN))
+    shards = Shards(find_folder(name, TO_RUN), layout.stem if layout else "model")
     manifests.check_marks(shards, manifest)
-    tokenizer, model = read_tokenizer(shards.folder, config), _read_model(name, shards.folder, config, dtype)
+    tokenizer = read_tokenizer(shards.folder, config)
+    if layout:
+        model = packed.read_model(shards, layout, config, dtype, device)
+    else:
+        shards.check_unquantised()
+        model = _read_model(name, shards.folder, config, dtype)
     if crossing:
         crossing.attach(model)
     if table:
@@ -92,6 +96,9 @@ def load(
     group: Any = None,
 ) -> tuple[Any, Any]:
     """A Llama, Mistral, Qwen2 or Qwen3 and its tokenizer, ready for `generate`.
+
+    An MX checkpoint, of compressed-tensors or msModelSlim, comes back patched, and its weights stay packed throughout.
+    It may also be a Qwen3-MoE.
 
     An obfuscated model is connected to the key service, and is refused unless that holds its keys. With a data key,
     the tokenizer takes and gives the model's shuffled ids.

@@ -4,16 +4,16 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from uncann.models.recipe import Recipe
+from uncann.mx.linear import linear_raw
 from uncann.mx.norm import add_rms_norm, rms_norm
 from uncann.mx.norm_quant import add_rms_norm_mx_quant, rms_norm_mx_quant
 from uncann.mx.quantize import mx_quantize
 from uncann.mx.swiglu import swiglu_mx_quant
-from uncann.mx.tensor import MXTensor, wrap
+from uncann.mx.tensor import MXTensor
 
 
 def check_replaceable(name: str, module: nn.Module, expected: str, forward: Callable[..., Any]) -> None:
@@ -31,29 +31,32 @@ def _activation_options(recipe: Recipe | None) -> dict[str, Any] | None:
 
 
 class MXLinear(nn.Module):
-    """A linear layer that keeps its weight as codes, and multiplies the decoded operands in float32."""
+    """A linear layer that keeps its weight as codes and scales, and multiplies straight from them."""
 
     codes: Tensor
     scales: Tensor
     like_output: Tensor
 
-    def __init__(self, linear: nn.Linear, recipe: Recipe) -> None:
+    def __init__(self, weight: MXTensor, bias: nn.Parameter | None, dtype: torch.dtype, recipe: Recipe) -> None:
         super().__init__()
-        self.in_features, self.out_features = linear.in_features, linear.out_features
-        self.fmt, self.quantizer = recipe.weights, _activation_options(recipe)
-        weight = mx_quantize(linear.weight, self.fmt, scale_rule=recipe.scale_rule, rounding=recipe.rounding)
+        self.out_features, self.in_features = weight.shape
+        self.fmt, self.recipe, self.quantizer = weight.fmt, recipe, _activation_options(recipe)
         # `Module.to(dtype)` converts every floating buffer. It must leave FP8 codes alone, and tell us the new dtype.
         self.register_buffer("codes", weight.codes.view(torch.uint8))
         self.register_buffer("scales", weight.scales)
-        self.register_buffer("like_output", linear.weight.new_empty(0), persistent=False)
-        self.bias = linear.bias
+        self.register_buffer("like_output", weight.scales.new_empty(0, dtype=dtype), persistent=False)
+        self.register_parameter("bias", bias)
 
     def forward(self, x: Tensor | MXTensor) -> Tensor:
-        if isinstance(x, Tensor) and self.quantizer:
+        # `Module.__getattr__` costs a microsecond for each tensor, and a token passes hundreds of these layers.
+        held: Any = self._buffers
+        x_scales = x_fmt = None
+        if self.quantizer and isinstance(x, Tensor):
             x = mx_quantize(x, **self.quantizer)
-        weight = wrap(self.codes, self.scales, self.fmt).dequantize()
-        values = x.float() if isinstance(x, Tensor) else x.dequantize()
-        return F.linear(values, weight, None if self.bias is None else self.bias.float()).to(self.like_output.dtype)
+        if isinstance(x, MXTensor):
+            x_scales, x_fmt, x = x.scales, x.fmt, x.codes.view(torch.uint8)
+        tensors = (x, x_scales, held["codes"], held["scales"], self._parameters["bias"])
+        return linear_raw(tensors, (x_fmt, self.fmt, held["like_output"].dtype))[0]
 
     def extra_repr(self) -> str:
         activations = self.quantizer and self.quantizer["fmt"]

@@ -1,5 +1,6 @@
 """`patch`: swap a Hugging Face decoder's norms and linear layers for ours."""
 
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, TypeVar
 
@@ -7,7 +8,7 @@ from torch import nn
 
 from uncann.models import deepseek
 from uncann.models.modules import MXLinear, RMSNorm, check_replaceable, layer_forward, mlp_forward
-from uncann.models.recipe import Recipe, matches
+from uncann.models.recipe import Recipe, check_skip, quantize_weight, skips
 from uncann.mx.formats import FORMATS
 from uncann.runtime.checks import FLOATS, check_tensor
 
@@ -43,8 +44,6 @@ def _layers(model: Any) -> dict[str, Any]:
         raise TypeError(f"model must be a Hugging Face model, got {type(model).__name__}")
     model_type = _model_type(model)
     check_architecture(model_type, type(model).__name__)
-    if any(isinstance(module, MXLinear) for module in model.modules()):
-        raise ValueError("model must not be quantised already, but an earlier patch gave it MX weights")
     names = {module: name for name, module in model.named_modules()}
     layers = {names[layer]: layer for layer in model.base_model.layers}  # type: ignore[union-attr]
     for name, layer in layers.items():
@@ -57,27 +56,22 @@ def linear_layers(model: nn.Module) -> dict[str, Any]:
     return {f"{name}.{part}": layer.get_submodule(part) for name, layer in _layers(model).items() for part in _LINEARS}
 
 
-def _quantise_linears(model: nn.Module, recipe: Recipe) -> dict[str, nn.Module]:
+def _quantise_linears(model: nn.Module, recipe: Recipe) -> dict[str, MXLinear]:
     linears = linear_layers(model)
     # The head and the embeddings are always skipped, and naming them is no mistake.
-    names = [
-        *linears,
-        *(name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding)),
-    ]
-    for pattern in recipe.skip:
-        if not any(matches(pattern, name) for name in names):
-            raise ValueError(f"skip must name linear layers, as in 'down_proj' or 'layers.0', got {pattern!r}")
+    others = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding)]
+    check_skip(recipe, [*linears, *others])
     packs_pairs = any(FORMATS[fmt].bits == 4 for fmt in (recipe.weights, recipe.activations) if fmt)
-    quantised: dict[str, nn.Module] = {}
+    quantised = {}
     for name, linear in linears.items():
-        if any(matches(pattern, name) for pattern in recipe.skip):
+        if skips(recipe, name):
             continue
         if type(linear) is not nn.Linear:
             raise ValueError(f"model's {name} must be a torch.nn.Linear or be skipped, got {type(linear).__name__}")
         check_tensor(f"model's {name}.weight", linear.weight, FLOATS)
         if packs_pairs and linear.in_features % 2:
             raise ValueError(f"model's {name} must have an even width for FP4 or be skipped, got {linear.in_features}")
-        quantised[name] = MXLinear(linear, recipe)
+        quantised[name] = MXLinear(quantize_weight(linear.weight, recipe), linear.bias, linear.weight.dtype, recipe)
     return quantised
 
 
@@ -85,9 +79,9 @@ def patch(model: _Model, recipe: Recipe | None = None) -> _Model:
     """Make a Hugging Face Llama, Mistral, Qwen2, Qwen3 or DeepSeek-V4 run on our operators, in place, and return it.
 
     Each residual add is fused with the norm that follows it; across layers, only in eager inference. With a recipe,
-    the decoder's linear layers keep MX weights. If it has activations, the norms and SwiGLU quantise as well, and no
-    gradient passes those layers. Without a recipe nothing is quantised, and the state dict stays the same. On any error
-    the model is left as it was.
+    the decoder's linear layers keep MX weights, frozen, and let go of their own. If it has activations, the norms and
+    SwiGLU quantise as well, and no gradient passes those layers. Without a recipe nothing is quantised, and the state
+    dict stays the same. On any error the model is left as it was.
 
     DeepSeek-V4 gets our hyper-connections, residual mix and norms, and takes no recipe.
     """
@@ -98,10 +92,18 @@ def patch(model: _Model, recipe: Recipe | None = None) -> _Model:
             raise ValueError(f"recipe must be None for DeepSeek-V4, whose layers are not quantised, got {recipe}")
         deepseek.patch(model)
         return model
+    if isinstance(model, nn.Module) and any(isinstance(module, MXLinear) for module in model.modules()):
+        raise ValueError("model must not be quantised already, but it has MX weights, from a patch or its checkpoint")
+    install(model, _quantise_linears(model, recipe) if recipe else {})
+    return model
+
+
+def install(model: nn.Module, quantised: Mapping[str, MXLinear]) -> None:
+    """Put these in place of the linear layers that they name, and fuse the norms and residual adds around them."""
     layers = _layers(model)
     decoder: Any = model.base_model
     modules = dict(model.named_modules())
-    swaps = _quantise_linears(model, recipe) if recipe else {}
+    swaps: dict[str, nn.Module] = dict(quantised)
 
     norms = {name: () for name, module in modules.items() if module is decoder.norm}
     readers = {
@@ -110,8 +112,9 @@ def patch(model: _Model, recipe: Recipe | None = None) -> _Model:
     for name, linears in {**norms, **readers}.items():
         if name in modules:
             check_tensor(f"model's {name}.weight", modules[name].weight, FLOATS)
-            # Where one reader is skipped, the norm gives floats, and the other readers quantise for themselves.
-            swaps[name] = RMSNorm(modules[name], recipe if linears and all(part in swaps for part in linears) else None)
+            # Where one reader is skipped or differs, the norm gives floats, and the readers quantise for themselves.
+            recipes = {quantised[part].recipe if part in quantised else None for part in linears}
+            swaps[name] = RMSNorm(modules[name], recipes.pop() if len(recipes) == 1 else None)
 
     for name, module in swaps.items():  # nothing can fail from here on
         model.set_submodule(name, module.train(modules[name].training))
@@ -120,4 +123,3 @@ def patch(model: _Model, recipe: Recipe | None = None) -> _Model:
         layer.forward = partial(layer_forward, layer, next_norm)
         if getattr(layer.mlp.down_proj, "quantizer", None) and layer.mlp.config.hidden_act in ("silu", "swish"):
             layer.mlp.forward = partial(mlp_forward, layer.mlp)
-    return model

@@ -3,23 +3,36 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import huggingface_hub
 import safetensors
+import torch
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 from torch import Tensor
 
-CONFIG, WEIGHTS, INDEX = "config.json", "model.safetensors", "model.safetensors.index.json"
+CONFIG, INDEX = "config.json", "model.safetensors.index.json"
+GENERATION = "generation_config.json"
+FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja"]
 _PAPERS = ["*.md", "LICENSE*", "NOTICE*"]
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
 
-TO_RUN = [*_SETTINGS, "model*.safetensors"]
+TO_RUN = [*_SETTINGS, "model*.safetensors", "quant_model_weights*.safetensors"]
 TO_CONVERT = [*TO_RUN, *_PAPERS]
+
+
+@contextlib.contextmanager
+def blaming(name: str | Path) -> Iterator[None]:
+    """transformers and its parsers raise a dozen kinds of error for a damaged file."""
+    try:
+        yield
+    except Exception as error:
+        raise ValueError(f"cannot load {name}: {error}") from error
 
 
 def find_folder(name: str | Path, files: list[str]) -> Path:
@@ -83,25 +96,25 @@ class Shards:
         indexed: Whether an index lists the shards.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, stem: str = "model") -> None:
+        self.folder, self._single = folder, f"{stem}.safetensors"
         self.entries: dict[str, Entry] = {}
         self.metadata: dict[str, dict[str, str]] = {}
-        self.indexed = not (folder / WEIGHTS).exists()  # transformers, too, prefers the single file
+        self.indexed = not (folder / self._single).exists()  # transformers, too, prefers the single file
         listed = self._read_index() if self.indexed else {}
-        for file in sorted(set(listed.values())) or [WEIGHTS]:
+        for file in sorted(set(listed.values())) or [self._single]:
             self._read_header(file)
         for name, file in listed.items():
             if name not in self.entries:
                 raise ValueError(f"cannot load {folder / file}: it lacks {name}, which the index says it holds")
         if not self.entries:
-            raise ValueError(f"cannot load {folder / WEIGHTS}: it holds no tensors")
+            raise ValueError(f"cannot load {folder / self._single}: it holds no tensors")
 
     def _read_index(self) -> dict[str, str]:
-        if not (path := self.folder / INDEX).exists():
+        if not (path := self.folder / f"{self._single}.index.json").exists():
             pickled = sorted(found.name for pattern in _PICKLES for found in self.folder.glob(pattern))
             cause = f", but only {pickled[0]}, and pickled weights are never read" if pickled else ""
-            raise ValueError(f"cannot load {self.folder}: it has no {WEIGHTS} or {INDEX}{cause}")
+            raise ValueError(f"cannot load {self.folder}: it has no {self._single} or {path.name}{cause}")
         listed = read_json(path).get("weight_map")
         if not isinstance(listed, dict) or not listed:
             raise ValueError(f"{path} must have a weight_map from tensors to files")
@@ -140,10 +153,14 @@ class Shards:
         return list(self.metadata)
 
     @property
+    def float_dtype(self) -> torch.dtype:
+        """That of the largest tensor that is not quantised."""
+        floats = [entry for entry in self.entries.values() if entry.dtype in FLOAT_DTYPES]
+        return FLOAT_DTYPES[max(floats, key=lambda entry: math.prod(entry.shape)).dtype] if floats else torch.float32
+
+    @property
     def stored_bits(self) -> int:
-        """The width of an element of the largest tensor."""
-        dtype = max(self.entries.values(), key=lambda entry: math.prod(entry.shape)).dtype
-        return int("".join(filter(str.isdigit, dtype.partition("_")[0])) or 8)  # BOOL alone does not spell its width
+        return 8 * self.float_dtype.itemsize
 
     def read(self, file: str) -> Iterator[tuple[str, Tensor]]:
         """A shard's tensors, largest first, so that the largest temporaries come while little else is held."""
@@ -152,10 +169,21 @@ class Shards:
             for name in sorted(names, key=lambda name: -math.prod(self.entries[name].shape)):
                 yield name, shard.get_tensor(name)
 
+    def check_unquantised(self) -> None:
+        """Codes that have lost their description would be taken for values. Masks and tables may be integers."""
+        for name, entry in self.entries.items():
+            if entry.dtype not in FLOAT_DTYPES and re.search(r"weight|\.codes$|_blocks$", name):
+                path = self.folder / entry.file
+                raise ValueError(f"model must not be quantised already, but {name} in {path} is {entry.dtype}")
+
+    def require_names(self, names: Iterable[str]) -> None:
+        if missing := sorted(set(names) - set(self.entries)):
+            path = self.folder / (f"{self._single}.index.json" if self.indexed else self._single)
+            raise ValueError(f"cannot load {path}: it lacks {len(missing)} of its tensors, such as {missing[0]}")
+
     def require(self, shapes: Mapping[str, Sequence[int]]) -> None:
         """These tensors must be here, in these shapes."""
-        if missing := sorted(set(shapes) - set(self.entries)):
-            raise ValueError(f"cannot load {self.folder}: it lacks {len(missing)} of its tensors, such as {missing[0]}")
+        self.require_names(shapes)
         for name, shape in shapes.items():
             if (entry := self.entries[name]).shape != tuple(shape):
                 path = self.folder / entry.file

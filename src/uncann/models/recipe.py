@@ -1,10 +1,14 @@
 """`Recipe`: what to quantise in a model, and how."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
+from torch import Tensor
+
 from uncann.mx.formats import FORMATS, SCALE_RULES, FormatName, Rounding, ScaleRule, check_rounding
+from uncann.mx.quantize import mx_quantize
+from uncann.mx.tensor import MXTensor
 from uncann.runtime.checks import check_choice
 
 
@@ -46,3 +50,17 @@ class Recipe:
 def matches(pattern: str, layer_name: str) -> bool:
     """Whether an entry of `Recipe.skip` names this layer."""
     return fnmatchcase(f".{layer_name}.", f"*.{pattern}.*")
+
+
+def skips(recipe: Recipe, layer_name: str) -> bool:
+    return any(matches(pattern, layer_name) for pattern in recipe.skip)
+
+
+def check_skip(recipe: Recipe, layer_names: Collection[str]) -> None:
+    for pattern in recipe.skip:
+        if not any(matches(pattern, name) for name in layer_names):
+            raise ValueError(f"skip must name linear layers, as in 'down_proj' or 'layers.0', got {pattern!r}")
+
+
+def quantize_weight(weight: Tensor, recipe: Recipe) -> MXTensor:
+    return mx_quantize(weight, recipe.weights, scale_rule=recipe.scale_rule, rounding=recipe.rounding)

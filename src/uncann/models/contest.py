@@ -1,0 +1,76 @@
+"""What `uncann eval` compares: a model with its recipes, or an MX checkpoint with its baseline."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from uncann.models.evaluation import variants
+from uncann.models.loading import Checkpoint, inspect, load_pretrained
+from uncann.models.modules import MXLinear
+from uncann.models.patching import check_architecture
+from uncann.models.recipe import Recipe
+from uncann.models.text import token_windows
+
+_SIZES = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads")
+
+
+class Setting(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    text: str
+    context: int
+    max_tokens: int | None
+
+
+class Contest(NamedTuple):
+    baseline: Any | None
+    models: dict[str, Any]
+    recipes: dict[str, Recipe]
+    """A checkpoint whose layers differ in their formats has none."""
+    stored_bits: int
+    context: int
+    windows: list[Tensor]
+
+
+def _cut(checkpoint: Checkpoint, setting: Setting) -> tuple[int, list[Tensor]]:
+    config = checkpoint.model.config
+    context = min(setting.context, config.max_position_embeddings)
+    windows = token_windows(checkpoint.tokenizer, setting.text, context, setting.max_tokens)
+    if (largest := max(int(window.max()) for window in windows)) >= config.vocab_size:
+        raise ValueError(f"the model has {config.vocab_size} tokens, but its tokenizer gave the id {largest}")
+    return context, windows
+
+
+def of_recipes(name: str, recipes: Mapping[str, Recipe], setting: Setting) -> Contest:
+    plain = load_pretrained(name, setting.dtype, setting.device)
+    return Contest(plain.model, variants(plain.model, recipes), dict(recipes), plain.stored_bits, *_cut(plain, setting))
+
+
+def _check_baseline(name: str, baseline: str, *, by_layer: bool) -> None:
+    (config, manifest, _), (other, other_manifest, layout) = inspect(name), inspect(baseline)
+    if layout:
+        raise ValueError(f"--baseline must not be quantised, but the {layout.file} of {baseline} says that it is")
+    for size in _SIZES:
+        if (expected := getattr(config, size)) != (found := getattr(other, size)):
+            raise ValueError(f"--baseline must be the same model, with {size} {expected}, but {baseline} has {found}")
+    if by_layer and manifest != other_manifest:
+        raise ValueError("--layers needs a --baseline that is obfuscated as the model is, so that their channels match")
+
+
+def of_checkpoint(name: str, baseline: str | None, setting: Setting, *, by_layer: bool) -> Contest:
+    check_architecture(inspect(name)[0].model_type, name)
+    if baseline is not None:
+        _check_baseline(name, baseline, by_layer=by_layer)
+    elif by_layer:
+        raise ValueError("--layers needs --baseline, to compare each layer's output with")
+    packed = load_pretrained(name, setting.dtype, setting.device)
+    found = {module.recipe for module in packed.model.modules() if isinstance(module, MXLinear)}
+    key = "+".join(sorted({recipe.weights for recipe in found}))
+    context, windows = _cut(packed, setting)
+    plain = None if baseline is None else load_pretrained(baseline, setting.dtype, setting.device)
+    if plain and plain.tokenizer.get_vocab() != packed.tokenizer.get_vocab():
+        raise ValueError(f"--baseline must number its tokens as {name} does, but has another tokenizer or data key")
+    recipes = {key: found.pop()} if len(found) == 1 else {}
+    return Contest(plain and plain.model, {key: packed.model}, recipes, (plain or packed).stored_bits, context, windows)

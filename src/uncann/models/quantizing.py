@@ -1,0 +1,136 @@
+"""Quantising a checkpoint, a tensor at a time. Memory holds one shard of the output."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from uncann.models import layouts, reading, selection, writing
+from uncann.models import manifest as manifests
+from uncann.models.layouts.layout import SCALES, Layout, write_json
+from uncann.models.ranks import ALONE, Ranks
+from uncann.models.reading import Shards
+from uncann.models.recipe import Recipe, quantize_weight
+from uncann.models.selection import Selection
+
+_NAN_SCALE = 255
+
+
+class Quantisation(NamedTuple):
+    layout: str
+    recipe: Recipe
+    layers: int
+    shards: int
+    bytes_before: int
+    bytes_after: int
+    unquantised: dict[str, list[str]]
+    """Layers, by the reason."""
+    left_out: list[str]
+    """What else the input's folder holds, such as the same weights in another format."""
+    manifest: manifests.Manifest | None
+
+
+class _Job(NamedTuple):
+    shards: Shards
+    chosen: Selection
+    layout: Layout
+    device: torch.device
+    manifest: manifests.Manifest | None
+
+    def output_files(self) -> dict[str, str]:
+        """One for each of the input's, by its name."""
+        files, stem = self.shards.files, self.layout.stem
+        if len(files) == 1:
+            return {files[0]: f"{stem}.safetensors"}
+        return {file: f"{stem}-{index:05}-of-{len(files):05}.safetensors" for index, file in enumerate(files, 1)}
+
+    def convert(self, file: str, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
+        layer, _, part = name.rpartition(".")
+        if name in self.chosen.stacks:
+            for expert, matrix in selection.unstack(name, tensor):
+                yield from ((key, value.clone()) for key, value in self.convert(file, expert, matrix))
+        elif layer in self.chosen.quantised and part == "weight":
+            weight = quantize_weight(tensor.to(self.device), self.chosen.recipe).to("cpu")
+            if (weight.scales == _NAN_SCALE).any():
+                raise ValueError(f"cannot quantise {self.shards.folder / file}: {name} holds a NaN or an Inf")
+            yield f"{layer}.{self.layout.codes[weight.fmt]}", weight.codes
+            yield f"{layer}.{SCALES}", weight.scales
+        else:
+            widen = self.layout.float32_biases and layer in self.chosen.quantised and part == "bias"
+            yield name, tensor.float() if widen else tensor
+
+    def write_shard(self, file: str, path: Path) -> dict[str, tuple[str, int]]:
+        """Returns each tensor's file and size."""
+        tensors = dict(item for name, tensor in self.shards.read(file) for item in self.convert(file, name, tensor))
+        writing.write_shard(path, tensors, self.shards.metadata[file])
+        return {name: (path.name, tensor.nbytes) for name, tensor in tensors.items()}
+
+    def write_rest(self, folder: Path, written: dict[str, tuple[str, int]]) -> list[str]:
+        """Returns the names of what was left out."""
+        source, chosen = self.shards.folder, self.chosen
+        writing.copy_files(source, folder, copied := reading.companions(source))
+        if len(self.shards.files) > 1:
+            index = {
+                "metadata": {"total_size": sum(size for _, size in written.values())},
+                "weight_map": {name: file for name, (file, _) in sorted(written.items())},
+            }
+            write_json(folder / f"{self.layout.stem}.safetensors.index.json", index)
+        self.layout.write(folder, chosen.recipe, chosen.quantised, chosen.left, written)
+        layouts.write_recipe(folder, chosen.recipe)
+        done = {reading.INDEX, *self.shards.files, *(file.parts[0] for file in copied)}
+        return sorted(path.name for path in source.iterdir() if path.name not in done and path.name[0] != ".")
+
+
+def _plan(name: str | Path, recipe: Recipe, layout: Layout, device: torch.device) -> _Job:
+    layout.check_recipe(recipe)
+    layouts.check_unquantised(reading.find_folder(name, layouts.FILES))
+    shards = Shards(reading.find_folder(name, reading.TO_CONVERT))
+    manifests.check_marks(shards, manifest := manifests.read_manifest(shards.folder))
+    return _Job(shards, selection.select(shards, recipe, layout), layout, device, manifest)
+
+
+def _size(folder: Path, files: Iterable[str]) -> int:
+    return sum((folder / file).stat().st_size for file in files)
+
+
+def quantize(
+    name: str | Path,
+    out: Path,
+    recipe: Recipe,
+    *,
+    layout: str = "compressed-tensors",
+    device: str | torch.device = "cpu",
+    overwrite: bool = False,
+    progress: Callable[[Sequence[str]], Iterable[str]] = iter,
+    ranks: Ranks = ALONE,
+) -> Quantisation:
+    """The arguments are the flags of `uncann quantize`. The ranks share out the shards, and the first owns `out`."""
+    job = ranks.each(lambda: _plan(name, recipe, layouts.LAYOUTS[layout], torch.device(device)))
+    source, files = job.shards.folder, job.output_files()
+    before = _size(source, files)
+    written: dict[str, tuple[str, int]] = {}
+    with contextlib.ExitStack() as owning:
+
+        def start() -> Path:
+            return owning.enter_context(writing.new_folder(out, source, overwrite=overwrite)) if ranks.leads else out
+
+        def write_share() -> list[dict[str, tuple[str, int]]]:
+            return [job.write_shard(file, folder / files[file]) for file in progress(ranks.share(list(files)))]
+
+        def finish() -> tuple[int, list[str]]:
+            with owning:
+                return (_size(folder, files.values()), job.write_rest(folder, written)) if ranks.leads else (0, [])
+
+        folder = ranks.gather(start)[0]
+        for share in ranks.gather(write_share):
+            written |= {tensor: place for shard in share for tensor, place in shard.items()}
+        after, left_out = ranks.gather(finish)[0]
+
+    unquantised: dict[str, list[str]] = {}
+    for layer, reason in sorted(job.chosen.left.items()):
+        unquantised.setdefault(reason, []).append(layer)
+    counts = (len(job.chosen.quantised), len(files), before, after)
+    return Quantisation(layout, job.chosen.recipe, *counts, unquantised, left_out, job.manifest)
