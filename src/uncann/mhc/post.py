@@ -8,6 +8,7 @@ from uncann.mhc import reference
 from uncann.mhc.shapes import check_like, check_post, like, per_token
 from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
 from uncann.runtime.operator import Operator
+from uncann.runtime.splits import by_tokens
 
 POST_TENSORS = "Tensor x, Tensor? h_res, Tensor h_out, Tensor h_post"
 
@@ -63,6 +64,7 @@ _post = Operator(
         kernels=kernels_in("uncann.mhc", "post:mhc_post"),
         in_place={"out": ("x",)},
         gradient=Gradient(("x", "h_res", "h_out", "h_post"), _save, _gradient),
+        splits=by_tokens(2),
     )
 )
 

@@ -16,6 +16,7 @@ from uncann.mhc.shapes import check_like, check_options, check_parameters, colla
 from uncann.runtime.checks import check_fields
 from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
 from uncann.runtime.operator import Operator
+from uncann.runtime.splits import by_tokens
 
 
 class MHCPreResult(NamedTuple):
@@ -91,6 +92,7 @@ def _define(name: str, outputs: Sequence[str], kernel: str, training: Operator |
             reference=lambda *args: reference.pre(*in_full(args), outputs),  # type: ignore[call-arg]
             kernels=kernels_in("uncann.mhc", f"pre:{kernel}"),
             gradient=Gradient(("x", "phi", "alpha", "bias", "pre_mix"), save, gradient),
+            splits=by_tokens(2, "phi", "alpha", "bias", stacked=("out.sum_out", "out.norm_out")),
         )
     )
 

@@ -10,6 +10,7 @@ from uncann.mhc.shapes import MAX_STREAMS, check_like, check_options, like
 from uncann.runtime.checks import FLOATS, check_tensor
 from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
 from uncann.runtime.operator import Operator
+from uncann.runtime.splits import by_tokens
 
 
 def _plan(logits: Tensor, iters: int, eps: float) -> list[Spec]:
@@ -59,6 +60,7 @@ _sinkhorn = Operator(
         reference=reference.sinkhorn,
         kernels=kernels_in("uncann.mhc", "sinkhorn:sinkhorn"),
         gradient=Gradient(("logits",), _save, _gradient),
+        splits=by_tokens(2),
     )
 )
 

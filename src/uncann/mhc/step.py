@@ -16,6 +16,7 @@ from uncann.mx.tensor import unwrap, wrap
 from uncann.runtime.checks import FLOATS, check_fields, check_tensor
 from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
 from uncann.runtime.operator import Operator
+from uncann.runtime.splits import by_tokens
 
 
 class MHCStepResult(NamedTuple):
@@ -78,6 +79,7 @@ def _define(name: str, outputs: Sequence[str], options: str = "", **parts: Any) 
             outputs=[f"out.{output}" for output in outputs],
             kernels=kernels_in("uncann.mhc", f"step:{name}"),
             in_place={"out.streams": ("x",), "out.h_post": ("h_post",), "out.h_res": ("h_res",)},
+            splits=by_tokens(2, "phi", "alpha", "bias", "gamma"),
             **parts,
         )
     )

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from uncann.mx import reference
 from uncann.mx.formats import FORMATS, logical_shape, scales_shape
+from uncann.mx.splits import of_linear
 from uncann.mx.tensor import MXTensor, unwrap
 from uncann.runtime.checks import FLOATS, check_axis, check_choice, check_tensor
 from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
@@ -91,7 +92,15 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, None, None, grad_bias, None, None, None
 
 
-linear_raw = Operator(
+def _term(is_first: bool, x: Tensor, *args: Any) -> Tensor:
+    """The others add zeros that depend on the bias, since every process must join in summing its gradient."""
+    *packed, bias, x_fmt, fmt, _ = args
+    if bias is not None:
+        bias = bias.masked_fill(bias.new_full((), not is_first, dtype=torch.bool), 0)
+    return linear_raw((x, *packed, bias), (x_fmt, fmt, torch.float32))[0]
+
+
+linear_raw: Operator = Operator(
     Definition(
         name="mx_linear",
         tensors="Tensor x, Tensor? x_scales, Tensor codes, Tensor scales, Tensor? bias",
@@ -101,6 +110,8 @@ linear_raw = Operator(
         reference=reference.mx_linear,
         kernels=kernels_in("uncann.mx", "linear:mx_linear"),
         gradient=Gradient(("x", "bias"), _save, _gradient),
+        splits=of_linear,
+        term=_term,
     )
 )
 """On uint8 codes. With `x_scales` and `x_fmt`, x is codes too."""

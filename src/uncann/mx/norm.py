@@ -10,6 +10,7 @@ from uncann.mx import reference
 from uncann.runtime.checks import FLOATS, check_fields, check_number, check_tensor
 from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
 from uncann.runtime.operator import Operator
+from uncann.runtime.splits import by_tokens
 
 
 class RMSNormResult(NamedTuple):
@@ -99,6 +100,7 @@ _rms_norm = Operator(
         reference=reference.rms_norm,
         kernels=kernels_in("uncann.mx", "norm:rms_norm"),
         gradient=Gradient(("x", "gamma"), _save, _rms_norm_gradient),
+        splits=by_tokens(1, "gamma"),
     )
 )
 
@@ -113,6 +115,7 @@ _add_rms_norm = Operator(
         kernels=kernels_in("uncann.mx", "norm:add_rms_norm"),
         in_place={"out.residual": ("x", "residual")},
         gradient=Gradient(("x", "residual", "gamma"), _save, _add_rms_norm_gradient),
+        splits=by_tokens(1, "gamma"),
     )
 )
 

@@ -11,6 +11,7 @@ from uncann.mx.tensor import MXTensor, unwrap, wrap
 from uncann.runtime.checks import FLOATS, check_fields, check_tensor
 from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
 from uncann.runtime.operator import Operator
+from uncann.runtime.splits import by_tokens
 
 
 class RMSNormMXQuantResult(NamedTuple):
@@ -68,6 +69,7 @@ _rms_norm_mx_quant = Operator(
         plan=_plan,
         reference=reference.rms_norm_mx_quant,
         kernels=kernels_in("uncann.mx", "norm:rms_norm_mx_quant"),
+        splits=by_tokens(1, "gamma", "beta"),
     )
 )
 
@@ -83,6 +85,7 @@ _add_rms_norm_mx_quant = Operator(
         kernels=kernels_in("uncann.mx", "norm:add_rms_norm_mx_quant"),
         in_place={"out.residual": ("x", "residual")},
         gradient=Gradient(("x", "residual"), _mark, _gradient),
+        splits=by_tokens(1, "gamma", "beta"),
     )
 )
 

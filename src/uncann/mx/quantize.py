@@ -4,6 +4,7 @@ from torch import Tensor
 
 from uncann.mx import reference
 from uncann.mx.formats import FormatName, Rounding, ScaleRule, plan_codes
+from uncann.mx.splits import between_blocks
 from uncann.mx.tensor import MXTensor, unwrap, wrap
 from uncann.runtime.checks import FLOATS, check_axis, check_tensor
 from uncann.runtime.definition import Definition, Spec, kernels_in
@@ -24,6 +25,7 @@ _quantize = Operator(
         plan=_plan,
         reference=reference.mx_quantize,
         kernels=kernels_in("uncann.mx", "quantize:mx_quantize"),
+        splits=lambda x, fmt, scale_rule, rounding, axis: between_blocks(x.shape, fmt, axis),
     )
 )
 

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from uncann.mx import reference
 from uncann.mx.formats import FormatName, Rounding, ScaleRule, plan_codes
+from uncann.mx.splits import between_blocks
 from uncann.mx.tensor import MXTensor, unwrap, wrap
 from uncann.runtime.checks import FLOATS, check_tensor
 from uncann.runtime.definition import Definition, Spec, kernels_in
@@ -25,6 +26,7 @@ _swiglu = Operator(
         plan=_plan,
         reference=reference.swiglu_mx_quant,
         kernels=kernels_in("uncann.mx", "swiglu:swiglu_mx_quant"),
+        splits=lambda gate, up, fmt, *_: between_blocks(gate.shape, fmt),
     )
 )
 

@@ -12,6 +12,7 @@ from torch.utils import _pytree
 from uncann.mx import reference
 from uncann.mx.formats import FORMATS, FormatName, logical_shape, scales_shape
 from uncann.mx.indexing import check_join, split_index
+from uncann.mx.splits import between_blocks
 from uncann.runtime.checks import FLOATS, check_axis, check_choice, check_tensor
 from uncann.runtime.definition import Definition, Spec
 from uncann.runtime.operator import Operator
@@ -39,6 +40,7 @@ dequantize_raw = Operator(
         plan=_plan_dequantize,
         reference=reference.mx_dequantize,
         kernels={"cpu": "uncann.mx.cpu.dequantize:mx_dequantize", "triton": "uncann.mx.gpu.quantize:mx_dequantize"},
+        splits=lambda codes, scales, fmt, axis, _: between_blocks(logical_shape(codes.shape, fmt), fmt, axis),
     )
 )
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from uncann.runtime.checks import check_tensor
+from uncann.runtime.splits import Split
 
 Tensors: TypeAlias = tuple[Any, ...]
 """An operator's tensor arguments or its outputs, in order. An optional argument may be None."""
@@ -59,6 +60,10 @@ class Definition:
     """For an output, the inputs that it may be exactly."""
     gradient: Gradient | None = None
     """Without one, no output requires a gradient."""
+    splits: Callable[..., Sequence[Split]] | None = None
+    """`splits(*tensors, *options)` lists the ways to share out a call on DTensors. Without any, they are gathered."""
+    term: Callable[..., Tensor] | None = None
+    """For a split that the only output lacks: `term(is_first, *tensors, *options)` is a process's term, in float32."""
 
     @property
     def inputs(self) -> list[str]:

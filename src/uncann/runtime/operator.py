@@ -52,14 +52,19 @@ class Operator:
 
     def __call__(self, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None = None) -> Sequence[Tensor]:
         """Call the operator. Where nothing could tell, this skips the dispatcher, which costs more than a row does."""
+        if not torch.compiler.is_compiling() and not observed():
+            recording = torch.is_grad_enabled()
+            for t in tensors if out is None else tensors + out:
+                if t is not None and (type(t) not in PLAIN_TENSORS or (recording and t.requires_grad)):
+                    break
+            else:
+                return self._run(tensors, options, out)
+        for t in tensors if out is None else tensors + out:
+            if t is not None and type(t) not in PLAIN_TENSORS and hasattr(t, "device_mesh"):
+                from uncann.runtime import sharding
+
+                return sharding.call(self, self.definition, tensors, options, out)
         if not torch.compiler.is_compiling():
-            if not observed():
-                recording = torch.is_grad_enabled()
-                for t in tensors if out is None else tensors + out:
-                    if t is not None and (type(t) not in PLAIN_TENSORS or (recording and t.requires_grad)):
-                        break
-                else:
-                    return self._run(tensors, options, out)
             self.definition.check(tensors, options, out)  # the dispatcher's own complaints would be RuntimeErrors
             self._refuse_tangents(tensors)
         if out is not None:
