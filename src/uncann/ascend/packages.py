@@ -12,7 +12,12 @@ from uncann.ascend import device, dtypes, missing
 from uncann.ascend.compiling import bridge
 from uncann.ascend.operators.registry import OPERATORS, VendorOperator
 
-_OPERATOR_MODULES = ("mx", "norm", "swiglu", "mhc", "transformer", "vllm", "attention", "obfuscation")
+_OPERATOR_MODULES: tuple[str, ...] = ("mx", "norm", "swiglu", "mhc", "transformer", "vllm", "attention", "obfuscation")
+_OPERATOR_MODULES += ("quantize", "quant_matmul", "grouped_matmul")
+_OPERATOR_MODULES += ("activations", "rotary", "permute")
+_OPERATOR_MODULES += ("cross_entropy", "gating", "routing", "formats", "norm_backward")
+_OPERATOR_MODULES += ("attention_infer",)
+_UNLISTED = ("_npu_fused_infer_attention_score_get_max_workspace",)
 
 
 def operators() -> list[VendorOperator]:
@@ -43,6 +48,7 @@ def fill_torch_npu(package: ModuleType) -> None:
         namespace.__class__ = _Namespace
         if operator.namespace == "npu":
             setattr(package, operator.name, getattr(namespace, operator.name))
+    vars(package).update({name: getattr(torch.ops.npu, name) for name in _UNLISTED})
     functions = importlib.import_module("uncann.ascend.operators.obfuscation").FUNCTIONS
     for owner in (package, npu, npu.utils):
         vars(owner).update(functions)

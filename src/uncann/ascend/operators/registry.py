@@ -41,7 +41,7 @@ def register(
     differentiable: bool | None = None,
     note: str = "",
 ) -> None:
-    """Define `torch.ops.<namespace>.<name>`. A name that starts with an underscore is not listed.
+    """Define `torch.ops.<namespace>.<name>`. A name that starts with an underscore, or an overload, is not listed.
 
     `real` sees CPU or CUDA tensors only: the npu device hands it host views, which keep `requires_grad`. `fake` should
     make the same checks. `autograd` is the kernel for the Autograd key. Without one, no result requires a gradient.
@@ -64,6 +64,6 @@ def register(
         lib.impl(name, on_its_chips(torch.no_grad()(real)), key)
     torch.library.register_fake(f"{namespace}::{name}", on_its_chips(fake), lib=lib)
     lib.impl(name, on_its_chips(autograd) if autograd else torch.library.fallthrough_kernel, "Autograd")
-    if not name.startswith("_"):
+    if not name.startswith("_") and "." not in name:
         differentiable = autograd is not None if differentiable is None else differentiable
         OPERATORS.append(VendorOperator(namespace, name, schema, chips, differentiable, note))

@@ -1,0 +1,53 @@
+"""MX operands as the vendor's callers make them, with the values that they stand for."""
+
+from typing import NamedTuple
+
+import torch
+
+import uncann.ascend.operators.mx  # noqa: F401
+from tests.ascend.mx_oracle import E2M1, VALUES
+
+E8M0 = 293
+
+
+class Operand(NamedTuple):
+    codes: torch.Tensor
+    scale: torch.Tensor
+    values: torch.Tensor
+
+    @property
+    def mT(self):
+        return Operand(self.codes.mT, self.scale.transpose(-3, -2), self.values.mT)
+
+
+def stored(shape, dst_type, axis):
+    """Contiguous, with blocks along `axis`. They differ in size, so that a scale in the wrong place shows."""
+    x = (torch.randn(shape) * 2.0 ** torch.randint(-6, 3, shape)).bfloat16()
+    codes, scale = torch.ops.npu.npu_dynamic_mx_quant(x, axis=axis, dst_type=dst_type)
+    scale = scale + torch.randint_like(scale, 3)
+    if dst_type == E2M1:
+        table = torch.tensor(VALUES[E2M1] + [-value for value in VALUES[E2M1]])
+        values = table[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()]
+    else:
+        values = codes.float()
+    powers = 2.0 ** (scale.movedim(axis - 1, -2).flatten(-2).float() - 127)
+    return Operand(codes, scale, values * powers.repeat_interleave(32, -1)[..., : shape[axis]].movedim(-1, axis))
+
+
+def operand(shape, dst_type, k_dim, transposed=False):
+    if transposed:
+        return stored((*shape[:-2], shape[-1], shape[-2]), dst_type, -3 - k_dim).mT
+    return stored(shape, dst_type, k_dim)
+
+
+def int8(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+def scaled(x, weight, scale, token_scale=None, bias=None, dtype=torch.int8):
+    """The int8 contract, with sums in int64."""
+    is_integer = bias is not None and bias.dtype == torch.int32
+    y = (x.long() @ weight.long() + (bias if is_integer else 0)).float() * scale.float()
+    y = y if token_scale is None else y * token_scale[:, None]
+    y = y if bias is None or is_integer else y + bias.float()
+    return (y.round().clamp(-128, 127) if dtype == torch.int8 else y).to(dtype)

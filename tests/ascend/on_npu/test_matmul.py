@@ -1,0 +1,42 @@
+"""The matrix products and int8 quantisers on npu tensors. Their values are tested on CPU tensors."""
+
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch_npu
+
+from uncann.bench.compare import assert_same_bits
+
+
+def test_the_docs_example():
+    page = (Path(__file__).parents[3] / "docs" / "ascend-matmul.md").read_text(encoding="utf-8")
+    exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], names := {})
+    x, weight = (
+        torch_npu.npu_anti_mx_quant(names[codes], names[scale], src_type=None, dst_type=torch.float32)
+        for codes, scale in (("x1", "token_scale"), ("codes", "scale"))
+    )
+    assert names["y"].is_npu and torch.equal(names["y"], (x @ weight.T).bfloat16())  # these few sums are exact
+
+
+def experts(x, weight, counts):
+    x, weight = (t.detach().requires_grad_() for t in (x, weight))
+    (y,) = torch_npu.npu_grouped_matmul([x], [weight.mT], group_list=counts, group_type=0, split_item=2)
+    return y, torch.autograd.grad(y, (x, weight), y)
+
+
+def int8_layer(x, weight, counts):
+    (x1, token_scale), scale = torch_npu.npu_dynamic_quant(x), weight[0].abs().amax(1) / 127
+    x2 = torch_npu.npu_quantize(weight[0], scale, None, torch.qint8, 0)
+    return torch_npu.npu_quant_matmul(x1, x2.T, scale, pertoken_scale=token_scale, output_dtype=x.dtype)
+
+
+@pytest.mark.parametrize("function", [experts, int8_layer])
+def test_the_bytes_are_the_cpus(function):
+    tensors = torch.randn(5, 8).bfloat16(), torch.randn(2, 3, 8).bfloat16(), torch.tensor([2, 5])
+    actual = torch.utils._pytree.tree_leaves(function(*(t.to("npu:1") for t in tensors)))
+    assert {str(t.device) for t in actual} == {"npu:1"}
+    assert_same_bits([t.cpu() for t in actual], function(*tensors))
+    with pytest.raises(RuntimeError, match="same device"):
+        function(tensors[0].npu(), *tensors[1:])

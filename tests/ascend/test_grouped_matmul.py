@@ -1,0 +1,205 @@
+import itertools
+import re
+
+import pytest
+import torch
+from torch.utils._pytree import tree_map_only
+
+import uncann.ascend.operators.grouped_matmul  # noqa: F401
+from tests.ascend.matmul_operands import E8M0, int8, operand, scaled
+from tests.ascend.mx_oracle import E2M1, E4M3, dirty_950, randn  # noqa: F401
+from uncann.ascend.status import INVALID, Refusal
+from uncann.bench.compare import assert_close, assert_same_bits, assert_sums_close
+
+grouped = torch.ops.npu.npu_grouped_matmul
+
+COUNTS = [2, 0, 3, 1]
+CUT = {"group_list": torch.tensor(COUNTS), "group_list_type": 1, "group_type": 0, "split_item": 2}
+LISTS = {
+    "totals": {"group_list": torch.tensor([2, 2, 5, 6]), "group_list_type": None},
+    "counts": {},
+    "pairs": {"group_list": torch.tensor([[0, 2], [2, 3], [3, 1], [1, 0]]), "group_list_type": 2},
+    "ints": {"group_list": [2, 2, 5, 6], "group_list_type": 0},
+}
+
+
+def on_meta(value):
+    return tree_map_only(torch.Tensor, lambda t: t.to("meta"), value)
+
+
+def call(x, weight, **options):
+    """The fake kernel must describe the same results, unless their shapes are in a tensor."""
+    results = grouped(x, weight, **options)
+    if len(results) == 1 or len(x) > 1 or options["group_type"] == 2 or isinstance(options["group_list"], list):
+        fakes = grouped(*on_meta((x, weight)), **on_meta(options))
+        assert [(t.shape, t.dtype) for t in fakes] == [(t.shape, t.dtype) for t in results]
+    return results
+
+
+def assert_like(formula, x, weight, bias=(), **options):
+    """Results and gradients are those of `formula` in float64, but for float32 sums and one rounding."""
+    ours = [[t.detach().requires_grad_() for t in tensors] for tensors in (x, weight, bias)]
+    wide = [[t.detach().double().requires_grad_() for t in tensors] for tensors in ours]
+    actual, expected = call(*ours[:2], bias=ours[2] or None, **options), formula(*wide)
+    assert_close(actual, expected)
+    upstream = [torch.randn_like(t) for t in actual]
+    found = torch.autograd.grad(actual, [*itertools.chain(*ours)], upstream)
+    assert_close(found, torch.autograd.grad(expected, [*itertools.chain(*wide)], [t.double() for t in upstream]))
+    return actual
+
+
+@pytest.mark.parametrize("kind", LISTS)
+@pytest.mark.parametrize("split_item", [0, 1, 2, 3])
+@pytest.mark.parametrize("stacked", [False, True])
+def test_rows_are_cut(kind, split_item, stacked):
+    """The last two rows are in no group."""
+
+    def formula(x, weight, bias):
+        experts = zip(x[0][:6].split(COUNTS), *(t[0] if stacked else t for t in (weight, bias)), strict=True)
+        parts = [rows @ w + b for rows, w, b in experts]
+        return parts if split_item < 2 else [torch.cat([*parts, x[0].new_zeros(2, 3)])]
+
+    dtype = torch.float32 if split_item % 2 else torch.bfloat16
+    weight, bias = randn(4, 3, 5, dtype=dtype).mT, randn(4, 3, dtype=dtype if split_item else torch.float32)
+    operands = ([weight], [bias]) if stacked else (weight.unbind(), bias.unbind())
+    assert_like(formula, [randn(5, 8, dtype=dtype).T], *operands, **CUT | LISTS[kind] | {"split_item": split_item})
+
+
+@pytest.mark.parametrize("kind", LISTS)
+@pytest.mark.parametrize("split_item", [0, 3])
+def test_k_is_cut(kind, split_item):
+    def formula(x, weight, _):
+        parts = [a @ b for a, b in zip(x[0][:, :6].split(COUNTS, 1), weight[0][:6].split(COUNTS), strict=True)]
+        return [torch.stack(parts)] if split_item else parts
+
+    options = CUT | LISTS[kind] | {"split_item": split_item, "group_type": 2}
+    assert_like(formula, [randn(7, 5).T], [randn(7, 3)], **options)
+
+
+def test_a_tensor_for_each_group():
+    def formula(x, weight, _):
+        return [a @ b for a, b in zip(x, weight[0] if len(weight) == 1 else weight, strict=True)]
+
+    x, weight = [randn(2, 3, 4).transpose(0, 1), randn(0, 5), randn(2, 6)], [randn(4, 2), randn(5, 3), randn(6, 1)]
+    assert_like(formula, x, weight, group_type=-1, split_item=None, act_type=None, tuning_config=[8])
+    x, weight = [randn(count, 5) for count in COUNTS], [randn(4, 5, 3)]
+    for options in (CUT, {"group_type": 0, "split_item": 3}, {"group_list": [2, 2, 5, 6], "split_item": 2}):
+        (y,) = assert_like(lambda *lists: [torch.cat(formula(*lists))], x, weight, output_dtype=6, **options)
+        assert y.dtype == torch.float32
+
+
+def test_pairs_give_the_order_of_the_rows():
+    x, weight = torch.ones(3, 1), torch.tensor([1.0, 2, 3]).view(3, 1, 1)
+    (y,) = call([x], [weight], **CUT | {"group_list": torch.tensor([[2, 1], [0, 2]]), "group_list_type": 2})
+    assert y.flatten().tolist() == [3, 1, 1]
+
+
+def test_only_wanted_gradients_and_no_second_derivative():
+    x, weight = torch.randn(6, 5), torch.randn(4, 3, 5, requires_grad=True)
+    with torch.autocast("cpu"):
+        (y,) = grouped([x], [weight.mT], **CUT)
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(y.sum(), weight, create_graph=True)
+    y.mul_(2).sum().backward()
+    assert_close(weight.grad, [torch.stack([2 * rows.sum(0).expand(3, 5) for rows in x.split(COUNTS)])])
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16], ids=str)
+def test_int8(dtype):
+    x, weight, scale, tokens = int8(6, 40), int8(4, 40, 3), torch.rand(4, 3) / 99, torch.rand(6)
+    bias = torch.randint(-9999, 9999, (4, 3), dtype=torch.int32)
+    parts = zip(x.split(COUNTS), weight, scale, tokens.split(COUNTS), bias, strict=True)
+    expected = [scaled(*part, dtype or torch.int8) for part in parts]
+    for given in (scale, scale.view(torch.int32).long()):
+        y = call([x], [weight], scale=[given], per_token_scale=[tokens], bias=[bias], output_dtype=dtype, **CUT)
+        assert_same_bits(y, torch.cat(expected))
+    lists = {"scale": scale.unbind(), "per_token_scale": tokens.split(COUNTS), "bias": bias.unbind()}
+    assert_same_bits(call(x.split(COUNTS), weight.unbind(), **lists, output_dtype=dtype, group_type=-1), expected)
+
+
+@pytest.mark.parametrize("types", [(E4M3, E4M3, False), (E4M3, E4M3, True), (E2M1, E2M1, True), (E4M3, E2M1, True)])
+@pytest.mark.parametrize("stacked", [False, True])
+def test_mx(types, stacked):
+    x, weight = operand((6, 168), types[0], -1), operand((4, 168, 6), types[1], -2, types[2])
+    bias = randn(4, 6, dtype=torch.float32 if types[0] == types[1] else torch.bfloat16)
+    codes, scale, biases = ([t] if stacked else t.unbind() for t in (weight.codes, weight.scale, bias))
+    dtypes = {"x_dtype": types[0], "weight_dtype": types[1], "scale_dtype": E8M0, "per_token_scale_dtype": E8M0}
+    (y,) = call([x.codes], codes, scale=scale, per_token_scale=[x.scale], bias=biases, output_dtype=15, **dtypes, **CUT)
+    for part in zip(y.split(COUNTS), x.values.split(COUNTS), weight.values.mT, bias, strict=True):
+        assert_sums_close(*part)
+
+
+def case(**changes):
+    return {"x": [randn(6, 5)], "weight": [randn(4, 5, 3)]} | CUT | changes
+
+
+REFUSALS = {
+    "x must hold at least one tensor": case(x=[]),
+    "weight must hold at least one tensor": case(weight=[]),
+    "group_type must be -1, 0 or 2, got None": case(group_type=None),
+    "group_type must be -1, 0 or 2, got 1": case(group_type=1),
+    "split_item must be": case(split_item=4),
+    "group_list_type must be": case(group_list_type=3),
+    "group_list must have dtype torch.int64": case(group_list=torch.ones(4).int()),
+    "group_list must have rank 2": case(group_list_type=2),
+    "group_list must be a tensor of pairs": case(group_list_type=2, group_list=[0, 6]),
+    "an entry for each of the 4 weights, got 2": case(group_list=torch.tensor([3, 3])),
+    "x must hold a tensor for each of the 4 weights": case(group_list=None),
+    "group_list must be given": case(group_list=None, group_type=2),
+    "x must have rank 2, got": case(x=[randn(1, 6, 5)]),
+    "weight must have rank 2, got": case(group_type=2),
+    "the same K": case(x=[randn(6, 4)]),
+    "x must have dtype": case(x=[torch.ones(6, 5).double()]),
+    "weight must have dtype torch.bfloat16": case(weight=[torch.ones(4, 5, 3)]),
+    "one N in all groups": case(weight=[randn(5, n) for n in (1, 2, 3, 4)]),
+    "bias must have shape (4, 3)": case(bias=[randn(3)]),
+    "bias must hold as many tensors as weight": case(bias=[randn(3)] * 4),
+    "scale must be None for float operands": case(scale=[torch.ones(4, 3)]),
+    "scale must have shape (4, 3)": case(x=[int8(6, 5)], weight=[int8(4, 5, 3)], scale=[torch.ones(3)]),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusals(message):
+    for given in (REFUSALS[message], on_meta(REFUSALS[message])):
+        with pytest.raises(Refusal, match=re.escape(message)) as caught:
+            grouped(**given)
+        assert caught.value.status == INVALID
+
+
+@pytest.mark.parametrize(
+    ("kind", "entries"),
+    [(0, [2, 1, 5, 6]), (0, [2, 2, 5, 7]), (1, [2, -1, 3, 1]), (1, [2**62] * 4), (2, [[4, 1]]), (2, [[1, 1], [1, 1]])],
+)
+def test_a_group_list_that_does_not_fit(kind, entries):
+    for x in ([randn(6, 5)], [randn(count, 5) for count in COUNTS]):
+        with pytest.raises(Refusal, match="group_list must"):
+            grouped(**case(x=x, group_list=torch.tensor(entries), group_list_type=kind))
+
+
+@pytest.mark.parametrize(
+    ("what", "given"),
+    [
+        ("antiquant_scale", case(antiquant_scale=[torch.ones(4, 3)])),
+        ("offset", case(offset=[torch.ones(4, 3)])),
+        ("act_type=2", case(act_type=2)),
+        ("weight of torch.int8", case(weight=[int8(4, 5, 3)])),
+        ("group_type=2 with bias", case(group_type=2, bias=[torch.ones(4, 3)])),
+        ("group_type=2 with x of torch.int8", case(group_type=2, x=[int8(5, 6)])),
+    ],
+)
+def test_what_is_missing_is_named(what, given):
+    with pytest.raises(NotImplementedError, match=f"does not support {what}"):
+        grouped(**given)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [CUT, CUT | LISTS["ints"] | {"split_item": 0}, CUT | {"split_item": 0}])
+def test_compiled_training(options):
+    def layer(x, weight, bias):
+        return torch.cat(grouped([x], [weight.mT], bias=[bias], **options)).square().sum()
+
+    tensors = [torch.randn(shape, requires_grad=True) for shape in ((6, 5), (4, 3, 5), (4, 3))]
+    torch.compiler.reset()
+    found, expected = (torch.autograd.grad(f(*tensors), tensors) for f in (torch.compile(layer, fullgraph=True), layer))
+    assert_close(found, expected)

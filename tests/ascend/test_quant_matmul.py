@@ -1,0 +1,218 @@
+import itertools
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import uncann.ascend.operators.quant_matmul
+from tests.ascend.matmul_operands import E8M0, int8, operand, scaled
+from tests.ascend.mx_oracle import E1M2, E2M1, E4M3, E5M2, assert_refused, dirty_950, randn  # noqa: F401
+from uncann.ascend.operators import products
+from uncann.ascend.status import INVALID, NO_KERNEL, NULL
+from uncann.bench.compare import assert_same_bits, assert_sums_close
+
+matmul, quant = torch.ops.npu.npu_quant_matmul, torch.ops.npu.npu_dynamic_mx_quant
+MX = {"scale_dtype": E8M0, "pertoken_scale_dtype": E8M0, "group_sizes": [1, 1, 32]}
+
+
+def arguments(x, weight, **changes):
+    fp4 = {f"{name}_dtype": E2M1 for name, t in (("x1", x), ("x2", weight)) if t.codes.dtype == torch.uint8}
+    tensors = {"x1": x.codes, "x2": weight.codes, "scale": weight.scale, "pertoken_scale": x.scale}
+    return tensors | MX | fp4 | {"output_dtype": torch.bfloat16} | changes
+
+
+def call(given):
+    """The fake kernel must describe the same result."""
+    result = matmul(**given)
+
+    def meta(t):
+        return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device="meta") if torch.is_tensor(t) else t
+
+    fake = matmul(**{name: meta(value) for name, value in given.items()})
+    assert (fake.shape, fake.dtype, fake.stride()) == (result.shape, result.dtype, result.stride())
+    return result
+
+
+def assert_product(y, x, weight, bias=None):
+    batches = y.shape[:-2]
+    left, right = (t.values.expand(*batches, -1, -1) for t in (x, weight))
+    for at in itertools.product(*map(range, batches)):
+        assert_sums_close(y[at], left[at], right[at].T, bias[at] if bias is not None and bias.ndim == 3 else bias)
+
+
+@pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
+@pytest.mark.parametrize("width", [64, 96])
+def test_the_calls_of_vllm_ascend(fmt, width):
+    x, bias, weight = randn(5, width), torch.randn(6), uncann.mx_quantize(randn(6, width), fmt)
+    codes, scale = weight.codes.T, F.pad(weight.scales, (0, width // 32 % 2)).reshape(6, -1, 2).transpose(0, 1)
+    if fmt == "e4m3":
+        codes, scale, rounding, fp4 = codes.contiguous(), scale.contiguous(), "rint", {}
+    else:
+        rounding, fp4 = "round", {"x1_dtype": E2M1, "x2_dtype": E2M1}
+    x1, pertoken = quant(x, dst_type=E2M1 if fp4 else torch.float8_e4m3fn, round_mode=rounding)
+    y = matmul(x1, codes, scale, pertoken_scale=pertoken, bias=bias, output_dtype=x.dtype, **MX, **fp4)
+    assert y.dtype == x.dtype
+    assert_sums_close(y, uncann.mx_quantize(x, fmt, rounding=rounding).dequantize(), weight.dequantize(), bias)
+
+
+@pytest.mark.parametrize("types", [(E4M3, E5M2), (E5M2, E4M3), (E2M1, E2M1)], ids=str)
+@pytest.mark.parametrize("transposed", list(itertools.product([False, True], repeat=2)), ids=str)
+def test_every_mx_layout(types, transposed):
+    """An FP4 operand with one row or column of bytes has strides that fit both layouts."""
+    for m, k, n in [(4, 166, 6), (2, 4, 2), (2, 130, 2), *[(1, 70, 1)] * (transposed == (False, True))]:
+        x, weight = operand((m, k), types[0], -1, transposed[0]), operand((k, n), types[1], -2, transposed[1])
+        for bias, dtype in ((None, torch.float32), (torch.randn(n), torch.bfloat16)):
+            assert_product(call(arguments(x, weight, bias=bias, output_dtype=dtype)), x, weight, bias)
+
+
+@pytest.mark.parametrize("batches", [((3,), ()), ((), (3,)), ((3,), (1,)), ((2, 1, 1, 3), (2, 1)), ((2,), (2,))])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_batches_broadcast(batches, transposed):
+    x, weight = operand((*batches[0], 2, 70), E2M1, -1), operand((*batches[1], 70, 4), E2M1, -2, transposed)
+    shape = torch.broadcast_shapes(*batches)
+    for bias in (torch.randn(4), torch.randn(*shape, 1, 4) if len(shape) == 1 else None):
+        y = call(arguments(x, weight, bias=bias))
+        assert y.shape == (*shape, 2, 4)
+        assert_product(y, x, weight, bias)
+        x1, x2, scale, pertoken = int8(*batches[0], 2, 9), int8(*batches[1], 9, 4), torch.rand(4) / 99, torch.rand(2)
+        y = call({"x1": x1, "x2": x2, "scale": scale, "pertoken_scale": pertoken, "bias": bias})
+        assert_same_bits(y, scaled(x1, x2, scale, pertoken, bias))
+
+
+def test_e4m3_with_e2m1():
+    x, weight, bias = operand((3, 72), E4M3, -1), operand((72, 5), E2M1, -2, True), randn(1, 5)
+    assert_product(call(arguments(x, weight, bias=bias)), x, weight, bias)
+
+
+def test_other_spellings_of_the_same_call():
+    given = arguments(operand((2, 64), E2M1, -1), operand((64, 4), E2M1, -2, True))
+    native = {name: given[name].view(torch.float8_e8m0fnu) for name in ("scale", "pertoken_scale")}
+    native |= {name: given[name].view(torch.float4_e2m1fn_x2) for name in ("x1", "x2")}
+    native |= {f"{name}_dtype": None for name in native}
+    for changes in (native, {"group_sizes": None}, {"group_sizes": [0, 0, 32]}, {"output_dtype": 283}):
+        with torch.autocast("cpu", torch.float16):
+            assert_same_bits(call(given | changes), matmul(**given))
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_nan_scale_reaches_its_row_or_column_and_a_spare_one_nothing(transposed):
+    x, weight = operand((3, 96), E4M3, -1), operand((96, 4), E4M3, -2, transposed)
+    x.scale[1, 0, 1] = weight.scale[1, 2, 0] = x.scale[:, 1, 1] = weight.scale[1, :, 1] = 255
+    expected = (torch.arange(3) == 1)[:, None] | (torch.arange(4) == 2)
+    assert torch.equal(matmul(**arguments(x, weight)).isnan(), expected)
+
+
+@pytest.mark.parametrize("sizes", [(0, 64, 4), (2, 0, 4), (2, 64, 0)])
+def test_empty_operands(sizes):
+    (m, k, n), bias = sizes, torch.randn(sizes[2])
+    for transposed in (False, True):
+        given = arguments(operand((m, k), E4M3, -1), operand((k, n), E4M3, -2, transposed), bias=bias)
+        assert torch.equal(call(given), bias.bfloat16().expand(m, n))
+    given = {"x1": int8(m, k), "x2": int8(k, n), "scale": bias, "bias": bias, "output_dtype": torch.float16}
+    assert torch.equal(call(given), bias.half().expand(m, n))
+
+
+@pytest.mark.parametrize("native", [False, True])
+@pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16], ids=str)
+def test_int8(native, dtype, monkeypatch):
+    monkeypatch.setattr(products, "_HAS_INT8_PRODUCT", native)
+    x1, scale, pertoken = int8(2, 3, 1100), torch.rand(5) / 512, torch.rand(3)
+    packed = scale.view(torch.int32).long() | 1 << 46
+    scales = [(scale, scale), (scale.bfloat16(),) * 2, (packed, scale), (scale[:1],) * 2]
+    biases = [None, torch.randint(-(10**5), 10**5, (5,), dtype=torch.int32), 9 * torch.randn(5), randn(5)]
+    for x2, (given, meant), bias in itertools.product([int8(1100, 5), int8(5, 1100).T], scales, biases):
+        y = call({"x1": x1, "x2": x2, "scale": given, "pertoken_scale": pertoken, "bias": bias, "output_dtype": dtype})
+        assert_same_bits(y, scaled(x1, x2, meant, pertoken, bias, dtype or torch.int8))
+
+
+def test_int8_sums_are_exact_beyond_float32():
+    x1, x2 = torch.full((1, 5001), 127, dtype=torch.int8), torch.full((5001, 1), 127, dtype=torch.int8)
+    assert matmul(x1, x2, torch.ones(1), bias=torch.tensor([3 - 5001 * 127**2], dtype=torch.int32)).item() == 3
+
+
+def mx_case(left=E4M3, right=E4M3, k=128, transposed=False, batches=((), ()), **changes):
+    x, weight = operand((*batches[0], 2, k), left, -1), operand((*batches[1], k, 4), right, -2, transposed)
+    return arguments(x, weight, **changes)
+
+
+def int8_case(**changes):
+    return {"x1": int8(2, 8), "x2": int8(8, 4), "scale": torch.ones(4)} | changes
+
+
+REFUSALS = {
+    "x1 must have rank 2 to 6": lambda: int8_case(x1=int8(8)),
+    "x2 must have rank 2 to 6": lambda: int8_case(x2=int8(1, 1, 1, 1, 1, 8, 4)),
+    "x1 must have dtype torch.int8": lambda: int8_case(x1=randn(2, 8)),
+    "must have the same K, got 8 and 7": lambda: int8_case(x2=int8(7, 4)),
+    "batches that broadcast": lambda: int8_case(x1=int8(2, 2, 8), x2=int8(3, 8, 4)),
+    "scale must have shape (4,) or (1,)": lambda: int8_case(scale=torch.ones(3)),
+    "scale must have dtype": lambda: int8_case(scale=torch.ones(4).half()),
+    "pertoken_scale must have shape (2,)": lambda: int8_case(pertoken_scale=torch.ones(2, 1)),
+    "bias must have shape (4,)": lambda: int8_case(bias=torch.ones(1, 4)),
+    "got None, which means int8": lambda: mx_case(output_dtype=None),
+    "got float64": lambda: mx_case(output_dtype=torch.float64),
+    "scale_dtype must be float8_e8m0fnu (293)": lambda: mx_case(scale_dtype=None),
+    "pertoken_scale_dtype must be": lambda: mx_case(pertoken_scale_dtype=37),
+    "scale must have shape (2, 4, 2)": lambda: mx_case(scale=torch.ones(4, 2, 2, dtype=torch.uint8)),
+    "group_sizes must be [1, 1, 32] or [0, 0, 32]": lambda: mx_case(group_sizes=[1, 1, 64]),
+    "bias must have dtype torch.float32": lambda: mx_case(bias=randn(4)),
+    "both transposed views": lambda: mx_case(transposed=True, scale=torch.ones(2, 4, 2, dtype=torch.uint8)),
+    "x1 must be FP8, or uint8 with x1_dtype=296": lambda: mx_case(E2M1, E2M1, x1_dtype=None),
+    "x2_dtype must be": lambda: mx_case(E2M1, E2M1, x2_dtype=E1M2),
+    "x1 must have dtype torch.float8_e5m2 or": lambda: mx_case(x1_dtype=E5M2),
+    "K above 2": lambda: mx_case(E2M1, E2M1, k=2),
+    "got E2M1 and E4M3": lambda: mx_case(E2M1, E4M3),
+    "got E5M2 and E2M1": lambda: mx_case(E5M2, E2M1, transposed=True),
+    "x2 must be a transposed view": lambda: mx_case(E4M3, E2M1),
+    "multiple of 8": lambda: mx_case(E4M3, E2M1, 36, True),
+    "x1, for E4M3 with E2M1, must have rank 2": lambda: mx_case(E4M3, E2M1, 64, True, ((2,), ())),
+    "bias must have shape (1, 4)": lambda: mx_case(E4M3, E2M1, 64, True, bias=randn(4)),
+    "for E4M3 with E2M1, must be float16": lambda: mx_case(E4M3, E2M1, 64, True, output_dtype=torch.float32),
+}
+
+
+@pytest.mark.parametrize("message", REFUSALS)
+def test_refusals(message):
+    assert_refused(matmul, REFUSALS[message](), INVALID, message)
+
+
+def test_mx_needs_both_scales_and_the_950(monkeypatch):
+    given = mx_case()
+    assert_refused(matmul, given | {"pertoken_scale": None}, NULL, "pertoken_scale must be a tensor")
+    monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
+    assert_refused(matmul, given, NO_KERNEL, "the chip is Ascend910B")
+    assert matmul(**int8_case()).shape == (2, 4)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"offset": torch.ones(4)},
+        {"y_scale": torch.ones(4)},
+        {"output_dtype": torch.int32},
+        {"group_sizes": [1, 128, 128]},
+        {"x1_dtype": 290},
+        {"x2": torch.ones(8, 4, dtype=torch.int32)},
+        {"x1": torch.ones(2, 8).to(torch.float8_e4m3fn)},
+    ],
+    ids=lambda changes: next(iter(changes)),
+)
+def test_what_is_missing_is_named(changes):
+    with pytest.raises(NotImplementedError, match=re.escape(f"does not support {next(iter(changes))}")):
+        matmul(**int8_case(**changes))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("transposed", [False, True])
+def test_compiled_with_dynamic_shapes(transposed):
+    weight = operand((96, 6), E2M1, -2, transposed)
+
+    def layer(x):
+        x1, pertoken = quant(x)
+        options = {"output_dtype": x.dtype, "x1_dtype": E2M1, "x2_dtype": E2M1}
+        return matmul(x1, weight.codes, weight.scale, pertoken_scale=pertoken, **options, **MX)
+
+    compiled = torch.compile(layer, fullgraph=True, dynamic=True)
+    for x in (randn(5, 96), randn(9, 96)):
+        assert_same_bits(compiled(x), layer(x))
