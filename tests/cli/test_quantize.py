@@ -172,4 +172,5 @@ def test_two_ranks_score_as_one_does(run, root):
     for found, score in zip(json.loads(done.stdout).values(), expected.values(), strict=True):
         assert found.pop("recipe", None) == score.pop("recipe", None)
         for ours, theirs in zip([found, *found.pop("layers", [])], [score, *score.pop("layers", [])], strict=True):
+            assert ours.pop("name", None) == theirs.pop("name", None)
             assert ours == pytest.approx(theirs, rel=1e-5)  # float32 sums, on another number of threads

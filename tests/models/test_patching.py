@@ -77,6 +77,7 @@ def test_a_recipe_rounds_each_linear_layers_operands(model_type, recipe):
 
 def test_every_residual_add_is_fused():
     calls = operator_calls(patch(tiny_model("qwen3"), Recipe("e4m3", "e4m3")))
+    del calls["mx_dequantize"]  # of activations, inside mx_linear
     assert calls == {
         "rms_norm_mx_quant": 1,  # of the embeddings
         "add_rms_norm_mx_quant": 5,
