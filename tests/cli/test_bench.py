@@ -17,6 +17,7 @@ def test_json_and_chart(run, tmp_path):
     assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_says_so_and_shows_the_rest(tmp_path):
     code = f"from uncann.cli import main; exit(main(['bench', '--only', {SMALLEST!r}, '--rounds', '1']))"
     output = run_python(code, CXX=str(tmp_path / "absent"), TORCHINDUCTOR_CACHE_DIR=str(tmp_path))

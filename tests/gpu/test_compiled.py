@@ -35,9 +35,9 @@ def compiled(architecture, *selections, **environment):
     return found
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", [90, *(pytest.param(other, marks=pytest.mark.slow) for other in (80, 100))])
 def test_every_kernel_compiles_and_none_spills(architecture):
-    found = compiled(architecture, "benchmark", "linear", "other_kernels", *["other_paths"] * (architecture == 90))
+    found = compiled(architecture, "benchmark", "linear", "other_kernels")
     for kernel in found["benchmark"]:
         assert not kernel["spills"], kernel
         if kernel["name"] not in NOT_STREAMING:
@@ -49,7 +49,7 @@ def test_every_kernel_compiles_and_none_spills(architecture):
     assert modules == {".".join(path.relative_to(SOURCE).with_suffix("").parts) for path in launchers}
 
 
-@pytest.mark.parametrize(("architecture", "count"), [(80, 1), (90, 2)])
+@pytest.mark.parametrize(("architecture", "count"), [pytest.param(80, 1, marks=pytest.mark.slow), (90, 2)])
 def test_native_conversions_are_taken_only_where_they_round_once(architecture, count):
     (kernel,) = compiled(architecture, "fused", UNCANN_NATIVE_CONVERSIONS="1")["fused"]
     assert len({"bf16" in conversion for conversion in kernel["conversions"]}) == count

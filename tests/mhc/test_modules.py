@@ -79,6 +79,7 @@ def test_activation_checkpointing(reentrant):
     assert_same_bits([p.grad for p in model.parameters()], gradients(model, model(x)))
 
 
+@pytest.mark.slow
 def test_two_processes_under_ddp_match_one(tmp_path):
     model, x = network(), torch.randn(2, 9, 32)
     torch.save((model.state_dict(), x), tmp_path / "start.pt")

@@ -51,7 +51,7 @@ def test_one_result_can_serve_every_layer(mode):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("used", [(0, 1, 2, 3), (1,), (0, 3)], ids=str)
-@pytest.mark.slow_if_interpreted(but=r"\(1,\)-torch.float32")
+@pytest.mark.slow_if_interpreted
 def test_gradients_are_those_of_the_separate_calls(dtype, used):
     """In 16 bits, the separate calls round the two gradients of the streams before they add them."""
     tensors = oracle.leaves_of(*oracle.step_operands((19,), 4, 200, dtype))

@@ -90,7 +90,7 @@ def test_transformers_agrees():
 
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
-@pytest.mark.slow_if_interpreted(but=r"-pre")
+@pytest.mark.slow_if_interpreted
 def test_a_token_depends_on_nothing_else(form, set_threads):
     tensors = form.operands((37,), 4, 1056, torch.bfloat16)
     expected = form(*tensors)
@@ -104,7 +104,7 @@ def test_a_token_depends_on_nothing_else(form, set_threads):
 
 @pytest.mark.parametrize("form", FORMS, ids=str)
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
-@pytest.mark.slow_if_interpreted(but=r"nan-pre")
+@pytest.mark.slow_if_interpreted
 def test_a_nan_stays_in_its_token(form, poison):
     tensors = form.operands((6,), 4, 64, torch.bfloat16)
     count = len(form(*tensors))

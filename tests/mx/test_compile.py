@@ -92,6 +92,7 @@ def test_export_keeps_the_operator():
     assert_same_bits(program.module()(*args), Norm()(*args))
 
 
+@pytest.mark.slow
 def test_a_name_can_be_first_used_inside_a_compiled_function():
     code = """
 import torch, uncann

@@ -16,7 +16,7 @@ def trainable(*tensors):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("shape", [(70,), (3, 5, 33), (300, 1100), (0, 8), (2, 0)])
-@pytest.mark.slow_if_interpreted(but=r"dtype0")
+@pytest.mark.slow_if_interpreted(but=r"shape[0134].*dtype0")
 def test_against_float64_autograd(shape, dtype, weights):
     x, residual, grad_y, grad_residual = torch.randn(4, *shape).to(dtype)
     ours = trainable(x, residual, torch.randn(shape[-1]).to(weights))

@@ -131,7 +131,7 @@ def test_flushing_subnormals_changes_nothing_and_stays_on():
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-@pytest.mark.slow_if_interpreted(but=r"dtype0")
+@pytest.mark.slow_if_interpreted
 def test_swiglu_on_every_gate(dtype, kernels):
     """One value to a block, so that each keeps its own scale. Each must be a code of the true value, give or take."""
     gate = inputs.every_pattern(dtype)[:, None]

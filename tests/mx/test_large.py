@@ -43,6 +43,7 @@ def test_more_than_2_to_the_31_elements(op):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("view", ["x", "x.T"])
+@pytest.mark.slow
 def test_a_call_makes_no_full_size_temporary(view):
     growth = run_python(f"""
 import re, torch, uncann

@@ -56,7 +56,7 @@ def test_every_pattern_under_a_scale_of_one_rounds_as_in_gfloat(fmt, rounding, d
     np.testing.assert_array_equal(unpacked(q).numpy(), gfloat_codes(x.double().numpy(), fmt, rounding))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", [*DTYPES[:2], pytest.param(torch.float32, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("fmt", "rounding"), MODES)
 def test_every_pattern_in_mixed_blocks_agrees_with_gfloat(fmt, rounding, dtype):
     x = inputs.hard_blocks(dtype)

@@ -57,6 +57,7 @@ def test_the_mx_example(home, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_the_mhc_example(home, tmp_path):
     x = sawtooth((2, 4, 128), 5, 1 / 32)
     parameters = [
