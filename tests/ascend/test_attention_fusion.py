@@ -1,42 +1,21 @@
 """`npu_fusion_attention` against the whole score matrix in float64."""
 
 import re
+from functools import partial
 from itertools import pairwise
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import uncann.ascend.operators.attention  # noqa: F401
+from tests.ascend.attention_oracle import CAUSAL, LAYOUTS, TRIANGLE, expected, largest_allocation
 from tests.mhc.oracle import gradients, leaves_of, upstream_for, wide
-from uncann.ascend.operators import attention_tiles
 from uncann.ascend.status import Refusal
 from uncann.bench.compare import assert_close, assert_same_bits
 
 attention = torch.ops.npu.npu_fusion_attention
-TRIANGLE = torch.ones(2048, 2048, dtype=torch.bool).triu(1)
-CAUSAL = {"atten_mask": TRIANGLE, "sparse_mode": 3}
-
-
-@pytest.fixture
-def small_tiles(monkeypatch):
-    monkeypatch.setattr(attention_tiles, "_ROWS", 4)
-    monkeypatch.setattr(attention_tiles, "_CPU_SCORES", 64)
-
-
-def expected(q, k, v, *, atten_mask=None, scale=1.0, sparse_mode=0, pre_tockens=2**31, next_tockens=2**31):
-    """The output and the two statistics, from and to BNSD."""
-    k, v = (t[:, torch.arange(q.shape[1]) // (q.shape[1] // t.shape[1])] for t in (k, v))
-    i, j = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
-    i = i + (k.shape[2] - q.shape[2]) * (sparse_mode in (3, 4))
-    scores = scale * q @ k.mT
-    if atten_mask is not None:
-        outside = (j < i - pre_tockens) | (j > i + next_tockens)
-        hidden = [lambda: atten_mask.bool() | outside, atten_mask.bool, lambda: j > i, lambda: j > i, lambda: outside]
-        scores = scores.masked_fill(hidden[sparse_mode](), -torch.inf)
-    largest = torch.nn.functional.pad(scores, (0, 1), value=torch.finfo().min).amax(-1, keepdim=True).detach()
-    weights = (scores - largest).exp()
-    total = weights.sum(-1, keepdim=True)
-    return weights @ v / torch.where(total > 0, total, 1), *(t.expand(-1, -1, -1, 8) for t in (largest, total))
+attention_grad = torch.ops.npu.npu_fusion_attention_grad
 
 
 def assert_right(results, tensors, oracle, doubles, tolerance=1e-5):
@@ -73,7 +52,7 @@ def bnsd(queries, keys, dtype=torch.float32, value_width=8):
     ],
     ids=str,
 )
-def test_masks_and_modes(queries, keys, mask, options, small_tiles):
+def test_masks_and_modes(queries, keys, mask, options, attention_route):
     if isinstance(mask, tuple):
         mask = (torch.rand(*mask, queries, keys) < 0.4).to(torch.uint8 if mask else torch.bool)
     options = {"atten_mask": TRIANGLE if isinstance(mask, str) else mask, "scale": 0.3} | options
@@ -82,17 +61,9 @@ def test_masks_and_modes(queries, keys, mask, options, small_tiles):
     assert_right(attention(*tensors, 4, "BNSD", **options), tensors, expected(*doubles, **options), doubles)
 
 
-LAYOUTS = {
-    "BNSD": lambda t: t.mT.contiguous().mT,
-    "BSND": lambda t: t.transpose(1, 2),
-    "BSH": lambda t: t.transpose(1, 2).flatten(2),
-    "SBH": lambda t: t.permute(2, 0, 1, 3).flatten(2),
-}
-
-
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize(("dtype", "value_width"), [(torch.float32, 8), (torch.bfloat16, 8), (torch.float16, 4)])
-def test_layouts_and_dtypes(layout, dtype, value_width):
+def test_layouts_and_dtypes(layout, dtype, value_width, attention_route):
     tensors = leaves_of(*bnsd(7, 7, dtype, value_width))
     doubles = wide(*tensors)
     results = attention(*map(LAYOUTS[layout], tensors), 4, layout, scale=0.3, **CAUSAL)
@@ -103,7 +74,7 @@ def test_layouts_and_dtypes(layout, dtype, value_width):
 
 @pytest.mark.parametrize("softmax_layout", ["", "TND"])
 @pytest.mark.parametrize("masking", ["none", "causal", "whole"])
-def test_packed_sequences(softmax_layout, masking, small_tiles):
+def test_packed_sequences(softmax_layout, masking, attention_route):
     """Among them an empty one, one without queries, one without keys, and two unused slots."""
     query_ends, key_ends = (5, 5, 5, 7, 13), (5, 5, 8, 8, 17)
     tensors = leaves_of(torch.randn(13, 4, 8), torch.randn(17, 2, 8), torch.randn(17, 2, 8))
@@ -121,10 +92,113 @@ def test_packed_sequences(softmax_layout, masking, small_tiles):
     assert_right(results, tensors, [torch.cat(column) for column in zip(*parts, strict=True)], doubles)
 
 
-def test_causal_attention_has_the_bits_of_pytorchs_own():
-    tensors = bnsd(40, 40, torch.bfloat16)
-    own = torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=True, scale=0.3, enable_gqa=True)
-    assert_same_bits(attention(*tensors, 4, "BNSD", scale=0.3, **CAUSAL)[0], own)
+@pytest.mark.parametrize("pse", [None, (2, 4, 6), (2, 4, 1), (1, 4, 6)], ids=str)
+@pytest.mark.parametrize("sink", [None, [-1.0, 0.5, 9.0, -torch.inf]], ids=["no sink", "sink"])
+@pytest.mark.parametrize(("keys", "options"), [(7, {}), (4, CAUSAL)], ids=["full", "rows without keys"])
+def test_pse_and_sink(pse, sink, keys, options, attention_route):
+    tensors = leaves_of(*bnsd(6, keys), pse and torch.randn(*pse, keys), sink and torch.tensor(sink))
+    doubles = wide(*tensors)
+    results = attention(*tensors[:3], 4, "BNSD", pse=tensors[3], sink=tensors[4], scale=0.3, **options)
+    assert_right(results, tensors, expected(*doubles, scale=0.3, **options), doubles)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "width", "options"),
+    [
+        (150, 300, 72, CAUSAL),
+        (300, 150, 32, CAUSAL),
+        (140, 290, 33, CAUSAL | {"sparse_mode": 4, "pre_tockens": 137, "next_tockens": 3}),
+        (2, 300, 72, CAUSAL | {"sparse_mode": 4, "pre_tockens": 203, "next_tockens": -9}),
+        (1, 261, 130, {"sparse_mode": 1}),
+        (100, 261, 5, {"sparse_mode": 0, "pre_tockens": 20, "next_tockens": 150}),
+    ],
+)
+def test_lengths_that_cross_the_kernels_blocks(queries, keys, width, options):
+    """Three heads share a key head, so a query's rows straddle panels and items. Every operand is strided."""
+    shapes = (1, 3, queries, width), (1, 1, keys, width), (1, 1, keys, width + 7), (1, 3, queries, keys), (3,)
+    tensors = leaves_of(*(torch.randn(*shape[:-1], 2 * shape[-1])[..., ::2] for shape in shapes))
+    options = {"atten_mask": (torch.rand(keys, queries) < 0.5).T, "scale": width**-0.5} | options
+    doubles = wide(*tensors)
+    results = attention(*tensors[:3], 3, "BNSD", pse=tensors[3], sink=tensors[4], **options)
+    assert_right(results, tensors, expected(*doubles, **options), doubles)
+
+
+@pytest.mark.parametrize("queries", [1, 20])
+def test_nan_reaches_only_the_rows_that_see_it(queries, attention_route):
+    query, key, value = bnsd(queries, 9)
+    key[0, :, 3], mask = torch.nan, torch.zeros(2, 4, queries, 9, dtype=torch.bool)
+    mask[0, :2, :, 3] = True
+    spoiled = attention(query, key, value, 4, "BNSD", atten_mask=mask)[0].isnan()
+    assert spoiled[0, 2:].all() and not spoiled[0, :2].any() and not spoiled[1].any()
+
+
+def test_the_bits_do_not_depend_on_the_threads(set_threads):
+    tensors, found = bnsd(200, 200, torch.bfloat16), []
+    for threads in (1, 3):
+        set_threads(threads)
+        found.append(attention(*tensors, 4, "BNSD", **CAUSAL)[:3])
+    assert_same_bits(*found)
+
+
+@pytest.mark.parametrize("options", [{}, {"keep_prob": 0.7}], ids=len)
+@pytest.mark.parametrize("softmax_layout", ["", "TND"])
+def test_the_explicit_gradient_is_autograds(options, softmax_layout):
+    shapes = (9, 4, 8), (8, 2, 8), (8, 2, 8), (2, 4, 1, 5)
+    tensors = leaves_of(*(torch.randn(shape).bfloat16() for shape in shapes), torch.randn(4))
+    options = options | {"actual_seq_qlen": [2, 8], "actual_seq_kvlen": [3, 8], "softmax_layout": softmax_layout}
+    options |= {"pse": tensors[3], "sink": tensors[4]}
+    out, largest, total, _, seed, offset, numels = attention(*tensors[:3], 4, "TND", scale=0.3, **options)
+    options |= {"softmax_max": largest, "softmax_sum": total, "attention_in": out, "scale_value": 0.3}
+    found = attention_grad(
+        *tensors[:3], *upstream_for([out]), 4, "TND", seed=seed, offset=offset, numels=numels, **options
+    )
+    assert_same_bits(found, gradients([out], tensors))
+    assert not out[8].any() and not found[0][8].any()
+
+
+def test_a_ring_of_explicit_gradients_adds_up():
+    """Each step has some of the keys, and the statistics of all."""
+    query, key, value = tensors = leaves_of(*bnsd(5, 8))
+    out, largest, total, *_ = attention(*tensors, 4, "BNSD")
+    saved = {"softmax_max": largest, "softmax_sum": total, "attention_in": out}
+    first, second = (
+        attention_grad(query, *halves, *upstream_for([out]), 4, "BNSD", **saved)
+        for halves in zip(key.chunk(2, 2), value.chunk(2, 2), strict=True)
+    )
+    joined = [first[0] + second[0], *(torch.cat([first[index], second[index]], 2) for index in (1, 2))]
+    assert_close(joined, gradients([out], tensors))
+    assert first[3].shape == first[4].shape == (0,)
+
+
+@pytest.mark.parametrize("options", [{}, CAUSAL], ids=["full", "causal"])
+def test_dropout(options, attention_route):
+    """With the identity for values, the output shows which probabilities a seed keeps."""
+    query, key, value, pse, sink = tensors = leaves_of(*bnsd(14, 16), torch.randn(2, 4, 14, 16), torch.randn(4))
+    options, doubles = options | {"scale": 0.3}, wide(*tensors)
+
+    def dropping(value, **seeds):
+        return attention(query, key, value, 4, "BNSD", pse=pse, sink=sink, keep_prob=0.75, **options, **seeds)
+
+    results, identity = dropping(value), torch.eye(16).expand(2, 2, 16, 16)
+    seed, offset, numels = results[4:]
+    kept, seen = dropping(identity, seed=seed, offset=offset)[0] > 0, expected(query, key, identity, **options)[0] > 0
+    assert numels == kept.numel() and abs(kept.sum() / seen.sum() - 0.75) < 4 * (0.75 * 0.25 / seen.sum()) ** 0.5
+    assert_right(results, tensors, expected(*doubles, kept=kept / 0.75, **options), doubles)
+    assert not torch.equal(kept[0], kept[1]) and not torch.equal(kept[:, 0], kept[:, 1])
+    for other in ({}, {"seed": seed, "offset": offset + 1}):
+        assert not torch.equal(dropping(value, **other)[0], results[0])
+
+
+def test_dropout_follows_the_global_seed_and_survives_checkpointing():
+    tensors, found = leaves_of(*bnsd(6, 6)), []
+
+    def layer(*tensors):
+        return attention(*tensors, 4, "BNSD", keep_prob=0.5)[0].sin()
+
+    for function in (layer, partial(checkpoint, layer, use_reentrant=False)):
+        torch.manual_seed(1)
+        found.append([y := function(*tensors), *gradients([y], tensors)])
+    assert_same_bits(*found)
 
 
 @pytest.mark.parametrize("shape", [(0, 2, 3, 8), (2, 2, 0, 8)])
@@ -137,12 +211,14 @@ def test_no_tokens(shape):
 @pytest.mark.parametrize(
     "options", [{}, CAUSAL, CAUSAL | {"sparse_mode": 4, "next_tockens": 5}], ids=["full", "causal", "band"]
 )
-def test_memory_is_linear(options):
-    tensors = leaves_of(*torch.randn(3, 1, 1, 1500, 8))
-    with torch.profiler.profile(profile_memory=True) as profile:
-        attention(*tensors, 1, "BNSD", **options)[0].sum().backward()
-    largest = max(event.self_cpu_memory_usage for event in profile.events())
-    assert 1500 * 8 * 4 < largest < 1500 * 1500
+@pytest.mark.parametrize("name", ["cpu", "reference"])
+def test_memory_is_linear(options, name, monkeypatch):
+    monkeypatch.setenv("UNCANN_BACKEND", name)
+    tensors = leaves_of(*torch.randn(3, 1, 1, 1500, 8), torch.ones(1))
+    largest = largest_allocation(
+        lambda: attention(*tensors[:3], 1, "BNSD", sink=tensors[3], **options)[0].sum().backward()
+    )
+    assert 1500 * 8 * 4 <= largest < 1500 * 1500
 
 
 def packed(queries, keys):
@@ -186,6 +262,10 @@ def call(**changes):
         ({"atten_mask": TRIANGLE}, "atten_mask shape must be [5, 7]"),
         ({"atten_mask": TRIANGLE[:5, :7], "sparse_mode": 2}, "atten_mask shape must be [2048, 2048]"),
         ({"atten_mask": TRIANGLE.T, "sparse_mode": 3}, "atten_mask must be true just above its diagonal"),
+        ({"pse": torch.ones(2, 1, 5, 7)}, "pse shape must be [2, 4, 5, 7], [2, 4, 1, 7] or [1, 4, 5, 7]"),
+        ({"pse": torch.ones(2, 4, 5, 7).half()}, "pse dtype must be FLOAT32, got FLOAT16"),
+        ({"sink": torch.ones(2)}, "sink shape must be [4], got [2]"),
+        ({"sink": torch.ones(4).half()}, "sink dtype must be FLOAT32, got FLOAT16"),
         ({"actual_seq_qlen": [5]}, "actual_seq_qlen must be None unless the layout is TND"),
         (packed([6], None), "actual_seq_kvlen must list the cumulative lengths"),
         (packed([2, 6], [6]), "actual_seq_kvlen must be as long as actual_seq_qlen, 2, got 1"),
@@ -202,11 +282,8 @@ def test_refusals(changes, message):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("pse", torch.ones(2, 4, 5, 7)),
-        ("sink", torch.ones(4)),
         ("dropout_mask", torch.ones(1)),
         ("prefix", [1, 1]),
-        ("keep_prob", 0.9),
         ("sparse_mode", 5),
     ],
 )
@@ -215,9 +292,41 @@ def test_what_is_missing_is_named(name, value):
         call(**{name: value})
 
 
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"softmax_max": None}, Refusal, "softmax_max must be a tensor, from the forward pass"),
+        ({"softmax_sum": torch.ones(2, 4, 5, 1)}, Refusal, "softmax_sum shape must be [2, 4, 5, 8]"),
+        ({"softmax_sum": torch.ones(2, 4, 5, 8).half()}, Refusal, "softmax_sum dtype must be FLOAT32"),
+        ({"attention_in": torch.ones(2, 4, 6, 8)}, Refusal, "attention_in shape must be [2, 4, 5, 8]"),
+        ({"keep_prob": 0.5}, Refusal, "seed must be the one that the forward pass returned"),
+        ({"softmax_in": torch.ones(1)}, NotImplementedError, "npu_fusion_attention_grad does not support softmax_in"),
+    ],
+)
+def test_the_gradients_refusals(changes, error, message):
+    saved = dict.fromkeys(("softmax_max", "softmax_sum", "attention_in"), torch.ones(2, 4, 5, 8))
+    with pytest.raises(error, match=re.escape(message)):
+        attention_grad(*bnsd(5, 7), torch.ones(2, 4, 5, 8), 4, "BNSD", **saved | changes)
+
+
+@pytest.mark.slow
+def test_compiled_dropout_draws_anew_and_its_gradient_sees_the_same_mask():
+    def layer(q, k, v):
+        return attention(q.sin(), k, v, 4, "BNSD", keep_prob=0.5)[0] * 2
+
+    tensors, found = leaves_of(*bnsd(6, 6)), []
+    for function in (layer, torch.compile(layer, backend="aot_eager")):
+        torch.manual_seed(1)
+        found.append([[y := function(*tensors), *gradients([y], tensors)] for _ in range(2)])
+    assert_same_bits(*found)
+    assert not torch.equal(found[1][0][0], found[1][1][0])
+
+
+@pytest.mark.slow
 def test_opcheck():
     arguments = packed([2, 6], [3, 6]) | CAUSAL | {"head_num": 4}
     arguments |= {name: torch.randn_like(arguments[name]).requires_grad_() for name in ("query", "key", "value")}
+    arguments |= {"pse": torch.randn(2, 4, 4, 3, requires_grad=True), "sink": torch.randn(4, requires_grad=True)}
     torch.library.opcheck(attention.default, (), arguments)
 
 

@@ -48,7 +48,10 @@ def _differentiating(name: str, call: Callable[[Arguments], Any], gradient: Grad
         ctx.count = gradient.differentiable(arguments)
         ctx.tensors = [key for key in names if isinstance(given[key], Tensor)]
         given.update(dict.fromkeys(gradient.unread))
-        ctx.save_for_backward(*(given.pop(key) for key in ctx.tensors), *(results[index] for index in gradient.kept))
+        kept = [results[index] for index in gradient.kept]
+        ctx.numbers = {place: value for place, value in enumerate(kept) if isinstance(value, int)}
+        kept = [None if place in ctx.numbers else value for place, value in enumerate(kept)]
+        ctx.save_for_backward(*(given.pop(key) for key in ctx.tensors), *kept)
         ctx.names, ctx.options = names, given
         ctx.mark_non_differentiable(*(result for result in results[ctx.count :] if isinstance(result, Tensor)))
         ctx.set_materialize_grads(ctx.count > 1)  # or each of the other results would cost a tensor of zeros
@@ -61,7 +64,8 @@ def _differentiating(name: str, call: Callable[[Arguments], Any], gradient: Grad
         arguments = Arguments(**dict(zip(ctx.tensors, saved, strict=False)), **ctx.options)
 
         def run() -> tuple[Tensor | None, ...]:
-            found = gradient.backward(arguments, saved[len(ctx.tensors) :], grads[: ctx.count])
+            kept = [ctx.numbers.get(place, value) for place, value in enumerate(saved[len(ctx.tensors) :])]
+            found = gradient.backward(arguments, kept, grads[: ctx.count])
             return None, *(found.get(key) if key in ctx.tensors else None for key in ctx.names)
 
         return _Last.apply(name, run, *saved, *grads) if torch.is_grad_enabled() else run()

@@ -1,156 +1,156 @@
-"""`npu_fusion_attention`: cuts a call, in any layout and sparse mode, into the problems of `attention_tiles`."""
+"""`npu_fusion_attention` and its explicit gradient."""
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
 
-from uncann.ascend.operators import attention_tiles as tiles
+from uncann.ascend.device import graphs
+from uncann.ascend.operators import attention_tiles
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
+from uncann.ascend.operators.attention_calls import as_bnsd, attend, masking, refuse_missing
+from uncann.ascend.operators.attention_problem import Problem, Softmax
 from uncann.ascend.rules import attention as rules
 from uncann.ascend.rules.mhc_operands import Operands
 from uncann.runtime.definition import Spec
 
-_ARGUMENTS = (
-    "Tensor query, Tensor key, Tensor value, int head_num, str input_layout, Tensor? pse=None, "
-    "Tensor? padding_mask=None, Tensor? atten_mask=None, float scale=1., float keep_prob=1., "
-    "int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0, int[]? prefix=None, "
-    "SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_kvlen=None, int sparse_mode=0, bool gen_mask_parallel=True, "
-    'bool sync=False, str softmax_layout="", Tensor? sink=None, Tensor? dropout_mask=None, int seed=0, int offset=0'
+_MASKS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
+_WINDOW = "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0"
+_MODES = (
+    "int[]? prefix=None, SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_kvlen=None, int sparse_mode=0, "
+    'bool gen_mask_parallel=True, bool sync=False, str softmax_layout="", Tensor? sink=None'
 )
+_TRAINED = ("query", "key", "value", "pse", "sink")
+
+_OFFSET_STEP = 0x9E3779B97F4A7C15
+"""2^64 over the golden ratio. It is odd, so each offset changes the low 32 bits: all that the CPU's seed uses."""
 
 
-class _Sequences(NamedTuple):
-    """Sequences of one length: a whole batch, or one of TND's."""
-
-    problem: tiles.Problem
-    queries: slice
-    keys: slice
+def _check(operator: str, a: Arguments, **missing: bool) -> tuple[Spec, Spec]:
+    specs = rules.fusion_attention(Operands(vars(a)))
+    refuse_missing(operator, missing | {"prefix": bool(a.prefix), "sparse_mode above 4": a.sparse_mode > 4})
+    return specs
 
 
-def _check_implemented(a: Arguments) -> None:
-    missing = {name: getattr(a, name) is not None for name in ("pse", "sink", "dropout_mask")}
-    missing |= {
-        "prefix": bool(a.prefix),
-        "keep_prob below 1": a.keep_prob < 1,
-        "sparse_mode above 4": a.sparse_mode > 4,
-    }
-    for what, asked in missing.items():
-        if asked:
-            raise NotImplementedError(f"uncann's npu_fusion_attention does not support {what}")
+def _problem(a: Arguments, scale: float, seed: int, offset: int) -> Problem:
+    given = Operands(vars(a))
+    sizes = rules.sizes(given)
+    spans, hidden = masking(given, rules.extents(given, *sizes[:2]))
+    query, key, value = (
+        as_bnsd(tensor, a.input_layout, size.heads, len(spans))
+        for tensor, size in zip((a.query, a.key, a.value), sizes, strict=True)
+    )
+    seed = (seed + offset * _OFFSET_STEP) % 2**64
+    return Problem(query, key, value, scale, spans, hidden, a.pse, keep=a.keep_prob, seed=seed)
+
+
+def _blocks(a: Arguments, p: Problem, statistic: Tensor) -> list[tuple[Tensor, slice]]:
+    """A statistic as `[B, N, S, 8]` views, each with its queries. By default TND stores one for each sequence."""
+    if a.input_layout.upper() != "TND":
+        return [(statistic, slice(None))]
+    if a.softmax_layout:
+        return [(statistic[None].transpose(1, 2), slice(None))]
+    ends = [span.first_query + span.queries for span in p.spans]
+    return [
+        (statistic[start:stop].view(1, a.head_num, stop - start, rules.REPEATS), slice(start, stop))
+        for start, stop in zip([0, *ends], [*ends, len(statistic)], strict=True)
+    ]
+
+
+def _draws_a_seed(a: Arguments) -> bool:
+    return a.keep_prob < 1 and a.seed == a.offset == 0
+
+
+def _dropout(a: Arguments, seed: int) -> list[int]:
+    """The seed, the offset, and the number of scores."""
+    if a.keep_prob == 1:
+        return [0, 0, 0]
+    given = Operands(vars(a))
+    extents = rules.extents(given, *rules.sizes(given)[:2])
+    return [seed, a.offset, a.head_num * sum(int(extent.queries * extent.keys) for extent in extents)]
 
 
 def _plan(a: Arguments) -> list[Spec | int]:
-    out, statistic = rules.fusion_attention(Operands(vars(a)))
-    _check_implemented(a)
-    return [out, statistic, statistic, Spec((0,), out.dtype), 0, 0, 0]
-
-
-def _as_bnsd(a: Arguments, tensor: Tensor, heads: int) -> Tensor:
-    """A view. TND is one batch."""
-    layout = a.input_layout.upper()
-    if layout == "TND":
-        tensor, layout = tensor[None], "BSND"
-    elif "H" in layout:
-        tensor, layout = tensor.unflatten(-1, (heads, tensor.shape[-1] // heads)), layout.replace("H", "ND")
-    return tensor.permute(*map(layout.index, "BNSD"))
-
-
-def _statistic(a: Arguments, tensor: Tensor, queries: slice) -> Tensor:
-    """The `[B, N, S, 8]` view of a statistic for these queries. By default TND stores one for each sequence."""
-    if a.input_layout.upper() != "TND":
-        return tensor
-    part = tensor[None, queries]
-    return part.transpose(1, 2) if a.softmax_layout else part.view(1, a.head_num, part.shape[1], rules.REPEATS)
-
-
-def _band(a: Arguments, queries: int, keys: int) -> tuple[int, int]:
-    """The least and the greatest `j - i` at which query `i` sees key `j`."""
-    if a.atten_mask is None or a.sparse_mode == 1:
-        return -queries, keys
-    shift = keys - queries if a.sparse_mode in (3, 4) else 0
-    return (-queries, shift) if a.sparse_mode in (2, 3) else (shift - a.pre_tockens, shift + a.next_tockens)
-
-
-def _sequences(a: Arguments) -> Iterator[_Sequences]:
-    given = Operands(vars(a))
-    query, key, value = (
-        _as_bnsd(a, tensor, size.heads)
-        for tensor, size in zip((a.query, a.key, a.value), rules.sizes(given), strict=True)
-    )
-    packed = a.input_layout.upper() == "TND"
-    query_ends, key_ends = rules.boundaries(given) if packed else ([0, query.shape[2]], [0, key.shape[2]])
-    for index, spans in enumerate(zip(pairwise(query_ends), pairwise(key_ends), strict=True)):
-        queries, keys = (slice(*span) for span in spans)
-        lengths = [stop - start for start, stop in spans]
-        hidden = a.atten_mask if a.sparse_mode in (0, 1) else None
-        if hidden is not None:
-            hidden = hidden[None, None] if hidden.ndim == 2 else hidden
-            hidden = hidden[index, None] if packed and len(hidden) > 1 else hidden
-            hidden = hidden[..., : lengths[0], : lengths[1]]
-        tensors = query[:, :, queries], key[:, :, keys], value[:, :, keys]
-        yield _Sequences(tiles.Problem(*tensors, a.scale, *_band(a, *lengths), hidden), queries, keys)
-
-
-def _check_triangle(a: Arguments) -> None:
-    """The mode says what is hidden. A corner of the mask is enough to catch an inverted or a shifted one."""
-    if a.atten_mask is not None and a.sparse_mode in (2, 3, 4):
-        corner = a.atten_mask[:2, :2].bool().tolist()
-        if corner != [[False, True], [False, False]]:
-            expected = f"must be true just above its diagonal, not on or below it, for sparse_mode {a.sparse_mode}"
-            raise Operands(vars(a)).refusal("atten_mask", expected, f"one that starts {corner}")
+    out, statistic = _check("npu_fusion_attention", a, dropout_mask=a.dropout_mask is not None)
+    if _draws_a_seed(a) and isinstance(a.query, FakeTensor) and a.query.fake_mode.shape_env is not None:
+        # A graph would hold the seed as a constant. This makes `torch.compile` leave the call outside its graphs.
+        raise DataDependentOutputException(torch.ops.npu.npu_fusion_attention.default)
+    return [out, statistic, statistic, Spec((0,), out.dtype), *_dropout(a, a.seed)]
 
 
 def _forward(a: Arguments) -> list[Any]:
-    _check_triangle(a)
-    out_spec, (shape, dtype) = rules.fusion_attention(Operands(vars(a)))
-    out = a.query.new_zeros(out_spec.shape)
-    statistics = [a.query.new_full(shape, start, dtype=dtype) for start in (tiles.LOWEST, 0)]
-    for problem, queries, _ in _sequences(a):
-        views = [_statistic(a, tensor, queries) for tensor in statistics]
-        largest, total = (view[..., :1].clone() for view in views)
-        tiles.forward(problem, _as_bnsd(a, out, a.head_num)[:, :, queries], largest, total)
-        for view, found in zip(views, (largest, total), strict=True):
-            view.copy_(found)
-    return [out, *statistics, out.new_empty(0), 0, 0, 0]
+    out_spec, statistic = rules.fusion_attention(Operands(vars(a)))
+    seed = a.seed
+    if _draws_a_seed(a):
+        if graphs.capturing:
+            graphs.refuse_to_wait("npu_fusion_attention, to draw a seed for keep_prob below 1,")
+        seed = int(torch.randint(1, 2**62, (), device=a.query.device))
+    p, out = _problem(a, a.scale, seed, a.offset), a.query.new_zeros(out_spec.shape)
+    statistics = []
+    for found in attend(p, out, a.input_layout, a.sink):
+        statistics.append(found.new_empty(statistic.shape))
+        for block, queries in _blocks(a, p, statistics[-1]):
+            block.copy_(found[:, :, queries])
+    return [out, *statistics, out.new_empty(0), *_dropout(a, seed)]
 
 
-def _gradient(a: Arguments, kept: Sequence[Tensor], grads: Sequence[Tensor]) -> dict[str, Tensor]:
-    found = torch.ops.npu._npu_fusion_attention_backward(*grads, *kept, **vars(a))
-    return dict(zip(("query", "key", "value"), found, strict=True))
+def _gradient(a: Arguments, kept: Sequence[Any], grads: Sequence[Tensor]) -> dict[str, Tensor]:
+    arguments = {name: value for name, value in vars(a).items() if name not in ("scale", "dropout_mask")}
+    arguments.update(zip(("attention_in", "softmax_max", "softmax_sum", "seed"), kept, strict=True))
+    found = torch.ops.npu.npu_fusion_attention_grad(dy=grads[0], scale_value=a.scale, **arguments)
+    return dict(zip(_TRAINED, found, strict=True))
 
 
 def _plan_backward(a: Arguments) -> list[Spec]:
-    out, statistic = rules.fusion_attention(given := Operands(vars(a)))
-    _check_implemented(a)
-    given.check_shapes(dy=out.shape, attention_in=out.shape, softmax_max=statistic.shape, softmax_sum=statistic.shape)
-    return [Spec(tensor.shape, tensor.dtype) for tensor in (a.query, a.key, a.value)]
+    has_softmax = a.softmax_in is not None and a.softmax_in.numel() > 0
+    rules.fusion_attention_grad(Operands(vars(a)), *_check("npu_fusion_attention_grad", a, softmax_in=has_softmax))
+    tensors = (getattr(a, name) for name in _TRAINED)
+    return [Spec((0,), a.query.dtype) if t is None else Spec(t.shape, t.dtype) for t in tensors]
 
 
 def _backward(a: Arguments) -> list[Tensor]:
+    p = _problem(a, a.scale_value, a.seed, a.offset)
+    sequences, nothing = len(p.spans), a.query.new_empty(0)
+    largest, total = (
+        torch.cat([block[..., :1] for block, _ in _blocks(a, p, statistic.contiguous())], 2)
+        for statistic in (a.softmax_max, a.softmax_sum)
+    )
+    out, grad = (as_bnsd(tensor, a.input_layout, a.head_num, sequences) for tensor in (a.attention_in, a.dy))
     gradients = [tensor.new_zeros(tensor.shape) for tensor in (a.query, a.key, a.value)]
-    statistics = a.softmax_max.contiguous(), a.softmax_sum.contiguous()
-    for problem, queries, keys in _sequences(a):
-        out, grad = (_as_bnsd(a, tensor, a.head_num)[:, :, queries] for tensor in (a.attention_in, a.dy))
-        largest, total = (_statistic(a, tensor, queries)[..., :1] for tensor in statistics)
-        found = tiles.backward(problem, out, largest, total, grad)
-        for gradient, span, part in zip(gradients, (queries, keys, keys), found, strict=True):
-            _as_bnsd(a, gradient, part.shape[1])[:, :, span] = part
-    return gradients
+    query, key, value = (
+        as_bnsd(gradient, a.input_layout, like.shape[1], sequences)
+        for gradient, like in zip(gradients, p[:3], strict=True)
+    )
+    pse = None if a.pse is None else a.pse.new_zeros(a.pse.shape, dtype=torch.float32)
+    softmax = Softmax(*(tensor.expand(sequences, -1, -1, -1) for tensor in (largest, total)))
+    attention_tiles.backward(p, out, softmax, grad, attention_tiles.Gradients(query, key, value, pse))
+    gradients.append(nothing if pse is None else pse.to(a.pse.dtype))
+    if a.sink is None:
+        return [*gradients, nothing.clone()]
+    # The sink is a key whose value is 0: grad_sink = -sum over rows of weight * sum(grad * out)
+    weights = torch.where(total > 0, (a.sink[:, None, None] - largest).exp() / total, 0)
+    through_sum = (grad[: len(total)].float() * out[: len(total)]).sum(-1, keepdim=True)
+    return [*gradients, -(weights * through_sum).sum((0, 2, 3))]
 
 
 define(
-    f"npu_fusion_attention({_ARGUMENTS}) -> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
+    f"npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, {_MASKS}, "
+    f"float scale=1., {_WINDOW}, {_MODES}, Tensor? dropout_mask=None, int seed=0, int offset=0) "
+    "-> (Tensor, Tensor, Tensor, Tensor, int, int, int)",
     _plan,
     _forward,
-    Gradient(lambda a: 1, range(3), _gradient),
-    note="Missing: `pse`, `sink`, `prefix`, `dropout_mask`, `keep_prob` below 1, and `sparse_mode` above 4",
+    Gradient(lambda a: 1, (0, 1, 2, 4), _gradient),
+    note="[Dropout's random stream is our own](ascend-attention.md#dropout). "
+    "Missing: `prefix`, `dropout_mask`, and `sparse_mode` above 4",
 )
 define(
-    "_npu_fusion_attention_backward(Tensor dy, Tensor attention_in, Tensor softmax_max, Tensor softmax_sum, "
-    f"{_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    "npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *, "
+    f"{_MASKS}, Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, "
+    f"Tensor? attention_in=None, float scale_value=1., {_WINDOW}, int seed=0, int offset=0, int numels=0, {_MODES}) "
+    "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _plan_backward,
     _backward,
+    note="Missing: `prefix`, a `softmax_in` that is not empty, and `sparse_mode` above 4",
 )

@@ -1,42 +1,40 @@
-"""Attention and its gradient on `[batch, heads, tokens, width]` views, in memory that is linear in the tokens.
+"""Attention and its gradient in plain PyTorch, on any device, in memory that is linear in the tokens.
 
-Scores are held one tile at a time: a few queries, against the keys that any of them sees. Where PyTorch's flash
-attention for the CPU can say which those are, it does the work, and the tiles only find each row's largest score.
+Scores are held one tile at a time: a few queries, against the keys that any of them sees.
 """
 
 from collections.abc import Iterator
-from itertools import product
-from typing import NamedTuple
+from itertools import groupby, product
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-LOWEST = torch.finfo(torch.float32).min
-"""The largest score of a query that sees no key. Its sum, its output and its gradient are 0."""
+from uncann.ascend.operators.attention_problem import Problem, Softmax
 
 _ROWS = 128
-_CPU_SCORES, _GPU_SCORES = 2**20, 2**26
-"""A tile takes further heads and batches up to this many scores: 4 MB for a CPU's cache, 256 MB for few launches."""
+_CPU_SCORES, _GPU_SCORES = 2**19, 2**26
+"""A tile takes further heads and batches up to this many scores: 2 MB for a CPU's cache, 256 MB for few launches."""
+
+_Index: TypeAlias = tuple[slice, slice, slice]
 
 
-class Problem(NamedTuple):
-    """Query `i` sees key `j` if `low <= j - i <= high` and `hidden` is false there."""
+class Gradients(NamedTuple):
+    """Laid out as the problem's tensors are. That of `bias` is float32."""
 
     query: Tensor
     key: Tensor
     value: Tensor
-    scale: float
-    low: int
-    high: int
-    hidden: Tensor | None
-    """`[batch or 1, heads or 1, queries, keys]`"""
+    bias: Tensor | None
 
 
 class _Tile(NamedTuple):
-    queries: tuple[slice, slice, slice]
-    keys: tuple[slice, slice, slice]
+    queries: _Index
+    keys: _Index
     scores: Tensor
     """Scaled and masked, `[batch, key heads, the rows of each query head that shares one, keys]`."""
+    kept: Tensor | None
+    """Dropout's factor for each score: 0, or `1 / keep`."""
 
     def rows(self, tensor: Tensor) -> Tensor:
         """Its part of a tensor that has a row for each query, laid out as the scores are."""
@@ -45,6 +43,33 @@ class _Tile(NamedTuple):
     def store(self, tensor: Tensor, rows: Tensor) -> None:
         part = tensor[self.queries]
         part.copy_(rows.view(part.shape))
+
+
+def _cut(tensor: Tensor, *index: slice) -> Tensor:
+    """`tensor[index]`, where a dimension of 1 is broadcast."""
+    return tensor[tuple(slice(None) if size == 1 else at for size, at in zip(tensor.shape, index, strict=False))]
+
+
+def _gather(cache: Tensor, pages: Tensor, tokens: int) -> Tensor:
+    blocks = pages[:, : -(-tokens // cache.shape[2])]
+    gathered = cache.transpose(1, 2).index_select(0, blocks.flatten()).unflatten(0, blocks.shape)
+    return gathered.flatten(1, 2)[:, :tokens].transpose(1, 2)
+
+
+def _parts(p: Problem) -> Iterator[tuple[Problem, _Index, _Index]]:
+    """Each run of sequences that are alike, as a problem of just their tokens, and where its queries and keys lie."""
+    every, stop = slice(None), 0
+    for span, run in groupby(p.spans):
+        sequences = slice(stop, stop := stop + len(list(run)))
+        if span.queries and span.keys and span.low <= span.high:
+            queries = sequences, every, slice(span.first_query, span.first_query + span.queries)
+            keys = sequences, every, slice(span.first_key, span.first_key + span.keys)
+            key, value = (
+                t[keys] if p.pages is None else _gather(t, p.pages[sequences], span.keys) for t in (p.key, p.value)
+            )
+            hidden, bias = (None if t is None else _cut(t, sequences) for t in (p.hidden, p.bias))
+            part = Problem(p.query[queries], key, value, p.scale, [span], hidden, bias, keep=p.keep)
+            yield part, queries, keys
 
 
 def _mask(scores: Tensor, low: int, high: int) -> None:
@@ -57,83 +82,107 @@ def _mask(scores: Tensor, low: int, high: int) -> None:
         scores[..., :stop].masked_fill_(scores.new_ones(rows, stop, dtype=torch.bool).tril_(low - 1), -torch.inf)
 
 
-def _spans(size: int, step: int) -> list[slice]:
+def _slices(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def _tiles(p: Problem) -> Iterator[_Tile]:
-    """Queries that see no key may be in none."""
+def _random(p: Problem) -> torch.Generator | None:
+    """Both passes visit the same tiles in the same order, so they draw the same dropout mask without storing it."""
+    return torch.Generator(p.query.device).manual_seed(p.seed) if p.keep < 1 else None
+
+
+def _tiles(p: Problem, random: torch.Generator | None) -> Iterator[_Tile]:
+    """Of a part. Queries that see no key may be in none."""
     (batch, heads, queries, _), (_, key_heads, keys, _) = p.query.shape, p.key.shape
-    if 0 in (queries, keys) or p.low > p.high:
-        return
-    group = heads // key_heads
-    fit = max((_CPU_SCORES if p.query.is_cpu else _GPU_SCORES) // (group * min(queries, _ROWS) * keys), 1)
-    for batches, shared in product(_spans(batch, max(fit // key_heads, 1)), _spans(key_heads, fit)):
+    group, low, high = heads // key_heads, p.spans[0].low, p.spans[0].high
+    reach = min(keys, high - low + _ROWS)
+    fit = max((_CPU_SCORES if p.query.is_cpu else _GPU_SCORES) // (group * min(queries, _ROWS) * reach), 1)
+    for batches, shared in product(_slices(batch, max(fit // key_heads, 1)), _slices(key_heads, fit)):
         own, key = slice(shared.start * group, shared.stop * group), p.key[batches, shared].float()
-        for rows in _spans(queries, _ROWS):
-            columns = slice(max(rows.start + p.low, 0), min(rows.stop + p.high, keys))
-            if columns.start < columns.stop:
-                query = p.query[batches, own, rows].float() * p.scale
-                scores = query.reshape(*key.shape[:2], -1, key.shape[3]) @ key[:, :, columns].mT
-                by_head, shift = scores.view(*query.shape[:3], -1), rows.start - columns.start
-                _mask(by_head, p.low + shift, p.high + shift)
-                if p.hidden is not None:
-                    hidden = p.hidden.expand(batch, heads, -1, -1)[batches, own, rows, columns]
-                    by_head.masked_fill_(hidden.bool(), -torch.inf)
-                yield _Tile((batches, own, rows), (batches, shared, columns), scores)
+        for rows in _slices(queries, _ROWS):
+            columns = slice(max(rows.start + low, 0), min(rows.stop + high, keys))
+            if columns.start >= columns.stop:
+                continue
+            query = p.query[batches, own, rows].float() * p.scale
+            scores = query.reshape(*key.shape[:2], -1, key.shape[3]) @ key[:, :, columns].mT
+            by_head, shift = scores.view(*query.shape[:3], -1), rows.start - columns.start
+            if p.bias is not None:
+                by_head.add_(_cut(p.bias, batches, own, rows, columns), alpha=p.scale)
+            _mask(by_head, low + shift, high + shift)
+            if p.hidden is not None:
+                by_head.masked_fill_(_cut(p.hidden, batches, own, rows, columns).bool(), -torch.inf)
+            kept = random and torch.empty_like(scores).uniform_(generator=random).lt_(p.keep).div_(p.keep)
+            yield _Tile((batches, own, rows), (batches, shared, columns), scores, kept)
+
+
+def forward(p: Problem, out: Tensor, softmax: Softmax) -> None:
+    """Fill `out`, which holds zeros, and take the scores into `softmax`, which holds what precedes them: a sink."""
+    random = _random(p)
+    for part, queries, _ in _parts(p):
+        value, largest, total = part.value.float(), softmax.largest[queries], softmax.total[queries]
+        for tile in _tiles(part, random):
+            before = tile.rows(largest)
+            top = torch.maximum(tile.scores.amax(-1, keepdim=True), before)
+            weights = tile.scores.sub_(top).exp_()
+            sums = weights.sum(-1, keepdim=True).addcmul_(tile.rows(total), (before - top).exp_())
+            tile.store(largest, top)
+            tile.store(total, sums)
+            if tile.kept is not None:
+                weights.mul_(tile.kept)
+            tile.store(out[queries], (weights @ value[tile.keys]).div_(sums.clamp_(min=1)))  # 0, or includes exp(0)
 
 
 def _suits_flash(p: Problem) -> bool:
-    """It takes full attention, or causal attention from the top left, with one head size."""
-    queries, keys = p.query.shape[2], p.key.shape[2]
-    plain = p.hidden is None and p.low <= 1 - queries and (p.high == 0 or p.high >= keys - 1)
-    sized = p.query.numel() > 0 and keys > 0 and p.value.shape[3] == p.key.shape[3]
-    return p.query.is_cpu and plain and sized and p.scale > 0  # it scales after masking with -inf
+    """PyTorch's, for the CPU, takes full attention, or causal attention from the top left, with one head size."""
+    span, plain = p.spans[0], p.hidden is None and p.bias is None and p.keep == 1
+    banded = span.low > 1 - span.queries or (span.high != 0 and span.high < span.keys - 1)
+    same_width = p.value.shape[3] == p.key.shape[3]
+    return p.query.is_cpu and plain and not banded and same_width and p.scale > 0  # it scales after masking with -inf
 
 
-def _unit_strides(*tensors: Tensor) -> list[Tensor]:
-    """Flash attention assumes this of the last dimension, and does not check."""
-    return [tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in tensors]
+def _flash_backward(p: Problem, out: Tensor, softmax: Softmax, grad: Tensor) -> tuple[Tensor, ...]:
+    # Widened, since its bfloat16 backward pass is 5 times slower on AVX2 (torch 2.13, 1024 tokens).
+    # It assumes a contiguous last dimension, and does not check.
+    tensors = (t.float() if t.stride(-1) == 1 else t.float().contiguous() for t in (grad, p.query, p.key, p.value, out))
+    log_total = (softmax.largest + softmax.total.log())[..., 0]
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        *tensors, log_total, 0.0, p.spans[0].high == 0, scale=p.scale
+    )
 
 
-def forward(p: Problem, out: Tensor, largest: Tensor, total: Tensor) -> None:
-    """Fill `out`, each row's `largest` score and its `total` of `exp(score - largest)`. They hold 0, LOWEST and 0."""
-    if _suits_flash(p):
-        result, log_total = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *_unit_strides(p.query, p.key, p.value), is_causal=p.high == 0, scale=p.scale
-        )
-        for tile in _tiles(p):
-            tile.store(largest, tile.scores.amax(-1))
-        out.copy_(result)
-        total.copy_((log_total[..., None] - largest).exp_())
-        return
-    value = p.value.float()
-    for tile in _tiles(p):
-        top = tile.scores.amax(-1, keepdim=True).clamp_(min=LOWEST)
-        weights = tile.scores.sub_(top).exp_()
-        sums = weights.sum(-1, keepdim=True)
-        tile.store(largest, top)
-        tile.store(total, sums)
-        tile.store(out, (weights @ value[tile.keys]).div_(sums.clamp_(min=1)))  # a sum is 0, or includes exp(0)
-
-
-def backward(p: Problem, out: Tensor, largest: Tensor, total: Tensor, grad: Tensor) -> tuple[Tensor, ...]:
-    """The gradients of query, key and value."""
-    if _suits_flash(p):
-        # Widened, since its bfloat16 backward pass is 5 times slower on AVX2 (torch 2.13, 1024 tokens).
-        tensors = _unit_strides(*(tensor.float() for tensor in (grad, p.query, p.key, p.value, out)))
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *tensors, (largest + total.log())[..., 0], 0.0, p.high == 0, scale=p.scale
-        )
+def _tiled_backward(
+    p: Problem, out: Tensor, softmax: Softmax, grad: Tensor, grad_bias: Tensor | None, random: torch.Generator | None
+) -> tuple[Tensor, ...]:
     key, value = p.key.float(), p.value.float()
-    grad_query, grad_key, grad_value = map(torch.zeros_like, (p.query, key, value))
-    for tile in _tiles(p):
-        upstream = tile.rows(grad)
-        weights = tile.scores.sub_(tile.rows(largest)).exp_().div_(tile.rows(total).clamp(min=1))
+    grad_query, grad_key, grad_value = (t.new_zeros(t.shape) for t in (p.query, key, value))
+    shares = torch.where(softmax.total > 0, 1 / softmax.total, 0)
+    for tile in _tiles(p, random):
+        # The weights are left undivided by their total, which goes into the far smaller `upstream` instead.
+        weights, upstream = tile.scores.sub_(tile.rows(softmax.largest)).exp_(), tile.rows(grad) * tile.rows(shares)
+        # grad_scores = weights * (kept * (grad @ value^T) - sum(grad * out))
+        grad_scores, through_sum = upstream @ value[tile.keys].mT, (upstream * tile.rows(out)).sum(-1, keepdim=True)
+        if tile.kept is not None:
+            grad_scores.mul_(tile.kept)
+        grad_scores.sub_(through_sum).mul_(weights)
+        if tile.kept is not None:
+            weights.mul_(tile.kept)
         grad_value[tile.keys].add_(weights.mT @ upstream)
-        # grad_scores = weights * (grad @ value^T - sum(grad * out))
-        through_sum = (upstream * tile.rows(out)).sum(-1, keepdim=True)
-        grad_scores = (upstream @ value[tile.keys].mT).sub_(through_sum).mul_(weights)
-        tile.store(grad_query, (grad_scores @ key[tile.keys]).mul_(p.scale))
         grad_key[tile.keys].add_(grad_scores.mT @ tile.rows(p.query), alpha=p.scale)
+        tile.store(grad_query, (grad_scores @ key[tile.keys]).mul_(p.scale))
+        if grad_bias is not None:
+            part = _cut(grad_bias, *tile.queries, tile.keys[2])
+            by_head = grad_scores.view(*p.query[tile.queries].shape[:3], -1)
+            part.add_(by_head.sum_to_size(part.shape), alpha=p.scale)
     return grad_query, grad_key, grad_value
+
+
+def backward(p: Problem, out: Tensor, softmax: Softmax, grad: Tensor, into: Gradients) -> None:
+    """Fill `into`, which holds zeros. The cache is not paged."""
+    random = _random(p)
+    for part, queries, keys in _parts(p):
+        given = part, out[queries], Softmax(softmax.largest[queries], softmax.total[queries]), grad[queries]
+        if _suits_flash(part):
+            found = _flash_backward(*given)
+        else:
+            found = _tiled_backward(*given, None if into.bias is None else _cut(into.bias, queries[0]), random)
+        into.query[queries], into.key[keys], into.value[keys] = found

@@ -1,0 +1,295 @@
+"""Flash attention that keeps each row's largest score, which PyTorch's throws away and the vendor returns.
+
+An item is up to `_ROWS` rows of one key head of one sequence. Its rows are its queries times the heads that share the
+key head, so that grouped heads widen each key once. Keys outside the band are never read, and a paged cache is read
+where it lies. Dtypes are looked at as the kernel runs, so there is one variant to compile.
+"""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from uncann.ascend.cpu.attention_steps import CHUNK, PANEL, SCORES, Chunk, Rows, attend_panel, attend_row, transposed
+from uncann.ascend.operators.attention_problem import Problem, Softmax, Span
+from uncann.runtime.cpu.blocks import LANES, Block, Weights, block_at, load_weights, store_weights, zeros
+from uncann.runtime.cpu.inlining import inline, keep_out_of_line
+from uncann.runtime.cpu.job import Absent, Scratch
+from uncann.runtime.cpu.kernel import Kernel
+from uncann.runtime.cpu.pointer import Ptr, present, seek, stack
+from uncann.runtime.cpu.vector import where
+from uncann.runtime.definition import Run
+
+_ROWS = 256
+_FEW = PANEL // 4
+"""Up to this many rows go one by one. A row alone takes about a tenth of a panel's time (AVX-512, heads of 128)."""
+_BAND = 2 * PANEL
+
+
+class _Steps(NamedTuple):
+    """A tensor's first three strides."""
+
+    sequence: int
+    head: int
+    token: int
+
+
+class _Layout(NamedTuple):
+    """It arrives in a tensor, since it changes with every step of decoding and a job takes 1 ms to describe."""
+
+    query: _Steps
+    key: _Steps
+    value: _Steps
+    out: _Steps
+    softmax: _Steps
+    hidden: _Steps
+    bias: _Steps
+    key_heads: int
+    group: int
+    width: int
+    value_width: int
+    page: int
+    """The tokens in a block of a paged cache, or 0."""
+    pages_per_sequence: int
+    items_per_head: int
+
+
+_LAYOUT_NUMBERS, _SPAN_NUMBERS = 7 * 3 + 7, 6
+
+
+class _Item(NamedTuple):
+    sequence: int
+    key_head: int
+    group: int
+    first_row: int
+    span: Span
+
+
+@inline
+def _read_steps(numbers: Ptr, index: int) -> _Steps:
+    return _Steps(numbers[3 * index], numbers[3 * index + 1], numbers[3 * index + 2])
+
+
+@inline
+def _read_layout(p: Ptr) -> _Layout:
+    query, key, value, out = _read_steps(p, 0), _read_steps(p, 1), _read_steps(p, 2), _read_steps(p, 3)
+    softmax, hidden, bias = _read_steps(p, 4), _read_steps(p, 5), _read_steps(p, 6)
+    return _Layout(query, key, value, out, softmax, hidden, bias, p[21], p[22], p[23], p[24], p[25], p[26], p[27])
+
+
+@inline
+def _read_span(p: Ptr) -> Span:
+    return Span(first_query=p[0], queries=p[1], first_key=p[2], keys=p[3], low=p[4], high=p[5])
+
+
+@inline
+def _token(item: _Item, row: int) -> int:
+    return (item.first_row + row) // item.group
+
+
+@inline
+def _offset(steps: _Steps, item: _Item, row: int, first_token: int) -> int:
+    head = item.key_head * item.group + (item.first_row + row) % item.group
+    return item.sequence * steps.sequence + head * steps.head + (first_token + _token(item, row)) * steps.token
+
+
+@inline
+def _widen(to: Ptr, step: int, source: Weights, start: int, width: int, factor: float) -> None:
+    """A row times `factor`, padded with zeros to whole blocks. Its element `c` starts a block at `to[c * step]`."""
+    for column in range(0, width, LANES):
+        to[Block(column * step, LANES)] = load_weights(source, start, block_at(column, width), zeros()) * factor
+
+
+@inline
+def _stage_chunk(
+    to: Ptr, source: Weights, steps: _Steps, width: int, item: _Item, first: int, count: int, pages: Ptr, page: int
+) -> None:
+    """`pages` are the sequence's own, if `page` is not 0."""
+    keep_out_of_line()
+    done = 0
+    while done < count:
+        block, token, run = item.sequence, item.span.first_key + first + done, count - done
+        if page:
+            block, token = pages[token // page], token % page
+            run = min(run, page - token)
+        start = block * steps.sequence + item.key_head * steps.head + token * steps.token
+        for key in range(run):
+            _widen(seek(to, 0, (done + key) * LANES), CHUNK, source, start + key * steps.token, width, np.float32(1))
+        done += run
+
+
+@inline
+def _stage_bias(
+    to: Ptr, hidden: Ptr, bias: Weights, scale: float, layout: _Layout, item: _Item, row: int, first: int, count: int
+) -> None:
+    """What is added to one row's scores for a chunk: `scale * bias`, or -inf where a key is hidden."""
+    keep_out_of_line()
+    flags = seek(hidden, 0, _offset(layout.hidden, item, row, 0) + first)
+    start = _offset(layout.bias, item, row, 0) + first
+    for key in range(0, count, LANES):
+        v, at = zeros(), block_at(key, count)
+        if present(bias.data):
+            v = load_weights(bias, start, at, v) * scale
+        if present(hidden):
+            v = where(flags[at] != 0, -np.inf, v)
+        to[Block(key, LANES)] = v
+
+
+@inline
+def _from_row(state: Rows, chunk: Chunk, row: int) -> Rows:
+    queries, outs = seek(state.queries, 0, row * chunk.width), seek(state.outs, 0, row * chunk.value_width)
+    return Rows(queries, outs, seek(state.tops, 0, row), seek(state.totals, 0, row))
+
+
+@inline
+def _attend(
+    state: Rows,
+    rows: int,
+    chunk: Chunk,
+    first: int,
+    count: int,
+    hidden: Ptr,
+    bias: Weights,
+    scale: float,
+    layout: _Layout,
+    item: _Item,
+) -> None:
+    """Every row takes in what it sees of the chunk, which holds `count` keys from `first` on."""
+    by_row, by_key, band = stack("float32", SCORES), stack("float32", SCORES), stack("int32", _BAND)
+    biased, step = present(hidden) or present(bias.data), 1 if rows <= _FEW else PANEL
+    low, high = item.span.low - first, item.span.high - first
+    for row in range(0, rows, step):
+        last = min(row + step, rows) - 1
+        start, stop = max(_token(item, row) + low, 0), min(_token(item, last) + high + 1, count)
+        if start >= stop:
+            continue
+        for lane in range(last + 1 - row if biased else 0):
+            _stage_bias(seek(by_row, 0, lane * CHUNK), hidden, bias, scale, layout, item, row + lane, first, count)
+        if step == 1:
+            attend_row(_from_row(state, chunk, row), chunk, start, stop, by_row, biased)
+            continue
+        if biased:
+            transposed(by_key, PANEL, by_row, CHUNK, PANEL, count)
+        token, head = divmod(item.first_row + row, item.group)
+        for lane in range(PANEL):
+            band[lane], band[PANEL + lane] = max(token + low, 0), min(token + high, CHUNK)
+            token, head = (token + 1, 0) if head + 1 == item.group else (token, head + 1)
+        attend_panel(_from_row(state, chunk, row), chunk, start, stop, by_key, biased, band)
+
+
+@inline
+def _whole_blocks(width: int) -> int:
+    return (width + LANES - 1) & -LANES
+
+
+@Kernel
+def _flash(
+    start: int,
+    stop: int,
+    query: Weights,
+    key: Weights,
+    value: Weights,
+    out: Weights,
+    largest: Ptr,
+    total: Ptr,
+    numbers: Ptr,
+    hidden: Ptr,
+    bias: Weights,
+    pages: Ptr,
+    scratch: Ptr,
+    scale: float,
+) -> None:
+    """`numbers` holds the layout, and then each span."""
+    layout = _read_layout(numbers)
+    width, value_width = _whole_blocks(layout.width), _whole_blocks(layout.value_width)
+    state = Rows(scratch, seek(scratch, 0, _ROWS * width), stack("float32", _ROWS), stack("float32", _ROWS))
+    keys = seek(state.outs, 0, _ROWS * value_width)
+    chunk = Chunk(keys, seek(keys, 0, CHUNK * width), width, value_width)
+    unturned = keys  # a panel's rows, before the first chunk and after the last
+    for index in range(start, stop):
+        sequence, key_head = divmod(index // layout.items_per_head, layout.key_heads)
+        span = _read_span(seek(numbers, 0, _LAYOUT_NUMBERS + sequence * _SPAN_NUMBERS))
+        item = _Item(sequence, key_head, layout.group, index % layout.items_per_head * _ROWS, span)
+        rows = min(span.queries * layout.group - item.first_row, _ROWS)
+        if rows <= 0:
+            continue
+
+        for panel in range(0, rows, PANEL):
+            own = _from_row(state, chunk, panel)
+            for lane in range(rows if rows <= _FEW else PANEL):
+                row = min(panel + lane, rows - 1)  # lanes past the last row repeat it
+                to = seek(own.queries if rows <= _FEW else unturned, 0, lane * width)
+                _widen(to, 1, query, _offset(layout.query, item, row, span.first_query), layout.width, scale)
+                place = _offset(layout.softmax, item, row, span.first_query)
+                own.tops[lane], own.totals[lane] = largest[place], total[place]
+                for column in range(0, value_width, LANES):
+                    own.outs[Block(lane * value_width + column, LANES)] = zeros()
+            if rows > _FEW:
+                transposed(own.queries, PANEL, unturned, width, PANEL, width)
+
+        own_pages, page = seek(pages, 0, sequence * layout.pages_per_sequence), layout.page
+        end = min(_token(item, rows - 1) + span.high + 1, span.keys)
+        for first in range(max(_token(item, 0) + span.low, 0), end, CHUNK):
+            count = min(end - first, CHUNK)
+            _stage_chunk(chunk.keys, key, layout.key, layout.width, item, first, count, own_pages, page)
+            _stage_chunk(chunk.values, value, layout.value, layout.value_width, item, first, count, own_pages, page)
+            _attend(state, rows, chunk, first, count, hidden, bias, scale, layout, item)
+
+        for panel in range(0, rows, PANEL):
+            own = _from_row(state, chunk, panel)
+            if rows > _FEW:
+                transposed(unturned, value_width, own.outs, PANEL, value_width, PANEL)
+            for lane in range(min(rows - panel, PANEL)):
+                place = _offset(layout.softmax, item, panel + lane, span.first_query)
+                largest[place], total[place] = own.tops[lane], own.totals[lane]
+                share = np.float32(0) if own.totals[lane] == 0 else np.float32(1) / own.totals[lane]
+                sums = seek(own.outs if rows <= _FEW else unturned, 0, lane * value_width)
+                place = _offset(layout.out, item, panel + lane, span.first_query)
+                for column in range(0, layout.value_width, LANES):
+                    store_weights(out, place, block_at(column, layout.value_width), sums[Block(column, LANES)] * share)
+
+
+def _steps(tensor: Tensor | None) -> list[int]:
+    """A dimension of 1 is broadcast."""
+    return [0 if tensor is None or tensor.shape[dim] == 1 else tensor.stride(dim) for dim in range(3)]
+
+
+def _with_rows(tensor: Tensor) -> Tensor:
+    """The same, with a contiguous last dimension. What was broadcast is not copied for each index."""
+    if tensor.stride(-1) == 1:
+        return tensor
+    once = tuple(slice(1 if stride == 0 else None) for stride in tensor.stride()[:-1])
+    return tensor[once].contiguous().expand(tensor.shape)
+
+
+@functools.lru_cache(256)
+def _prepared(dtype: torch.dtype, given: tuple[bool, ...], items: int, widths: int, scale: float, flops: int) -> Run:
+    """`given` says which of hidden, bias and pages are."""
+    dtypes = (*[dtype] * 4, torch.float32, torch.float32, torch.int64, torch.uint8, dtype, torch.int32)
+    pointers = [
+        torch.empty(1, dtype=kind, device="meta") if there else Absent(kind)
+        for kind, there in zip(dtypes, (*[True] * 7, *given), strict=True)
+    ]
+    scratch = Scratch((_ROWS + CHUNK) * (widths + 2 * LANES))
+    return _flash.prepare(items, *pointers, scratch, scale, traffic=0, flops=flops)
+
+
+def forward(p: Problem, out: Tensor, softmax: Softmax) -> None:
+    """As in `attention_tiles`, without dropout. The spans and the pages must have been checked."""
+    query, key, value = map(_with_rows, (p.query, p.key, p.value))
+    optional = hidden, bias, pages = [None if t is None else _with_rows(t) for t in (p.hidden, p.bias, p.pages)]
+    (_, heads, _, width), (_, key_heads, tokens, value_width) = query.shape, value.shape
+    group, widths = heads // key_heads, width + value_width
+    items_per_head = -(-max(span.queries for span in p.spans) * group // _ROWS)
+    numbers = [step for tensor in (query, key, value, out, softmax.largest, hidden, bias) for step in _steps(tensor)]
+    numbers += [key_heads, group, width, value_width, *((0, 0) if pages is None else (tokens, pages.stride(0)))]
+    numbers.append(items_per_head)
+    for span in p.spans:
+        numbers += span.first_query, span.queries, span.first_key, span.keys, span.low, span.high
+    # The work only decides how many threads to wake, so a power of two is near enough.
+    flops = 1 << (heads * widths * sum(span.queries * span.keys for span in p.spans)).bit_length()
+    given, items = tuple(t is not None for t in optional), len(p.spans) * key_heads * items_per_head
+    run = _prepared(query.dtype, given, items, widths, p.scale, flops)
+    run(query, key, value, out, *softmax, torch.tensor(numbers, device="cpu"), *(t for t in optional if t is not None))
