@@ -212,7 +212,8 @@ def test_no_tokens(shape):
     "options", [{}, CAUSAL, CAUSAL | {"sparse_mode": 4, "next_tockens": 5}], ids=["full", "causal", "band"]
 )
 @pytest.mark.parametrize("name", ["cpu", "reference"])
-def test_memory_is_linear(options, name, monkeypatch):
+def test_memory_is_linear(options, name, monkeypatch, set_threads):
+    set_threads(1)  # each thread has a buffer of fixed size
     monkeypatch.setenv("UNCANN_BACKEND", name)
     tensors = leaves_of(*torch.randn(3, 1, 1, 1500, 8), torch.ones(1))
     largest = largest_allocation(
@@ -310,6 +311,7 @@ def test_the_gradients_refusals(changes, error, message):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error:Dynamo does not know how to trace")
 def test_compiled_dropout_draws_anew_and_its_gradient_sees_the_same_mask():
     def layer(q, k, v):
         return attention(q.sin(), k, v, 4, "BNSD", keep_prob=0.5)[0] * 2

@@ -130,11 +130,12 @@ def test_opcheck():
 
 
 @pytest.mark.parametrize("name", ["cpu", "reference"])
-def test_memory_is_linear(name, monkeypatch):
+def test_memory_is_linear(name, monkeypatch, set_threads):
+    set_threads(1)  # each thread has a buffer of fixed size
     monkeypatch.setenv("UNCANN_BACKEND", name)
-    query, cache, table = torch.randn(1, 1500, 8), torch.randn(15, 100, 8), torch.arange(15).int()[None]
-    paging = {"block_table": table, "block_size": 100, "actual_seq_lengths_kv": [1500]}
-    assert 1500 * 8 * 4 <= largest_allocation(lambda: infer(query, cache, cache, **paging, **CAUSAL)) < 1500 * 1500
+    query, cache, table = torch.randn(1, 1000, 8), torch.randn(10, 100, 8), torch.arange(10).int()[None]
+    paging = {"block_table": table, "block_size": 100, "actual_seq_lengths_kv": [1000]}
+    assert 1000 * 8 * 4 <= largest_allocation(lambda: infer(query, cache, cache, **paging, **CAUSAL)) < 1000 * 1000
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from uncann.bench.ratios import Pair, Ratio
 _HEADS, _KEY_HEADS, _TOKENS, _WIDTH = 16, 4, 1024, 128
 _SCALE = _WIDTH**-0.5
 _PACKED = (400, 24, 344, 256)
-_sdpa = partial(F.scaled_dot_product_attention, scale=_SCALE, enable_gqa=True)
+_sdpa: Any = partial(F.scaled_dot_product_attention, scale=_SCALE, enable_gqa=True)
 
 _Attention: TypeAlias = Callable[[Tensor, Tensor, Tensor], Tensor]
 

@@ -59,6 +59,16 @@ class _Layout(NamedTuple):
 _LAYOUT_NUMBERS, _SPAN_NUMBERS = 7 * 3 + 7, 6
 
 
+class _Masks(NamedTuple):
+    """With where each of an item's rows starts in them, since finding that takes a division."""
+
+    hidden: Ptr
+    hidden_rows: Ptr
+    bias: Weights
+    bias_rows: Ptr
+    scale: float
+
+
 class _Item(NamedTuple):
     sequence: int
     key_head: int
@@ -121,18 +131,15 @@ def _stage_chunk(
 
 
 @inline
-def _stage_bias(
-    to: Ptr, hidden: Ptr, bias: Weights, scale: float, layout: _Layout, item: _Item, row: int, first: int, count: int
-) -> None:
+def _stage_bias(to: Ptr, masks: _Masks, row: int, first: int, count: int) -> None:
     """What is added to one row's scores for a chunk: `scale * bias`, or -inf where a key is hidden."""
     keep_out_of_line()
-    flags = seek(hidden, 0, _offset(layout.hidden, item, row, 0) + first)
-    start = _offset(layout.bias, item, row, 0) + first
+    flags, start = seek(masks.hidden, 0, masks.hidden_rows[row] + first), masks.bias_rows[row] + first
     for key in range(0, count, LANES):
         v, at = zeros(), block_at(key, count)
-        if present(bias.data):
-            v = load_weights(bias, start, at, v) * scale
-        if present(hidden):
+        if present(masks.bias.data):
+            v = load_weights(masks.bias, start, at, v) * masks.scale
+        if present(masks.hidden):
             v = where(flags[at] != 0, -np.inf, v)
         to[Block(key, LANES)] = v
 
@@ -144,21 +151,10 @@ def _from_row(state: Rows, chunk: Chunk, row: int) -> Rows:
 
 
 @inline
-def _attend(
-    state: Rows,
-    rows: int,
-    chunk: Chunk,
-    first: int,
-    count: int,
-    hidden: Ptr,
-    bias: Weights,
-    scale: float,
-    layout: _Layout,
-    item: _Item,
-) -> None:
+def _attend(state: Rows, rows: int, chunk: Chunk, first: int, count: int, masks: _Masks, item: _Item) -> None:
     """Every row takes in what it sees of the chunk, which holds `count` keys from `first` on."""
     by_row, by_key, band = stack("float32", SCORES), stack("float32", SCORES), stack("int32", _BAND)
-    biased, step = present(hidden) or present(bias.data), 1 if rows <= _FEW else PANEL
+    biased, step = present(masks.hidden) or present(masks.bias.data), 1 if rows <= _FEW else PANEL
     low, high = item.span.low - first, item.span.high - first
     for row in range(0, rows, step):
         last = min(row + step, rows) - 1
@@ -166,7 +162,7 @@ def _attend(
         if start >= stop:
             continue
         for lane in range(last + 1 - row if biased else 0):
-            _stage_bias(seek(by_row, 0, lane * CHUNK), hidden, bias, scale, layout, item, row + lane, first, count)
+            _stage_bias(seek(by_row, 0, lane * CHUNK), masks, row + lane, first, count)
         if step == 1:
             attend_row(_from_row(state, chunk, row), chunk, start, stop, by_row, biased)
             continue
@@ -207,6 +203,7 @@ def _flash(
     state = Rows(scratch, seek(scratch, 0, _ROWS * width), stack("float32", _ROWS), stack("float32", _ROWS))
     keys = seek(state.outs, 0, _ROWS * value_width)
     chunk = Chunk(keys, seek(keys, 0, CHUNK * width), width, value_width)
+    masks = _Masks(hidden, stack("int64", _ROWS), bias, stack("int64", _ROWS), scale)
     unturned = keys  # a panel's rows, before the first chunk and after the last
     for index in range(start, stop):
         sequence, key_head = divmod(index // layout.items_per_head, layout.key_heads)
@@ -224,6 +221,8 @@ def _flash(
                 _widen(to, 1, query, _offset(layout.query, item, row, span.first_query), layout.width, scale)
                 place = _offset(layout.softmax, item, row, span.first_query)
                 own.tops[lane], own.totals[lane] = largest[place], total[place]
+                masks.hidden_rows[row] = _offset(layout.hidden, item, row, 0)
+                masks.bias_rows[row] = _offset(layout.bias, item, row, 0)
                 for column in range(0, value_width, LANES):
                     own.outs[Block(lane * value_width + column, LANES)] = zeros()
             if rows > _FEW:
@@ -235,7 +234,7 @@ def _flash(
             count = min(end - first, CHUNK)
             _stage_chunk(chunk.keys, key, layout.key, layout.width, item, first, count, own_pages, page)
             _stage_chunk(chunk.values, value, layout.value, layout.value_width, item, first, count, own_pages, page)
-            _attend(state, rows, chunk, first, count, hidden, bias, scale, layout, item)
+            _attend(state, rows, chunk, first, count, masks, item)
 
         for panel in range(0, rows, PANEL):
             own = _from_row(state, chunk, panel)

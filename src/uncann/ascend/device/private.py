@@ -175,14 +175,20 @@ def is_dispatched(op: Any) -> bool:
     return _C._dispatch_has_kernel(op.name())
 
 
-def hide_from_dynamo(*modules: Any) -> None:
-    """Where compiled code falls back to eager, Dynamo would go on to trace the kernels in these modules."""
+def hide_code_from_dynamo(code: CodeType) -> None:
+    """Where compiled code falls back to eager, Dynamo would go on to trace this kernel, and all that it calls."""
     frames = _C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    if hasattr(frames, "set_code_exec_strategy"):  # the operators register without the probe
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
+
+
+def hide_from_dynamo(*modules: Any) -> None:
+    """`hide_code_from_dynamo`, for the kernels in these modules."""
     for module in modules:
         functions = [
             f for f in vars(module).values() if isinstance(f, FunctionType) and f.__module__ == module.__name__
         ]
         for code in (function.__code__ for function in functions):
             for own in (code, *(inner for inner in code.co_consts if isinstance(inner, CodeType))):
-                frames.set_code_exec_strategy(own, skip)
+                hide_code_from_dynamo(own)

@@ -111,7 +111,8 @@ def _tiles(p: Problem, random: torch.Generator | None) -> Iterator[_Tile]:
             _mask(by_head, low + shift, high + shift)
             if p.hidden is not None:
                 by_head.masked_fill_(_cut(p.hidden, batches, own, rows, columns).bool(), -torch.inf)
-            kept = random and torch.empty_like(scores).uniform_(generator=random).lt_(p.keep).div_(p.keep)
+            draws = None if random is None else torch.empty_like(scores).uniform_(generator=random)
+            kept = None if draws is None else draws.lt_(p.keep).div_(p.keep)
             yield _Tile((batches, own, rows), (batches, shared, columns), scores, kept)
 
 
@@ -133,20 +134,24 @@ def forward(p: Problem, out: Tensor, softmax: Softmax) -> None:
 
 
 def _suits_flash(p: Problem) -> bool:
-    """PyTorch's, for the CPU, takes full attention, or causal attention from the top left, with one head size."""
-    span, plain = p.spans[0], p.hidden is None and p.bias is None and p.keep == 1
+    """PyTorch's, for the CPU, takes one head size, and no band but causal from the top left, short of a whole mask."""
+    span, plain = p.spans[0], p.bias is None and p.keep == 1 and p.value.shape[3] == p.key.shape[3]
     banded = span.low > 1 - span.queries or (span.high != 0 and span.high < span.keys - 1)
-    same_width = p.value.shape[3] == p.key.shape[3]
-    return p.query.is_cpu and plain and not banded and same_width and p.scale > 0  # it scales after masking with -inf
+    return p.query.is_cpu and plain and (p.hidden is not None or not banded) and p.scale > 0  # it may scale its -inf
 
 
 def _flash_backward(p: Problem, out: Tensor, softmax: Softmax, grad: Tensor) -> tuple[Tensor, ...]:
     # Widened, since its bfloat16 backward pass is 5 times slower on AVX2 (torch 2.13, 1024 tokens).
     # It assumes a contiguous last dimension, and does not check.
     tensors = (t.float() if t.stride(-1) == 1 else t.float().contiguous() for t in (grad, p.query, p.key, p.value, out))
-    log_total = (softmax.largest + softmax.total.log())[..., 0]
+    log_total = torch.where(softmax.total == 0, 0, softmax.largest + softmax.total.log())[..., 0]
+    span, mask = p.spans[0], None
+    if p.hidden is not None:
+        hidden = p.hidden[..., : span.queries, : span.keys].bool()
+        mask = log_total.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+        _mask(mask, span.low, span.high)
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        *tensors, log_total, 0.0, p.spans[0].high == 0, scale=p.scale
+        *tensors, log_total, 0.0, span.high == 0, attn_mask=mask, scale=p.scale
     )
 
 

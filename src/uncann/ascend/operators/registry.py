@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from uncann.ascend import settings
-from uncann.ascend.device.private import lasting_library
+from uncann.ascend.device.private import hide_code_from_dynamo, lasting_library
 from uncann.ascend.status import NO_KERNEL, Refusal
 
 
@@ -56,6 +56,7 @@ def register(
                 raise Refusal(NO_KERNEL, f"{name} needs {' or '.join(chips)}, but the chip is {chip}")
             return function(*args, **kwargs)
 
+        hide_code_from_dynamo(checked.__code__)
         return checked
 
     lib = library(namespace)
