@@ -2,12 +2,19 @@
 
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import uncann.ascend.operators.mx  # noqa: F401
 from tests.ascend.mx_oracle import E2M1, VALUES
 
 E8M0 = 293
+
+
+@pytest.fixture(params=["reference", pytest.param("cpu", marks=pytest.mark.slow)])
+def mx_backend(request, monkeypatch):
+    """Layouts are undone above the kernels, whose many variants take long to compile."""
+    monkeypatch.setenv("UNCANN_BACKEND", request.param)
 
 
 class Operand(NamedTuple):

@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import uncann.ascend.operators.grouped_matmul  # noqa: F401
-from tests.ascend.matmul_operands import E8M0, int8, operand, scaled
+from tests.ascend.matmul_operands import E8M0, int8, mx_backend, operand, scaled  # noqa: F401
 from tests.ascend.mx_oracle import E2M1, E4M3, dirty_950, randn  # noqa: F401
 from uncann.ascend.status import INVALID, Refusal
 from uncann.bench.compare import assert_close, assert_same_bits, assert_sums_close
@@ -119,6 +119,7 @@ def test_int8(dtype):
 
 @pytest.mark.parametrize("types", [(E4M3, E4M3, False), (E4M3, E4M3, True), (E2M1, E2M1, True), (E4M3, E2M1, True)])
 @pytest.mark.parametrize("stacked", [False, True])
+@pytest.mark.usefixtures("mx_backend")
 def test_mx(types, stacked):
     x, weight = operand((6, 168), types[0], -1), operand((4, 168, 6), types[1], -2, types[2])
     bias = randn(4, 6, dtype=torch.float32 if types[0] == types[1] else torch.bfloat16)
@@ -136,6 +137,7 @@ def case(**changes):
 REFUSALS = {
     "x must hold at least one tensor": case(x=[]),
     "weight must hold at least one tensor": case(weight=[]),
+    "got an empty list": case(x=[], weight=[]),
     "group_type must be -1, 0 or 2, got None": case(group_type=None),
     "group_type must be -1, 0 or 2, got 1": case(group_type=1),
     "split_item must be": case(split_item=4),

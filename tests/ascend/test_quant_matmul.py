@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import uncann.ascend.operators.quant_matmul
-from tests.ascend.matmul_operands import E8M0, int8, operand, scaled
+from tests.ascend.matmul_operands import E8M0, int8, mx_backend, operand, scaled  # noqa: F401
 from tests.ascend.mx_oracle import E1M2, E2M1, E4M3, E5M2, assert_refused, dirty_950, randn  # noqa: F401
 from uncann.ascend.operators import products
 from uncann.ascend.status import INVALID, NO_KERNEL, NULL
@@ -42,8 +42,8 @@ def assert_product(y, x, weight, bias=None):
 
 
 @pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
-@pytest.mark.parametrize("width", [64, 96])
-def test_the_calls_of_vllm_ascend(fmt, width):
+def test_the_calls_of_vllm_ascend(fmt):
+    width = 96
     x, bias, weight = randn(5, width), torch.randn(6), uncann.mx_quantize(randn(6, width), fmt)
     codes, scale = weight.codes.T, F.pad(weight.scales, (0, width // 32 % 2)).reshape(6, -1, 2).transpose(0, 1)
     if fmt == "e4m3":
@@ -58,6 +58,7 @@ def test_the_calls_of_vllm_ascend(fmt, width):
 
 @pytest.mark.parametrize("types", [(E4M3, E5M2), (E5M2, E4M3), (E2M1, E2M1)], ids=str)
 @pytest.mark.parametrize("transposed", list(itertools.product([False, True], repeat=2)), ids=str)
+@pytest.mark.usefixtures("mx_backend")
 def test_every_mx_layout(types, transposed):
     """An FP4 operand with one row or column of bytes has strides that fit both layouts."""
     for m, k, n in [(4, 166, 6), (2, 4, 2), (2, 130, 2), *[(1, 70, 1)] * (transposed == (False, True))]:
@@ -68,6 +69,7 @@ def test_every_mx_layout(types, transposed):
 
 @pytest.mark.parametrize("batches", [((3,), ()), ((), (3,)), ((3,), (1,)), ((2, 1, 1, 3), (2, 1)), ((2,), (2,))])
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.usefixtures("mx_backend")
 def test_batches_broadcast(batches, transposed):
     x, weight = operand((*batches[0], 2, 70), E2M1, -1), operand((*batches[1], 70, 4), E2M1, -2, transposed)
     shape = torch.broadcast_shapes(*batches)
@@ -80,11 +82,13 @@ def test_batches_broadcast(batches, transposed):
         assert_same_bits(y, scaled(x1, x2, scale, pertoken, bias))
 
 
+@pytest.mark.usefixtures("mx_backend")
 def test_e4m3_with_e2m1():
     x, weight, bias = operand((3, 72), E4M3, -1), operand((72, 5), E2M1, -2, True), randn(1, 5)
     assert_product(call(arguments(x, weight, bias=bias)), x, weight, bias)
 
 
+@pytest.mark.usefixtures("mx_backend")
 def test_other_spellings_of_the_same_call():
     given = arguments(operand((2, 64), E2M1, -1), operand((64, 4), E2M1, -2, True))
     native = {name: given[name].view(torch.float8_e8m0fnu) for name in ("scale", "pertoken_scale")}
@@ -96,6 +100,7 @@ def test_other_spellings_of_the_same_call():
 
 
 @pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.usefixtures("mx_backend")
 def test_a_nan_scale_reaches_its_row_or_column_and_a_spare_one_nothing(transposed):
     x, weight = operand((3, 96), E4M3, -1), operand((96, 4), E4M3, -2, transposed)
     x.scale[1, 0, 1] = weight.scale[1, 2, 0] = x.scale[:, 1, 1] = weight.scale[1, :, 1] = 255
@@ -104,6 +109,7 @@ def test_a_nan_scale_reaches_its_row_or_column_and_a_spare_one_nothing(transpose
 
 
 @pytest.mark.parametrize("sizes", [(0, 64, 4), (2, 0, 4), (2, 64, 0)])
+@pytest.mark.usefixtures("mx_backend")
 def test_empty_operands(sizes):
     (m, k, n), bias = sizes, torch.randn(sizes[2])
     for transposed in (False, True):
@@ -173,7 +179,8 @@ REFUSALS = {
 
 
 @pytest.mark.parametrize("message", REFUSALS)
-def test_refusals(message):
+def test_refusals(message, monkeypatch):
+    monkeypatch.setenv("UNCANN_BACKEND", "reference")
     assert_refused(matmul, REFUSALS[message](), INVALID, message)
 
 

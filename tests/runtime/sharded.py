@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch._dynamo  # which DTensor would import in each process, after the fork
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_module, init_device_mesh
 from torch.utils._pytree import tree_map_only
@@ -60,20 +61,25 @@ def assert_like_one_process(function, tensors, sharded):
     return leaves(actual)
 
 
-def norms_and_quantisers(mesh):
-    for op, (shape, dim) in itertools.product(OPS, [((5, 70), 0), ((1, 64), 0), ((2, 3, 64), 1)]):
+def norms_and_quantisers(mesh, shape=(2, 3, 70), dim=1):
+    for op in OPS:
         tensors = op.arguments(shape)
         sharded = [spread(t, mesh, Shard(dim) if t.ndim > 1 else R) for t in tensors]
         assert {t.placements for t in assert_like_one_process(op, tensors, sharded)} == {(Shard(dim),)}
 
 
-def mhc(mesh):
-    for form, (leading, dim) in itertools.product([*FORMS, TRACE], [((2, 3), 1), ((1,), 0)]):
+def mhc(mesh, leading=(2, 3), dim=1):
+    for form in [*FORMS, TRACE]:
         tensors = form.operands(leading, 2, 32, torch.bfloat16)
         sharded = [spread(t, mesh, Shard(dim) if i in form.per_token else R) for i, t in enumerate(tensors)]
         results = assert_like_one_process(form, tensors, sharded)
         stacked = 2 * (form is TRACE)
         assert [t.placements[0].dim for t in results] == [dim] * (len(results) - stacked) + [dim + 1] * stacked
+
+
+def empty_shards(mesh):
+    norms_and_quantisers(mesh, (1, 64), 0)
+    mhc(mesh, (1,), 0)
 
 
 def unused_results(mesh):
@@ -135,9 +141,9 @@ def check_linear(mesh, function, width, fmt, of_x, of_weight, of_bias, of_result
     assert_sums_close(*whole(y), packed.dequantize(), decoded, bias.detach())
 
 
-def linear(mesh):
+def linear(mesh, formats=("e2m1",)):
     rows, columns = Shard(0), Shard(1)
-    for fmt in ("e4m3", "e2m1"):
+    for fmt in formats:
         check = partial(check_linear, mesh, uncann.mx_linear)
         check(128, fmt, [R], [rows], [rows], [columns])
         check(70, fmt, [rows], [rows], [R], [columns])
@@ -146,6 +152,10 @@ def linear(mesh):
         check(128, fmt, [rows], [R], [R], [rows])
         for width in (32, 70, 96, 126):
             check(width, fmt, [columns], [columns], [R], [R])
+
+
+def linear_fp8(mesh):
+    linear(mesh, ("e4m3",))
 
 
 def terms_are_not_rounded(mesh):

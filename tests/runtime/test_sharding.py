@@ -38,7 +38,9 @@ def test_two_processes_agree_with_one(reports, case):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("processes", "cases"), [(2, CASES), (2, ["compiled"]), (4, ["two_dimensions"])])
+@pytest.mark.parametrize(
+    ("processes", "cases"), [(2, [*CASES, "empty_shards", "linear_fp8"]), (2, ["compiled"]), (4, ["two_dimensions"])]
+)
 def test_on_the_kernels(tmp_path, processes, cases):
     reports = launch(tmp_path, processes, cases, "cpu")
     for case in cases:

@@ -136,4 +136,5 @@ def call(
     if out is not None:
         torch._C._increment_version(out)
         return out
-    return [_from_local(*each, mesh, placements) for *each, placements in zip(results, specs, final, strict=True)]
+    outputs = zip(results, specs, final, strict=True)
+    return [_from_local(result, spec, mesh, placements) for result, spec, placements in outputs]

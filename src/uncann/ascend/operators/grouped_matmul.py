@@ -179,7 +179,7 @@ def _define(name: str, first: str, real: Any, fake: Any, autograd: Any = None, n
         return call
 
     def without_autocast(a: Arguments, listed: bool) -> list[Tensor]:
-        with torch.autocast((a.x or a.weight)[0].device.type, enabled=False):
+        with torch._C._DisableAutocast():
             return real(a, listed)
 
     for listed, overload, group_list in ((False, "", "Tensor"), (True, ".List", "int[]")):

@@ -19,6 +19,7 @@ def _factors(a: Arguments) -> tuple[Factor, Factor]:
 
 
 def _plan(a: Arguments) -> list[Spec]:
+    """It leaves the layouts in `a.planned`, for `_run`."""
     check_absent("npu_quant_matmul", offset=a.offset, y_scale=a.y_scale)
     a.planned = plan_quant_matmul(*_factors(a), a.bias, a.output_dtype, a.group_sizes)
     return [a.planned[-1]]
