@@ -47,7 +47,7 @@ def test_missed_targets_are_named():
     times |= {"with_out": 1.2, "float16_with_out": 1.6, "allocating": 3.0}
     assert Measurement(CASES[0], 1, **times).missed_targets == [
         "5x the fastest peer",
-        "0.8 of copy_",
+        "0.9 of copy_",
         "float16 within 1.3x",
     ]
     step, training = (

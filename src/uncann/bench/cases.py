@@ -19,6 +19,8 @@ class Case:
     """How many times as fast as the fastest peer the allocating call should be."""
     copy_target: float | None = None
     """The share of a copy's bytes per second that the call with `out=` should reach."""
+    sgemm_target: float | None = None
+    """The share of SGEMM's rate that it should reach."""
     separate_target: float | None = None
     """How many times as fast as our own separate calls it should be."""
     saved_target: float | None = None
@@ -48,18 +50,26 @@ _FUSED = "add_rms_norm_mx_quant"
 _OTHERS = ("rms_norm_mx_quant", "swiglu_mx_quant", "mx_quantize", "dequantize")
 
 CASES = [
-    *(Case(_FUSED, fmt, 4096, 7168, peer_target=5, copy_target=0.8) for fmt in _FORMATS),
+    *(Case(_FUSED, fmt, 4096, 7168, peer_target=5, copy_target=0.9) for fmt in _FORMATS),
     *(Case(_FUSED, fmt, 64, 4096, peer_target=5) for fmt in _FORMATS),
     *(Case(_FUSED, fmt, 1, 4096, peer_target=3) for fmt in _FORMATS),
-    *(Case(operator, fmt, 4096, 7168) for operator in _OTHERS for fmt in _FORMATS),
-    Case("add_rms_norm", None, 4096, 7168),
-    Case("rms_norm", None, 4096, 7168),
-    Case("mhc_pre_sinkhorn", None, 1024, 4096, peer_target=2.5),
+    *(Case(operator, fmt, 4096, 7168) for operator in _OTHERS[:2] for fmt in _FORMATS),
+    *(Case(operator, fmt, 4096, 7168, copy_target=0.8) for operator in _OTHERS[2:] for fmt in _FORMATS),
+    Case("add_rms_norm", None, 4096, 7168, copy_target=0.8),
+    Case("rms_norm", None, 4096, 7168, copy_target=0.8),
+    Case("mhc_pre_sinkhorn", None, 1024, 4096, peer_target=2.5, sgemm_target=0.7),
     Case("mhc_pre_sinkhorn", None, 1, 4096, peer_target=3),
-    Case("mhc_post", None, 1024, 4096, copy_target=0.8),
+    Case("mhc_post", None, 1024, 4096, copy_target=0.9),
     Case("mhc_training", None, 1024, 4096, peer_target=2, saved_target=0.5),  # pre and post, forward and backward
     *(Case("mhc_step", None, tokens, 4096, separate_target=1.2) for tokens in (1024, 1)),
 ]
+
+SWEEP = [
+    Case(operator, fmt, tokens, hidden)
+    for operator, fmt in dict.fromkeys((case.operator, case.fmt) for case in CASES)
+    for tokens, hidden in ((1, 576), (1, 16384), (64, 576), (64, 16384), (16384, 576), (1024, 16384), (16384, 4096))
+]
+"""Every operator over the range of shapes, where it need only beat its peers. They take minutes on 16384 x 16384."""
 
 GPU_CASES = [
     Case(_FUSED, "e4m3", 16384, 7168, copy_target=0.85),

@@ -67,6 +67,7 @@ class Measurement:
         margins = {  # each is at least 1 where the target is met, and None where there is none
             f"{case.peer_target:g}x the fastest peer": _ratio(self.speedup, case.peer_target),
             f"{case.copy_target} of copy_": _ratio(self.share_of_copy, case.copy_target),
+            f"{case.sgemm_target} of SGEMM's rate": _ratio(self.share_of_sgemm, case.sgemm_target),
             f"float16 within {FLOAT16_TARGET}x": _ratio(FLOAT16_TARGET, self.float16_ratio),
             f"{case.separate_target}x the separate calls": _ratio(self.speedup_over_separate, case.separate_target),
             f"{case.saved_target} of the fastest peer's saved bytes": _ratio(case.saved_target, self.share_of_saved),

@@ -93,6 +93,7 @@ def bench(
             metavar="WORDS", help="Run the cases with all of these words, as in 'mx_quantize e2m1'. Repeatable."
         ),
     ] = None,
+    sweep: Annotated[bool, typer.Option("--sweep", help="Take each operator through small and large shapes.")] = False,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     rounds: Annotated[int, typer.Option(min=1, help="How many samples to take the median of.")] = 31,
     plot: Annotated[Path | None, typer.Option(metavar="FILE", help="Also draw a chart: .png, .svg or .pdf.")] = None,
@@ -100,7 +101,7 @@ def bench(
 ) -> None:
     """Time each operator beside its peers and the machine's limit."""
     from uncann.bench import linear, machine
-    from uncann.bench.cases import CASES, GPU_CASES
+    from uncann.bench.cases import CASES, GPU_CASES, SWEEP
     from uncann.bench.measure import Benchmark
     from uncann.bench.overheads import OVERHEADS
     from uncann.bench.ratios import Ratio
@@ -108,6 +109,7 @@ def bench(
     where = machine.find_device(device)
     cases: list[Any] = [*(GPU_CASES if where.type == "cuda" else CASES), *linear.ratios(where)]
     cases += [ratio for ratio in OVERHEADS if where.type == "cpu" and ratio.available]
+    cases = [*SWEEP] if sweep else cases
     chosen = set()
     for words in only or [""]:
         if not (found := [case for case in cases if set(words.split()) <= set(case.name.split())]):
