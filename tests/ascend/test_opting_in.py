@@ -162,7 +162,11 @@ with pytest.warns(UserWarning, match="only another name"):
     uncann.ascend.install()
 backing = "cpu"
 """
-    run_python(start + ALIAS)
+    group = """
+torch.distributed.init_process_group("hccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+assert torch.distributed.get_backend() == "gloo" and torch.distributed.Backend("cpu:gloo,npu:hccl") == "cpu:gloo"
+"""
+    run_python(start + ALIAS + group, GLOO_SOCKET_IFNAME="lo")
 
 
 @pytest.mark.triton

@@ -11,6 +11,9 @@ from uncann.ascend.aclnn.entries import FUNCTIONS
 from uncann.ascend.device import module
 
 _MODULES = (
+    "torch_npu.profiler",
+    "torch_npu.contrib",
+    "torch_npu._C._distributed_c10d",
     "torch_npu.testing.testcase",
     "torch_npu.testing.common_utils",
     "cann_ops_transformer.ops",

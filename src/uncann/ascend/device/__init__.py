@@ -12,20 +12,25 @@ from uncann.ascend import settings
 
 def create() -> Any:
     """Returns `torch.npu`. A ValueError leaves PyTorch as it was."""
-    from uncann.ascend.device import alias, module, private
+    from uncann.ascend.device import alias, distributed, module, private
 
     settings.chip()
     count, backing = settings.devices(), settings.backing()
+    obstacle = None
     if backing == "cuda":
         if (found := torch.cuda.device_count()) < count:
             raise ValueError(f"device 'cuda' needs a GPU for each npu device, {count}, but PyTorch sees {found}")
     elif obstacle := private.obstacle():
         warnings.warn(f'"npu" is only another name for "cpu" in this process, as {obstacle}', stacklevel=2)
+    npu = module.build(backing, count)
+    if backing == "cuda" or obstacle:
+        alias.install(npu, backing)
     else:
         from uncann.ascend.device import emulation
 
-        return emulation.install(module.build("cpu", count))
-    return alias.install(module.build(backing, count), backing)
+        emulation.install(npu)
+    distributed.install()
+    return npu
 
 
 # Last, and before any module here: under `uncann run` it calls `create`. A child may unpickle one of our names first.

@@ -3,7 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,49 +15,79 @@ from uncann.ascend.device.stand_ins import stand_in
 _TAKE_A_DEVICE_FIRST = {torch.device, Tensor.to, torch._C._nn._parse_to}
 
 
-def _rename(value: Any, backing: str) -> Any:
-    if not isinstance(value, str) or value.partition(":")[0] != "npu":
-        return value
-    return backing + value.removeprefix("npu") if backing == "cuda" else backing
+class Rename(NamedTuple):
+    """Rewrites one kind of device, as a name or a `torch.device`, and leaves any other value alone."""
+
+    old: str
+    new: str
+
+    def __call__(self, value: Any) -> Any:
+        if isinstance(value, torch.device):
+            return torch.device(self(str(value))) if value.type == self.old else value
+        if not isinstance(value, str) or value.rstrip("0123456789") not in (self.old, f"{self.old}:"):
+            return value
+        return "cpu" if self.new == "cpu" else self.new + value.removeprefix(self.old)
 
 
 class _Renaming(TorchFunctionMode):
-    def __init__(self, backing: str) -> None:
+    def __init__(self, rename: Rename) -> None:
         super().__init__()
-        self.backing = backing
+        self.rename = rename
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = dict(kwargs or {})
         for name in ("device", "type") if function is torch.device else ("device",):
             if name in kwargs:
-                kwargs[name] = _rename(kwargs[name], self.backing)
+                kwargs[name] = self.rename(kwargs[name])
         if function in _TAKE_A_DEVICE_FIRST:
-            args = [_rename(value, self.backing) for value in args]
+            args = [self.rename(value) for value in args]
         return function(*args, **kwargs)
 
 
-def _renaming(function: Callable[..., Any], backing: str) -> Callable[..., Any]:
+def renaming(function: Callable[..., Any], rename: Rename) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        renamed = {name: _rename(value, backing) for name, value in kwargs.items()}
-        return function(*(_rename(value, backing) for value in args), **renamed)
+        return function(*(rename(value) for value in args), **{name: rename(value) for name, value in kwargs.items()})
 
     return call
 
 
-def _in_every_thread(backing: str) -> None:
+def renaming_class(original: type, rename: Rename) -> type:
+    return stand_in(original, renaming(original, rename))
+
+
+def _in_every_thread(rename: Rename) -> None:
     """A mode holds for the thread that entered it."""
     start = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     def bootstrap(thread: threading.Thread) -> None:
-        torch._C._push_on_torch_function_stack(_Renaming(backing))
+        torch._C._push_on_torch_function_stack(_Renaming(rename))
         try:
             start(thread)
         finally:
             torch._C._pop_torch_function_stack()
 
     threading.Thread._bootstrap_inner = bootstrap  # type: ignore[attr-defined]
-    _Renaming(backing).__enter__()
+    _Renaming(rename).__enter__()
+
+
+def everywhere(rename: Rename) -> None:
+    """Wherever PyTorch takes a device."""
+
+    def restore(storage: Any, location: str) -> Any:
+        renamed = rename(location)
+        return None if renamed == location else torch.serialization.default_restore_location(storage, renamed)
+
+    torch.Generator = renaming_class(torch.Generator, rename)  # type: ignore[misc, assignment]
+    for owner, name in [
+        (torch.autocast, "__init__"),
+        (torch.amp.GradScaler, "__init__"),
+        *((torch, name) for name in ("is_autocast_enabled", "get_autocast_dtype")),
+    ]:
+        setattr(owner, name, renaming(getattr(owner, name), rename))
+    # Before PyTorch's own, whose priorities start at 10. No two may be equal, as functions cannot be sorted.
+    torch.serialization.register_package(5 if rename.old == "npu" else 6, lambda storage: None, restore)
+    _in_every_thread(rename)
 
 
 def install(module: Any, backing: str) -> Any:
@@ -67,25 +97,13 @@ def install(module: Any, backing: str) -> Any:
     def to_npu(tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
         return tensor.to(device_for(device), non_blocking=non_blocking, **options)
 
-    def restore(storage: Any, location: str) -> Any:
-        renamed = _rename(location, backing)
-        return None if renamed == location else torch.serialization.default_restore_location(storage, renamed)
-
     members: list[tuple[Any, str, Any]] = [
         (torch, "npu", module),
         (Tensor, "npu", to_npu),
         (Tensor, "is_npu", property(lambda tensor: tensor.device.type == backing)),
         (torch.nn.Module, "npu", lambda self, device=None: self.to(device_for(device))),
-        (torch, "Generator", stand_in(torch.Generator, _renaming(torch.Generator, backing))),
     ]
-    for owner, name in [
-        (torch.autocast, "__init__"),
-        (torch.amp.GradScaler, "__init__"),
-        *((torch, name) for name in ("is_autocast_enabled", "get_autocast_dtype")),
-    ]:
-        members.append((owner, name, _renaming(getattr(owner, name), backing)))
     for owner, name, value in members:
         setattr(owner, name, value)
-    torch.serialization.register_package(5, lambda storage: None, restore)
-    _in_every_thread(backing)
+    everywhere(Rename("npu", backing))
     return module

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.device import graphs, memory, state
+from uncann.ascend.device.distributed import work
 from uncann.ascend.device.graphs import NPUGraph, graph
 from uncann.ascend.device.streams import Event, Stream, current_stream, default_stream, set_stream, stream
 
@@ -74,10 +75,11 @@ class device:
 
 
 def synchronize(device: Any = None) -> None:
-    """All work is done by the time a call returns."""
+    """All work is done by the time a call returns, but for that between processes."""
     state.index_of(device)
     if graphs.capturing:
         graphs.refuse_to_wait("synchronize")
+    work.wait_for_writes()
 
 
 def _is_in_bad_fork() -> bool:

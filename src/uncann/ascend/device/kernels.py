@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.device import dispatch, memory, private, state
+from uncann.ascend.device.distributed import batch_norm
 
 aten: Any = torch.ops.aten
 
@@ -107,6 +108,7 @@ def register(everything: torch.library.Library, library: torch.library.Library) 
     }
     kernels |= {op: private.cpu_kernel(op) for op in _WITHOUT_DATA}
     kernels |= {aten.set_.default: _empty_again, aten.record_stream.default: lambda tensor, stream: None}
+    kernels |= batch_norm.KERNELS
     kernels[aten._lazy_clone.default] = aten.clone.default  # copying on write needs an allocator
     # "No" keeps `nn.TransformerEncoder` from making nested tensors of a padded batch.
     kernels[aten._nested_tensor_from_mask_left_aligned.default] = lambda tensor, mask: False

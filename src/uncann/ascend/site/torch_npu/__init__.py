@@ -11,3 +11,5 @@ __version__ = _metadata.version("torch_npu")
 
 _packages.fill_torch_npu(_sys.modules[__name__])
 npu = _torch.npu  # type: ignore[attr-defined]
+
+from torch_npu import _C, contrib, profiler  # noqa: E402, F401 (they need the device)

@@ -1,0 +1,35 @@
+"""`torch.distributed`'s backend "hccl": a process group of our own, or where "npu" is only a name, a name too."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from uncann.ascend.device.distributed.group import ProcessGroupHCCL
+
+_NATIVE = {"cpu": "gloo", "cuda": "nccl"}
+
+
+def rename_backends(names: dict[str, str]) -> None:
+    """Every backend's name passes through `Backend`, alone or in a list such as "cpu:gloo,npu:hccl"."""
+    parse = dist.Backend.__new__
+
+    def renamed(cls: type, name: Any) -> Any:
+        if isinstance(name, str):
+            pairs = (":".join(names.get(word, word) for word in pair.split(":")) for pair in name.lower().split(","))
+            name = ",".join(dict.fromkeys(pairs))
+        return parse(cls, name)
+
+    dist.Backend.__new__ = staticmethod(renamed)  # type: ignore[method-assign]
+
+
+def install() -> None:
+    if (kind := torch.device("npu").type) == "npu":
+        dist.Backend.register_backend("hccl", ProcessGroupHCCL.create, extended_api=True, devices=["npu"])
+    else:
+        dist.Backend.HCCL = _NATIVE[kind]  # type: ignore[attr-defined]
+        rename_backends({"npu": kind, "hccl": _NATIVE[kind]})
+        if kind == "cuda" and dist.is_nccl_available():  # which takes only its own options
+            native = dist.ProcessGroupNCCL.Options
+            ProcessGroupHCCL.Options = type("Options", (native,), {"hccl_config": {}})  # type: ignore[misc, assignment]
+    dist.is_hccl_available = lambda: True  # type: ignore[attr-defined]

@@ -1,0 +1,171 @@
+"""Host tensors between the ranks of one machine, over gloo. Each call returns when it is done.
+
+Gloo reduces the wrong elements of a strided view, refuses FP8, and aborts the process when a message is longer than its
+receiver expects. So it gets only dense bytes, or dense numbers that it knows, and only once the ranks agree on sizes.
+"""
+
+import itertools
+import socket
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+_LOOPBACK = "127.0.0.1"
+_CALL_BYTES = 96  # room for the longest description of a call
+_REDUCED_AS_THEY_ARE = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
+_REDUCED_AS_THEY_ARE |= {torch.int8, torch.uint8, torch.int32, torch.int64}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+# Gloo matches messages by a tag of 31 bits. Its lowest two say which kind of message this is.
+_COLLECTIVE, _ENVELOPE, _CONTENTS = range(3)
+
+Parts = Sequence[Tensor | None]
+"""One for each rank."""
+
+
+def _tag(kind: int, number: int = 0) -> int:
+    return number % 2**29 * 4 + kind
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """As a dtype that PyTorch can copy in any layout, which packed FP4 is not."""
+    lazy = tensor.is_conj() or tensor.is_neg()
+    return tensor if lazy else tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
+
+
+def _bytes(tensor: Tensor) -> Tensor:
+    """A view where it is dense, or else a copy."""
+    dense = _bits(tensor.resolve_conj().resolve_neg()).contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
+
+
+def _room_for(tensor: Tensor) -> Tensor:
+    return _bytes(tensor) if _is_dense(tensor) else tensor.new_empty(tensor.nbytes, dtype=torch.uint8)
+
+
+def _fill(tensor: Tensor, data: Tensor) -> None:
+    if data.data_ptr() != tensor.data_ptr() or not _is_dense(tensor):
+        bits = _bits(tensor)
+        bits.copy_(data.view(bits.dtype).view(bits.shape))
+
+
+class Wire:
+    def __init__(self, store: dist.Store, rank: int, size: int, timeout: timedelta) -> None:
+        here = socket.gethostname()
+        if (there := store.compare_set("host", "", here).decode()) != here:
+            raise RuntimeError(f"uncann's hccl joins the ranks of one machine, but they are on {there} and on {here}")
+        gloo: Any = dist.ProcessGroupGloo
+        options = gloo._Options()
+        options._devices, options._timeout, options._threads = [gloo.create_device(hostname=_LOOPBACK)], timeout, 1
+        self.gloo, self.rank, self.size = gloo(store, rank, size, options), rank, size
+        self._messages = itertools.count()
+        self._reduction: Any = None
+
+    def _trade(self, sent: Parts, received: Parts) -> None:
+        """Dense tensors, with every other rank."""
+        works = [
+            post([part], rank, _tag(_COLLECTIVE))
+            for post, parts in ((self.gloo.recv, received), (self.gloo.send, sent))
+            for rank, part in enumerate(parts)
+            if rank != self.rank and part is not None and part.numel()
+        ]
+        for work in works:
+            work.wait()
+
+    def agree(self, call: str, sent: Parts = (), received: Parts = ()) -> None:
+        """A barrier. Every rank raises if their calls differ, or if one sends what another does not expect."""
+        sizes = [0 if part is None else part.nbytes for part in (*sent, *received)] or [0] * 2 * self.size
+        text = torch.frombuffer(bytearray(call.encode().ljust(_CALL_BYTES)), dtype=torch.int64)
+        table = torch.cat([text, text.new_tensor(sizes)]).repeat(self.size, 1)
+        self._trade([table[self.rank]] * self.size, table.unbind())
+
+        calls, sends, expects = table.split([len(text), self.size, self.size], 1)
+        if (calls != text).any():
+            first, *others = (row.numpy().tobytes().decode().rstrip() for row in calls)
+            rank, other = next((rank, other) for rank, other in enumerate(others, 1) if other != first)
+            raise dist.DistBackendError(f"hccl: rank 0 of the group called {first}, but rank {rank} called {other}")
+        for source, target in (sends != expects.T).nonzero().tolist():
+            raise dist.DistBackendError(
+                f"hccl: in {call}, rank {source} of the group sends {sends[source, target]} bytes to rank {target}, "
+                f"which expects {expects[target, source]}"
+            )
+
+    def exchange(self, call: str, sent: Parts, received: Parts) -> None:
+        """Every collective that only moves data: `sent[r]` goes to rank r, and `received[r]` comes from it."""
+        self.agree(call, sent, received)
+        written = {part.untyped_storage().data_ptr() for part in received if part is not None}
+        data = {
+            key: _bytes(part).clone() if part.untyped_storage().data_ptr() in written else _bytes(part)
+            for key, part in {id(part): part for part in sent if part is not None}.items()
+        }
+        outgoing = [data.get(id(part)) for part in sent]
+        incoming = [None if part is None else _room_for(part) for part in received]
+        incoming[self.rank] = outgoing[self.rank]
+        self._trade(outgoing, incoming)
+        for part, arrived in zip(received, incoming, strict=True):
+            if part is not None and arrived is not None:
+                _fill(part, arrived)
+
+    def gather_into(self, call: str, output: Tensor, part: Tensor) -> None:
+        """The ranks' parts follow one another in `output`, whatever its shape."""
+        data = _room_for(output)
+        self.exchange(call, [part] * self.size, data.tensor_split(self.size))
+        _fill(output, data)
+
+    def reduce(self, call: str, parts: Sequence[Tensor], op: Any) -> list[Tensor]:
+        """Each part, reduced over the ranks, as a new tensor. FP8 comes back as float32, to be rounded once."""
+        dtype, counts = parts[0].dtype, [part.numel() for part in parts]
+        self.agree(f"{call} ({op.name}) of {sum(counts)} {dtype}")
+        if dtype not in _REDUCED_AS_THEY_ARE:
+            dtype = torch.float32 if dtype.is_floating_point else torch.int64
+        total = torch.cat([part.to(dtype).flatten() for part in parts])
+        options: Any = dist.AllreduceOptions()
+        options.reduceOp = dist.ReduceOp.SUM if op == dist.ReduceOp.AVG else op
+        # Kept, since gloo's thread would need the interpreter to free it, and aborts the process if that is exiting.
+        self._reduction = self.gloo.allreduce([total], options)
+        self._reduction.wait()
+        if op == dist.ReduceOp.AVG:
+            total.div_(self.size, rounding_mode=None if dtype.is_floating_point else "trunc")
+        return [flat.view(part.shape) for flat, part in zip(total.split(counts), parts, strict=True)]
+
+    def send(self, tensor: Tensor, target: int, tag: int) -> Callable[[], None]:
+        """Posts it, and returns what waits for it. An envelope goes first, with the size and tag of the contents."""
+        data, number = _bytes(tensor), next(self._messages)
+        envelope = data.new_tensor([len(data), number], dtype=torch.int64)
+        works = [self.gloo.send([envelope], target, _tag(_ENVELOPE, tag))]
+        if len(data):
+            works.append(self.gloo.send([data], target, _tag(_CONTENTS, number)))
+
+        def finish() -> None:
+            for work in works:
+                work.wait()
+
+        return finish
+
+    def receive(self, tensor: Tensor, source: int | None, tag: int) -> Callable[[], int]:
+        """The counterpart of `send`. What it returns gives the rank that sent."""
+        envelope, tag = tensor.new_empty(2, dtype=torch.int64), _tag(_ENVELOPE, tag)
+        work = self.gloo.recv_anysource([envelope], tag) if source is None else self.gloo.recv([envelope], source, tag)
+
+        def finish() -> int:
+            work.wait()
+            sender, (nbytes, number) = work._source_rank(), envelope.tolist()
+            data = _room_for(tensor) if nbytes == tensor.nbytes else tensor.new_empty(nbytes, dtype=torch.uint8)
+            if nbytes:
+                self.gloo.recv([data], sender, _tag(_CONTENTS, number)).wait()
+            if nbytes != tensor.nbytes:
+                raise dist.DistBackendError(
+                    f"hccl: rank {sender} of the group sent {nbytes} bytes, but recv's tensor holds {tensor.nbytes}"
+                )
+            _fill(tensor, data)
+            return sender
+
+        return finish

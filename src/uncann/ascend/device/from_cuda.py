@@ -1,0 +1,46 @@
+"""`transfer_to_npu`: "cuda" becomes another name for the npu device."""
+
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from uncann.ascend.device import alias, distributed, host
+
+_BEYOND_THE_BACKING = ("init", "device_count", "is_bf16_supported", "get_device_name", "get_device_properties")
+
+
+def _is_available() -> bool:
+    """Not to PyTorch itself, whose compiler would go on to probe a GPU; unless it asks for the code that it traces."""
+    caller = sys._getframe(1).f_globals.get("__name__", "")
+    return not caller.startswith("torch.") or caller.startswith("torch._dynamo.variables.")
+
+
+def install() -> None:
+    npu: Any = torch.npu  # type: ignore[attr-defined]
+    kind = torch.device("npu").type
+    rename = alias.Rename("cuda", kind)
+    alias.everywhere(rename)
+
+    for name in (*host.__all__, *_BEYOND_THE_BACKING):
+        ours = getattr(npu, name)
+        renaming = alias.renaming_class if isinstance(ours, type) else alias.renaming
+        for owner in (torch.cuda, torch.cuda.memory, torch.cuda.random):
+            if hasattr(owner, theirs := name.replace("NPU", "CUDA")):
+                setattr(owner, theirs, renaming(ours, rename))
+    torch.cuda.is_available = _is_available
+    for name in ("autocast", "GradScaler", "custom_fwd", "custom_bwd"):
+        setattr(torch.cuda.amp, name, getattr(npu.amp, name))
+
+    def to_npu(self: Any, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+        return self.npu(rename(device), *args, **kwargs)
+
+    torch.Tensor.cuda = torch.nn.Module.cuda = to_npu  # type: ignore[method-assign]
+    torch.Tensor.is_cuda = torch.Tensor.is_npu  # type: ignore[attr-defined]
+
+    distributed.rename_backends({"cuda": kind, "nccl": "hccl"})
+    dist.is_nccl_available = dist.is_hccl_available  # type: ignore[attr-defined]
+    dist.init_process_group = alias.renaming(dist.init_process_group, rename)
+    DeviceMesh.__init__ = alias.renaming(DeviceMesh.__init__, rename)  # type: ignore[method-assign]

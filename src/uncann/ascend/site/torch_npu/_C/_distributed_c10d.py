@@ -1,0 +1,7 @@
+"""Programs come here for `ProcessGroupHCCL.Options`."""
+
+from uncann.ascend.device.distributed.group import ProcessGroupHCCL
+from uncann.ascend.missing import attribute_hook as _attribute_hook
+
+__all__ = ["ProcessGroupHCCL"]
+__getattr__ = _attribute_hook(__name__)

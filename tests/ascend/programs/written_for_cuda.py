@@ -1,0 +1,57 @@
+"""A program that knows only CUDA, but for one import."""
+
+import io
+import threading
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+EARLY = torch.device("cuda:1")
+
+from torch_npu.contrib import transfer_to_npu  # noqa: E402, F401
+
+assert torch.cuda.is_available() and torch.cuda.device_count() == 2 and "Ascend" in torch.cuda.get_device_name("cuda:0")
+torch.cuda.set_device("cuda:1")
+torch.cuda.manual_seed_all(0)
+torch.save(torch.ones(2), file := io.BytesIO())
+tensors = [torch.ones(2).cuda(), torch.ones(2).cuda(EARLY), torch.ones(2).to("cuda"), torch.ones(2).to(EARLY)]
+tensors += [torch.ones(2, device="cuda:1"), torch.rand(2, generator=torch.Generator("cuda"), device=EARLY)]
+tensors += [nn.Linear(2, 2).cuda().bias, nn.Linear(2, 2).to("cuda").bias, nn.Linear(2, 2, device="cuda").bias]
+tensors += [torch.load(io.BytesIO(file.getvalue()), map_location=place) for place in ("cuda:1", EARLY)]
+thread = threading.Thread(target=lambda: tensors.append(torch.ones(2, device=torch.device("cuda", 1))))
+thread.start(), thread.join()
+assert [(str(t.device), t.is_cuda) for t in tensors] == [("npu:1", True)] * 12, tensors
+assert not torch.ones(2).is_cuda and torch.cuda.memory_allocated() > 0
+
+with torch.cuda.stream(side := torch.cuda.Stream(device="cuda")), torch.cuda.device(EARLY):
+    assert isinstance(torch.cuda.current_stream(), torch.cuda.Stream) and torch.cuda.current_stream() is side
+    torch.cuda.Event().record()
+
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=EARLY)
+assert dist.get_backend() == dist.get_backend(dist.new_group(backend="nccl")) == "hccl"
+assert dist.init_device_mesh("cuda", (1,)).device_type == "npu"
+model = nn.parallel.DistributedDataParallel(nn.Linear(2, 1).cuda(), device_ids=[1])
+optimizer, data = torch.optim.AdamW(model.parameters(), lr=0.1), torch.ones(32, 2)
+scalers = torch.cuda.amp.GradScaler(64), torch.amp.GradScaler("cuda", 64)
+for scaler, autocast in zip(scalers, (torch.cuda.amp.autocast, lambda: torch.autocast("cuda")), strict=True):
+    before = model.module.bias.item()
+    for batch in torch.utils.data.DataLoader(data, 8, pin_memory=True):
+        with autocast():
+            y = model(batch.cuda(non_blocking=True))
+        optimizer.zero_grad()
+        scaler.scale(y.mean()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    assert y.dtype == torch.float16 and scaler.is_enabled() and model.module.bias.item() < before - 0.3
+torch.cuda.synchronize()
+dist.destroy_process_group()
+
+activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivity.CUDA]
+with torch.profiler.profile(activities=activities) as profile:
+    tensors[0].relu()
+assert "aten::relu" in profile.key_averages().table()
+compiled = torch.compile(lambda x: x + torch.ones(2, device="cuda") * torch.cuda.is_available())
+y = compiled(tensors[0])
+assert y.device.type == "npu" and y.tolist() == [2, 2]
+print("transferred")

@@ -1,0 +1,80 @@
+"""Programs of several processes, which meet on this machine's loopback interface."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PROGRAMS = Path(__file__).parent / "programs"
+EMULATED = [sys.executable, "-m", "uncann", "run"]
+
+
+def python(processes):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    return [sys.executable, *([*torchrun, f"--nproc-per-node={processes}"] if processes > 1 else [])]
+
+
+def output_of(*command):
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    done = subprocess.run([*map(str, command)], env=environment, cwd=ROOT, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+EACH_RANK = ["-xq", "-p", "no:cacheprovider", PROGRAMS / "ranks.py", "-m"]
+
+FORKING = """
+import gc, os, sys, pytest, torch, torch._dynamo
+def rank(index):
+    os.environ.update(LOCAL_RANK=str(index), WORLD_SIZE="2", INIT_METHOD=sys.argv[1])
+    sys.exit(int(pytest.main(sys.argv[2:])))
+gc.freeze()
+torch.multiprocessing.start_processes(rank, nprocs=2, start_method="fork")
+"""
+
+
+def test_hccl_on_two_ranks(tmp_path):
+    """Forked, so that PyTorch is imported once."""
+    launch = [*EMULATED, "--devices", 2, "python", "-c", FORKING, (tmp_path / "store").as_uri()]
+    assert output_of(*launch, *EACH_RANK, "not slow").count(" passed") == 2
+
+
+@pytest.mark.slow
+def test_hccl_on_three_ranks_under_torchrun():
+    assert output_of(*EMULATED, *python(3), "-m", "pytest", *EACH_RANK, "").count(" passed") == 3
+
+
+@pytest.mark.slow
+def test_transfer_to_npu():
+    assert "transferred" in output_of(*EMULATED, "--devices", 2, "python", PROGRAMS / "written_for_cuda.py")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("processes", [1, 2])
+def test_transformers_trainer_picks_the_npu_saves_and_resumes(processes, tmp_path):
+    for name, prefix in (("npu", EMULATED), ("cpu", [])):
+        output_of(*prefix, *python(processes), PROGRAMS / "fine_tuning.py", tmp_path / name)
+    for rank in range(processes):
+        (whole, resumed), (plain, _) = (
+            json.loads((tmp_path / name / f"rank{rank}.json").read_text()) for name in ("npu", "cpu")
+        )
+        assert (whole["device"], plain["device"]) == (f"npu:{rank}", "cpu")
+        assert (whole["backend"], plain["backend"]) == (("hccl", "gloo") if processes > 1 else (None, None))
+        assert len(whole["losses"]) == 20 and whole["losses"][-1] < 0.95 * whole["losses"][0]
+        # The kernels are the same, but PyTorch may pick other forms of them for an accelerator.
+        assert whole["losses"] == pytest.approx(plain["losses"], abs=1e-5)
+        assert resumed["losses"] == whole["losses"][10:]
+
+
+@pytest.mark.slow
+def test_the_mixture_of_experts_learns_as_its_plain_twin_does():
+    output = output_of(*EMULATED, *python(2), ROOT / "examples" / "train_moe.py")
+    losses = [float(loss) for loss in re.findall(r"^ +\d+ +(\S+) +\S+$", output, re.MULTILINE)]
+    assert losses[-1] < losses[0] - 2
+    # Only the order of float32 sums differs, and a loss near 4 has steps of 5e-7.
+    assert float(output.rpartition("Largest difference in loss:")[2]) < 1e-5
