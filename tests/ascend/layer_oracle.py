@@ -1,5 +1,6 @@
 """Compares an operator, and its gradients, with a formula that autograd differentiates in float64."""
 
+import pytest
 import torch
 
 from uncann.bench.compare import assert_close, leaves
@@ -27,3 +28,27 @@ def turn(x, mode):
     first = [index // span % 2 == 0 for index in range(width)]
     sources = [index + span if is_first else index - span for index, is_first in enumerate(first)]
     return x[..., sources] * torch.tensor([-1 if is_first else 1 for is_first in first])
+
+
+@pytest.fixture(
+    params=[
+        pytest.param((backend, dtype), id=f"{backend}-{str(dtype)[6:]}", marks=[pytest.mark.slow] * (backend == "cpu"))
+        for backend in ("reference", "cpu")
+        for dtype in DTYPES
+    ]
+)
+def randn(request, monkeypatch):
+    """Makes tensors of each dtype, for the plain code and for the CPU kernels, a second each to compile."""
+    backend, dtype = request.param
+    monkeypatch.setenv("UNCANN_BACKEND", backend)
+    return lambda *shape: torch.randn(shape).to(dtype)
+
+
+@pytest.fixture(autouse=True)
+def plain_950(monkeypatch):
+    monkeypatch.setenv("UNCANN_CHIP", "Ascend950")
+    monkeypatch.setenv("UNCANN_BACKEND", "reference")
+
+
+def assert_fakes_agree(operator, *args, **kwargs):
+    torch.library.opcheck(operator, args, kwargs, test_utils=("test_schema", "test_faketensor"))

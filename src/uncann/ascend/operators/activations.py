@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uncann.ascend import layers
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
-from uncann.ascend.operators.slabs import slabs, widened
 from uncann.ascend.rules import check_option
 from uncann.ascend.rules import layers as rules
 from uncann.ascend.status import INVALID
@@ -16,48 +16,21 @@ from uncann.runtime.definition import Spec
 _GELU_FORMS = {0: "none", 1: "tanh"}
 
 
-def _halves(x: Tensor, dim: int) -> Sequence[Tensor]:
-    return x.tensor_split(2, dim)
-
-
-def _swiglu(a: Arguments) -> list[Tensor]:
-    halves = _halves(a.self, a.dim)
-    y = a.self.new_empty(halves[0].shape)
-    for out, gate, up in slabs(y, *halves):
-        if y.dtype == torch.float32:
-            torch.ops.aten.silu.out(gate, out=out).mul_(up)
-        else:
-            out.copy_(F.silu(widened(gate), inplace=True).mul_(up))
-    return [y]
-
-
 def _plan_swiglu_backward(a: Arguments) -> list[Spec]:
     rules.check_matches("grad_output", a.grad_output, rules.plan_gated(a.self, a.dim))
     return [rules.like(a.self)]
 
 
-def _swiglu_backward(a: Arguments) -> list[Tensor]:
-    dx = a.self.new_empty(a.self.shape)
-    for grad, gate, up, grad_gate, grad_up in slabs(a.grad_output, *_halves(a.self, a.dim), *_halves(dx, a.dim)):
-        # With s = sigmoid(gate): d up = grad * s * gate, and d gate = (grad * s + d up * (1 - s)) * up.
-        gate = widened(gate)
-        s = gate.sigmoid()
-        scaled = widened(grad).mul_(s)
-        grad_up.copy_(gate.mul_(scaled))
-        grad_gate.copy_(scaled.add_(gate.addcmul_(gate, s, value=-1)).mul_(up))
-    return [dx]
-
-
 define(
     "npu_swiglu(Tensor self, int dim=-1) -> Tensor",
     lambda a: [rules.plan_gated(a.self, a.dim)],
-    _swiglu,
+    lambda a: [layers.swiglu(a.self, a.dim)],
     Gradient(lambda a: 1, (), lambda a, _, grads: {"self": torch.ops.npu.npu_swiglu_backward(*grads, a.self, a.dim)}),
 )
 define(
     "npu_swiglu_backward(Tensor grad_output, Tensor self, int dim=-1) -> Tensor",
     _plan_swiglu_backward,
-    _swiglu_backward,
+    lambda a: [layers.swiglu_backward(a.grad_output, a.self, a.dim)],
 )
 
 
@@ -68,7 +41,7 @@ def _plan_geglu(a: Arguments) -> list[Spec]:
 
 
 def _gate_and_factor(x: Tensor, a: Arguments) -> Sequence[Tensor]:
-    return _halves(x, a.dim)[:: 1 if a.activate_left else -1]
+    return x.tensor_split(2, a.dim)[:: 1 if a.activate_left else -1]
 
 
 def _geglu(a: Arguments) -> list[Tensor]:

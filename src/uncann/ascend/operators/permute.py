@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from uncann.ascend import layers
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
-from uncann.ascend.operators.slabs import slabs
 from uncann.ascend.rules import moe as rules
 from uncann.ascend.rules.layers import check_indices, check_matches, like
 from uncann.ascend.rules.matmul import refuse_missing
+from uncann.runtime import staging
 from uncann.runtime.definition import Spec
 
 
@@ -17,6 +18,11 @@ def inverse(order: Tensor) -> Tensor:
     """Of a permutation, as int32."""
     places = torch.arange(len(order), dtype=torch.int32, device=order.device)
     return torch.empty_like(places).scatter_(0, order, places)
+
+
+def gather_rows(values: Tensor, rows: Tensor) -> Tensor:
+    out = staging.allocator((len(rows), *values.shape[1:]), values.dtype, values.device)()
+    return torch.index_select(values, 0, rows, out=out)
 
 
 def _choices(indices: Tensor) -> int:
@@ -34,7 +40,7 @@ def _plan_permute(a: Arguments) -> list[Spec]:
 
 def _permute(a: Arguments) -> list[Tensor]:
     order = a.indices.flatten().argsort(stable=True)
-    return [a.tokens.index_select(0, order // _choices(a.indices)), inverse(order)]
+    return [gather_rows(a.tokens, order // _choices(a.indices)), inverse(order)]
 
 
 def _permute_gradient(a: Arguments, kept: Sequence[Tensor], grads: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -61,22 +67,12 @@ def _plan_unpermute(a: Arguments) -> list[Spec]:
     return [spec]
 
 
-def _gathered(permuted: Tensor, rows: Tensor) -> Tensor:
-    """float32 [tokens, k, hidden], for `rows` of [tokens, k]."""
-    return permuted.index_select(0, rows.flatten()).unflatten(0, rows.shape).float()
-
-
 def _unpermute(a: Arguments) -> list[Tensor]:
     permuted, probs = a.permuted_tokens, a.probs
     check_indices("sorted_indices", a.sorted_indices, len(permuted))
     if probs is None:
-        return [permuted.index_select(0, a.sorted_indices)]
-    y = permuted.new_empty(len(probs), permuted.shape[1])
-    # The first tensor only sizes the slabs, by the rows that they gather.
-    sized = y.as_strided((len(y), probs.shape[1] * y.shape[1]), (0, 0))
-    for _, out, rows, weights in slabs(sized, y, a.sorted_indices.view(probs.shape), probs.float()):
-        out.copy_(_gathered(permuted, rows).mul_(weights[..., None]).sum(1))
-    return [y]
+        return [gather_rows(permuted, a.sorted_indices)]
+    return [layers.combine(permuted, a.sorted_indices.long().view(probs.shape), probs.float())]
 
 
 def _plan_unpermute_backward(a: Arguments) -> list[Spec]:
@@ -85,22 +81,11 @@ def _plan_unpermute_backward(a: Arguments) -> list[Spec]:
 
 
 def _unpermute_backward(a: Arguments) -> list[Tensor]:
-    """Rows are added, not assigned: expert-parallel callers point all their dropped choices at one row."""
-    permuted, probs = a.permuted_tokens, a.probs
-    check_indices("sorted_indices", a.sorted_indices, len(permuted))
-    dx = permuted.new_zeros(permuted.shape)
-    if probs is None:
-        return [dx.index_add_(0, a.sorted_indices, a.grad), dx.new_empty(0)]
-    grad_probs = probs.new_empty(probs.shape)
-    sized = a.grad.as_strided((len(probs), probs.shape[1] * dx.shape[1]), (0, 0))
-    for _, grad, rows, weights, out in slabs(
-        sized, a.grad, a.sorted_indices.view(probs.shape), probs.float(), grad_probs
-    ):
-        grad = grad.float()[:, None]
-        terms = _gathered(permuted, rows).mul_(grad)
-        out.copy_(terms.sum(2))
-        dx.index_add_(0, rows.flatten(), torch.mul(grad, weights[..., None], out=terms).flatten(0, 1).to(dx.dtype))
-    return [dx, grad_probs]
+    permuted, rows = a.permuted_tokens, a.sorted_indices.long()
+    check_indices("sorted_indices", rows, len(permuted))
+    probs = rows.new_ones(len(rows), 1, dtype=torch.float32) if a.probs is None else a.probs.float()
+    dx, grad_probs = layers.combine_backward(a.grad, permuted, rows.view(probs.shape), probs)
+    return [dx, dx.new_empty(0) if a.probs is None else grad_probs.to(a.probs.dtype)]
 
 
 def _unpermute_gradients(a: Arguments, _: Sequence[Tensor], grads: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -1,73 +1,33 @@
 """The rotary embeddings: `y = x * cos + turn(x) * sin`, where `turn` takes each pair (a, b) to (-b, a)."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
-from uncann.ascend import settings
+from uncann.ascend import layers, settings
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
 from uncann.ascend.operators.registry import OPERATORS, VendorOperator, library
-from uncann.ascend.operators.slabs import slabs
 from uncann.ascend.rules import layers as rules
 from uncann.ascend.status import INVALID, Refusal
 from uncann.runtime.definition import Spec
 
-_PAIRS: dict[str, Callable[[Tensor], Sequence[Tensor]]] = {
-    "half": lambda x: x.tensor_split(2, -1),
-    "interleave": lambda x: (x[..., 0::2], x[..., 1::2]),
-    "quarter": lambda x: x.unflatten(-1, (2, 2, x.shape[-1] // 4)).unbind(-2),
-}
-"""For each mode, views of every pair's first member and of its second."""
+
+def _span(x: Tensor, mode: str) -> int:
+    """The distance between the members of a pair."""
+    return {"half": x.shape[-1] // 2, "quarter": x.shape[-1] // 4, "interleave": 1}[mode]
 
 
-def _with_rank_of(x: Tensor, table: Tensor) -> Tensor:
-    return table[(None,) * (x.ndim - table.ndim)]
-
-
-def _table(x: Tensor, table: Tensor) -> Tensor:
-    """Cosines or sines with the rank and the last dimension of `x`. Those that rows share are widened only once."""
-    table = _with_rank_of(x, table.float() if table.numel() < x.numel() else table)
-    return table.expand(*table.shape[:-1], x.shape[-1])
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str, *, transposed: bool = False, deal: bool = False) -> Tensor:
-    """In float32, rounded once. `transposed` gives the gradient for `x`. `deal` first moves even elements forward."""
-    y, pairs, sign = x.new_empty(x.shape), _PAIRS[mode], -1 if transposed else 1
-    for out, values, c, s in slabs(y, x, _table(x, cos), _table(x, sin)):
-        values = torch.cat(tuple(_PAIRS["interleave"](values)), -1).float() if deal else values.float()
-        total = torch.mul(values, c, out=out if out.dtype == torch.float32 else None)
-        (a, b), (total_a, total_b), (sin_a, sin_b) = pairs(values), pairs(total), pairs(s.float())[::sign]
-        total_a.addcmul_(b, sin_a, value=-sign)
-        total_b.addcmul_(a, sin_b, value=sign)
-        out.copy_(total)
-    return y
-
-
-def _table_gradients(grad: Tensor, x: Tensor, cos: Tensor, sin: Tensor, mode: str) -> list[Tensor]:
-    """The sums of `grad * x` and of `grad * turn(x)` over all that each table is broadcast to."""
-    sums = [table.new_zeros(table.shape, dtype=torch.float32) for table in (cos, sin)]
-    pairs = _PAIRS[mode]
-    for g, values, grad_cos, grad_sin in slabs(grad, x, *(_with_rank_of(x, total) for total in sums)):
-        g, values = g.float(), values.float()
-        terms = g * values
-        grad_cos += terms.sum_to_size(grad_cos.shape)
-        (a, b), (g_a, g_b), (terms_a, terms_b) = pairs(values), pairs(g), pairs(terms)
-        torch.mul(g_a, b, out=terms_a).neg_()
-        torch.mul(g_b, a, out=terms_b)
-        grad_sin += terms.sum_to_size(grad_sin.shape)
-    return [sums[0].to(cos.dtype), sums[1].to(sin.dtype)]
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, mode: str, form: str = "plain") -> Tensor:
+    return layers.rotate(x, cos, sin, _span(x, mode), form)
 
 
 def _rotary_mul(a: Arguments) -> list[Tensor]:
     if a.rotate is None:
         return [_rotate(a.self, a.r1, a.r2, a.rotary_mode)]
-    y, rotate = a.self.new_empty(a.self.shape), a.rotate.float()
-    for out, x, cos, sin in slabs(y, a.self, _table(y, a.r1), _table(y, a.r2)):
-        x = x.float()
-        out.copy_((x @ rotate).mul_(sin).addcmul_(x, cos))
-    return [y]
+    x = a.self.float()
+    return [(x @ a.rotate.float()).mul_(a.r2).addcmul_(x, a.r1).to(a.self.dtype)]
 
 
 def _plan_backward(a: Arguments) -> list[Spec]:
@@ -77,8 +37,10 @@ def _plan_backward(a: Arguments) -> list[Spec]:
 
 
 def _backward(a: Arguments) -> list[Tensor]:
-    dx = _rotate(a.grad, a.r1, a.r2, a.rotary_mode, transposed=True)
-    return [dx, *_table_gradients(a.grad, a.self, a.r1, a.r2, a.rotary_mode)]
+    dx = _rotate(a.grad, a.r1, a.r2, a.rotary_mode, "transposed")
+    shape = torch.broadcast_shapes(a.r1.shape, a.r2.shape, (*[1] * (dx.ndim - 1), dx.shape[-1]))
+    sums = layers.table_gradients(a.grad, a.self, shape, _span(dx, a.rotary_mode))
+    return [dx, *(total.sum_to_size(t.shape).to(t.dtype) for total, t in zip(sums, (a.r1, a.r2), strict=True))]
 
 
 def _matrix_backward(a: Arguments) -> list[Tensor]:
@@ -117,7 +79,7 @@ define(
 define(
     f"_npu_rotary_mul_transposed({_OPERANDS}, str rotary_mode) -> Tensor",
     lambda a: [rules.plan_rotary_mul(a.self, a.r1, a.r2, a.rotary_mode)],
-    lambda a: [_rotate(a.self, a.r1, a.r2, a.rotary_mode, transposed=True)],
+    lambda a: [_rotate(a.self, a.r1, a.r2, a.rotary_mode, "transposed")],
 )
 define(
     f"_npu_rotary_matrix_backward(Tensor grad, {_OPERANDS}, str rotary_mode, Tensor rotate) "
@@ -136,7 +98,7 @@ def _plan_interleave_rope(a: Arguments) -> list[Spec]:
 define(
     "npu_interleave_rope(Tensor x, Tensor cos, Tensor sin) -> Tensor",
     _plan_interleave_rope,
-    lambda a: [_rotate(a.x, a.cos, a.sin, "half", deal=True)],
+    lambda a: [_rotate(a.x, a.cos, a.sin, "half", "dealt")],
 )
 
 

@@ -9,6 +9,9 @@ from uncann.ascend.rules.layers import check_between, check_floats
 from uncann.ascend.status import INVALID, Refusal
 from uncann.runtime.definition import Spec
 
+MAX_EXPERTS = 1 << 16
+"""Our own limit, as each expert gets a count."""
+
 
 def check_ids(name: str, ids: Operand, least: int, most: int) -> None:
     """`least` and `most` bound the rank."""
@@ -60,10 +63,10 @@ def plan_gating(
 
 def active_experts(expert_num: int, bounds: Sequence[int]) -> range | None:
     """None if the call does not say how many experts there are."""
-    check_between("expert_num", expert_num, -1, 2**31 - 1)
+    check_between("expert_num", expert_num, -1, MAX_EXPERTS)
     if not bounds:
         return range(expert_num) if expert_num > 0 else None
-    most = expert_num if expert_num > 0 else 2**31 - 1
+    most = expert_num if expert_num > 0 else MAX_EXPERTS
     if len(bounds) != 2 or not 0 <= bounds[0] < bounds[1] <= most:
         expected = f"[start, end] with 0 <= start < end <= {most}"
         raise Refusal(INVALID, f"active_expert_range must be {expected}, got {list(bounds)}")
