@@ -1,1 +1,1 @@
-"""CPU kernels for the functions of `uncann.ascend.layers`. No tensor that reaches them is empty."""
+"""CPU kernels that only the vendor's operators need: those of `uncann.ascend.layers`, and attention's."""

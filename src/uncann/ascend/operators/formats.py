@@ -5,7 +5,6 @@ As on the chip it belongs to the storage, so views, `Parameter(tensor)` and `par
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from uncann.ascend.aclnn.enums import FORMATS
@@ -15,7 +14,7 @@ from uncann.ascend.rules.layers import like
 from uncann.ascend.rules.matmul import refuse_missing
 from uncann.runtime.checks import either
 from uncann.runtime.definition import Spec
-from uncann.runtime.transfer import move_bits
+from uncann.runtime.transfer import as_bits
 
 _NAMES = {number: name for name, number in FORMATS.items() if name != "UNDEFINED"}
 
@@ -40,8 +39,8 @@ def _plan_cast(a: Arguments) -> list[Spec]:
 
 
 def _cast(a: Arguments) -> list[Tensor]:
-    result = torch.empty_like(a.input, memory_format=torch.contiguous_format)
-    move_bits(result, a.input, False)
+    # FP4 cannot be transposed as itself.
+    result = a.input.clone() if a.input.is_contiguous() else as_bits(a.input).contiguous().view(a.input.dtype)
     return [_label(result, a.acl_format)]
 
 
