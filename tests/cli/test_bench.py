@@ -7,6 +7,7 @@ from tests.support import run_python
 SMALLEST = "e4m3 1x4096"
 
 
+@pytest.mark.slow
 def test_json_and_chart(run, tmp_path):
     status, output, _ = run("bench", "--only", SMALLEST, "--rounds", 1, "--json", "--plot", tmp_path / "chart.png")
     (case,) = json.loads(output)["cases"]
@@ -25,12 +26,13 @@ def test_without_a_compiler_it_says_so_and_shows_the_rest(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flag", "value"), [("--only", "softmax"), ("--plot", "chart.doc"), ("--plot", "absent/a.png")]
+    ("flag", "value"), [("--only", "nothing"), ("--plot", "chart.doc"), ("--plot", "absent/a.png")]
 )
 def test_bad_flags_are_refused_before_measuring(refusal, flag, value):
     assert f"{flag} must" in refusal("bench", flag, value)
 
 
+@pytest.mark.slow
 def test_an_overhead_is_a_ratio(run):
     status, output, _ = run(
         "bench", "--only", "copy", "--only", "aclnnAddRmsNormDynamicMxQuant", "--rounds", 1, "--json"

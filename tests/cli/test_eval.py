@@ -117,6 +117,7 @@ def test_a_path_that_is_no_folder(refusal, tmp_path):
     assert "must be a folder or a name" in refusal("eval", tmp_path / "absent")
 
 
+@pytest.mark.slow
 def test_without_the_hub_it_says_so_in_one_line(tmp_path):
     code = "import sys; sys.stderr = sys.stdout; from uncann.cli import main; print(main(['eval', 'some/model']))"
     line, status = run_python(code, HF_HUB_OFFLINE="1", HF_HUB_CACHE=str(tmp_path)).splitlines()

@@ -150,6 +150,7 @@ def test_a_patched_model_can_be_copied_converted_and_autocast():
         assert (result - expected).norm() < 0.2 * expected.norm()  # two draws of E4M3's noise
 
 
+@pytest.mark.slow
 def test_a_patched_model_compiles_whole():
     model = patch(tiny_model(use_cache=False), Recipe("e2m1", "e4m3"))
     assert torch.equal(logits(torch.compile(model, fullgraph=True, backend="aot_eager")), logits(model))
