@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.cli.test_eval import edit_config, pickle_weights
-from tests.models.obfuscated import contents, save_plain
-from tests.models.quantised import DOWN, edit_tensor
+from tests.models.obfuscated import contents, make_store, save_plain
+from tests.models.quantised import DOWN, MOE, edit_tensor, save_even
 from uncann.models import Recipe
 from uncann.models.quantizing import quantize
 
@@ -59,6 +59,19 @@ def test_eval_of_the_output_reproduces_eval_of_the_model(run, root, tmp_path, la
     alone = expected["e2m1"] | {"kl_divergence": None, "top1_agreement": None, "layers": []}
     assert json.loads(run("eval", out, *SHORT, "--json")[1]) == {"e2m1": alone}
     assert run("eval", out, *SHORT)[1].split()[-3:] == [f"{alone['perplexity']:.2f}", "-", "-"]
+
+
+def test_a_mixture_of_experts_is_evaluated_but_not_obfuscated(run, refusal, tmp_path, monkeypatch):
+    model, out = save_even(tmp_path / "moe", "qwen3_moe", num_hidden_layers=1, **MOE), tmp_path / "out"
+    flags = ("--fmt", "e2m1", "--skip", "experts.0", "--skip", "mlp.gate")
+    report = ("--max-tokens", 20, "--layers", 99, "--json")
+    assert run("quantize", model, out, *flags)[0] == 0
+    found = json.loads(run("eval", out, "--baseline", model, *report)[1])
+    assert found == json.loads(run("eval", model, *flags, *report)[1])
+    assert [0.05 < layer["relative_error"] < 0.3 for layer in found["e2m1"]["layers"]] == [True] * (4 + 2 * 3)
+    assert found["e2m1"]["bits_per_weight"] == pytest.approx(0.8 * 4.25 + 0.2 * 16)  # an expert is a fifth
+    monkeypatch.setenv("UNCANN_KEY_DIR", make_store(tmp_path / "keys"))
+    assert "model_type 'qwen3_moe'" in refusal("obfuscate", model, tmp_path / "locked", "--model-key", 1)
 
 
 @pytest.mark.parametrize(
@@ -133,9 +146,10 @@ def test_a_quantised_model_in_the_wrong_place(refusal, root, monkeypatch, comman
     assert message in refusal(*command.split())
 
 
-def test_a_baseline_that_is_another_model(refusal, root, tmp_path):
-    other = save_plain(tmp_path / "other", num_hidden_layers=1)
-    assert "with num_hidden_layers 2" in refusal("eval", root / "packed", "--baseline", other)
+@pytest.mark.parametrize("size", ["num_hidden_layers", "head_dim"])
+def test_a_baseline_that_is_another_model(refusal, root, tmp_path, size):
+    edit_config(**{size: 8})(other := shutil.copytree(root / "single", tmp_path / "other"))
+    assert f"the same model, with {size} " in refusal("eval", root / "packed", "--baseline", other)
 
 
 def torchrun(*args):

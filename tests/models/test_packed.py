@@ -67,6 +67,19 @@ def test_a_mixture_of_experts_runs_as_its_decoded_weights_do(tmp_path, fmt):
     model = load(tmp_path / "out", dtype=torch.float32)[0]
     torch.testing.assert_close(logits(model), logits(expected))
     assert isinstance(model.model.layers[1].mlp.experts[2].up_proj, MXLinear)
+    patched, tokenizer = load(plain, dtype=torch.float32)
+    stack = weakref.ref(patched.model.layers[1].mlp.experts.down_proj.untyped_storage())
+    assert same_bits(logits(patch(patched, Recipe(fmt))), logits(model)) and stack() is None
+    assert greedy(patched, tokenizer, count=3) == greedy(expected, tokenizer, count=3)
+
+
+def test_a_mixture_of_experts_stays_stacked_unless_it_is_quantised():
+    model = tiny_model("qwen3_moe", num_hidden_layers=1, **MOE)
+    names, expected = list(model.state_dict()), logits(model)
+    with pytest.raises(ValueError, match="skip must name"):
+        patch(model, Recipe("e2m1", skip=["experts.3"]))
+    assert list(patch(model).state_dict()) == names
+    torch.testing.assert_close(logits(model), expected)
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -152,6 +165,7 @@ def test_bad_scales(root, tmp_path, layout, change, message):
         ("config.json", '"Linear"', '"re:("', "damaged"),
         ("config.json", '"Linear"', '"Conv2d"', "quantises none"),
         ("config.json", '"config_groups"', '"groups"', "damaged"),
+        ("config.json", '"silu"', '"SiLU"', "'SiLU' is unknown"),
         ("mx_recipe.json", '"weights": "e2m1"', '"weights": "e4m3"', "must agree with config.json"),
         ("mx_recipe.json", '"floor"', "7", "damaged"),
         ("mx_recipe.json", "-v1", "-v2", "newer uncann"),
@@ -163,6 +177,13 @@ def test_bad_descriptions(root, tmp_path, file, old, new, message):
     folder = shutil.copytree(root / LAYOUTS[file.startswith("quant")], tmp_path / "copy")
     (folder / file).write_text((folder / file).read_text().replace(old, new))
     with pytest.raises(ValueError, match=f"{file}.*{message}"):
+        load(folder)
+
+
+def test_a_tokenizer_that_would_fail_in_use(root, tmp_path):
+    folder = shutil.copytree(root / LAYOUTS[0], tmp_path / "copy")
+    edit_json(folder / "tokenizer_config.json", model_max_length="2048")
+    with pytest.raises(ValueError, match="cannot load the tokenizer of"):
         load(folder)
 
 

@@ -14,7 +14,7 @@ import transformers
 import uncann
 from tests.models.obfuscated import edit_json, save_plain, tensors
 from tests.models.quantised import DOWN, LAYOUTS, MOE, edit_tensor, logits, read, rounded, same_bits, save_even
-from uncann.models import Recipe
+from uncann.models import Recipe, load
 from uncann.models.quantizing import quantize
 
 FP4 = Recipe("e2m1", "e2m1")
@@ -100,6 +100,14 @@ def test_a_tensor_missing_from_a_mixture_of_experts(tmp_path, name):
         ValueError, match=f"model.safetensors: it lacks 1 of its tensors, such as model.layers.1.{name}"
     ):
         quantize(plain, tmp_path / "out", FP4)
+
+
+def test_an_expert_of_the_wrong_shape(tmp_path):
+    plain = save_even(tmp_path / "plain", "qwen3_moe", shard="1GB", **MOE)
+    edit_tensor(plain, name := "model.layers.1.mlp.experts.1.up_proj.weight", lambda weight: {name: weight[:16]})
+    for step in (load, lambda folder: quantize(folder, tmp_path / "out", FP4)):
+        with pytest.raises(ValueError, match=rf"model.safetensors: by its config, {name} must be \(32, 64\)"):
+            step(plain)
 
 
 def test_an_architecture_that_nobody_knows(tmp_path):

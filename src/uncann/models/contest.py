@@ -9,11 +9,12 @@ from torch import Tensor
 from uncann.models.evaluation import variants
 from uncann.models.loading import Checkpoint, inspect, load_pretrained
 from uncann.models.modules import MXLinear
-from uncann.models.patching import check_architecture
 from uncann.models.recipe import Recipe
 from uncann.models.text import token_windows
 
-_SIZES = ("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_key_value_heads")
+_SIZES = ["model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"]
+_SIZES += ["num_attention_heads", "num_key_value_heads", "head_dim"]
+_SIZES += ["num_experts", "moe_intermediate_size", "mlp_only_layers", "decoder_sparse_step"]
 
 
 class Setting(NamedTuple):
@@ -53,14 +54,13 @@ def _check_baseline(name: str, baseline: str, *, by_layer: bool) -> None:
     if layout:
         raise ValueError(f"--baseline must not be quantised, but the {layout.file} of {baseline} says that it is")
     for size in _SIZES:
-        if (expected := getattr(config, size)) != (found := getattr(other, size)):
+        if (expected := getattr(config, size, None)) != (found := getattr(other, size, None)):
             raise ValueError(f"--baseline must be the same model, with {size} {expected}, but {baseline} has {found}")
     if by_layer and manifest != other_manifest:
         raise ValueError("--layers needs a --baseline that is obfuscated as the model is, so that their channels match")
 
 
 def of_checkpoint(name: str, baseline: str | None, setting: Setting, *, by_layer: bool) -> Contest:
-    check_architecture(inspect(name)[0].model_type, name)
     if baseline is not None:
         _check_baseline(name, baseline, by_layer=by_layer)
     elif by_layer:

@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from uncann.models import experts
 from uncann.models.modules import MXLinear
 from uncann.models.patching import linear_layers, patch
 from uncann.models.ranks import ALONE, Ranks
@@ -57,8 +58,10 @@ class _Candidate:
 
     def pool(self, ranks: Ranks) -> None:
         """Add up what the ranks have each seen of the text."""
-        for sums in (self.totals, *self.squares.values()):
-            sums.copy_(torch.tensor(ranks.gather(sums.tolist), dtype=torch.float64).sum(0))
+        parts = [self.totals, *self.squares.values()]  # in one exchange, as experts make them tens of thousands
+        pooled = torch.tensor(ranks.gather(torch.cat(parts).tolist), dtype=torch.float64).sum(0)
+        for part, sums in zip(parts, pooled.split([len(part) for part in parts]), strict=True):
+            part.copy_(sums)
 
     def score(self, linears: Iterable[str], stored_bits: int, *, compared: bool) -> Score:
         bits = weights = 0
@@ -96,7 +99,7 @@ def compare(
     ranks: Ranks = ALONE,
 ) -> dict[str, Score]:
     """Score `model`, if there is one, as "baseline", and the others under their keys, on each rank's windows."""
-    candidates = {} if model is None else {"baseline": _Candidate(_twin(model))}
+    candidates = {} if model is None else {"baseline": _Candidate(experts.separate(_twin(model)))}
     candidates |= {key: _Candidate(other) for key, other in others.items()}
     first = next(iter(candidates.values()))
     linears = linear_layers(first.model)

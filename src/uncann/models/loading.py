@@ -1,5 +1,6 @@
 """`load`: a Hugging Face model from a folder or the hub, plain, MX or obfuscated. Its own code is never run."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,8 +10,9 @@ import transformers
 from uncann.models import experts, layouts, packed, unlocking, vocabulary
 from uncann.models import manifest as manifests
 from uncann.models.layouts.layout import Layout
-from uncann.models.patching import check_architecture
+from uncann.models.patching import ARCHITECTURES, DENSE, check_architecture
 from uncann.models.reading import CONFIG, TO_RUN, Shards, blaming, find_folder, read_json
+from uncann.models.skeleton import make_skeleton, stored_shapes
 from uncann.runtime.checks import FLOATS, check_choice
 
 
@@ -21,13 +23,14 @@ class Checkpoint(NamedTuple):
     """The width of a weight in the files, whatever dtype it was loaded as."""
 
 
-def inspect(name: str | Path) -> tuple[Any, manifests.Manifest | None, Layout | None]:
+def inspect(
+    name: str | Path, among: Mapping[str, str] = ARCHITECTURES
+) -> tuple[Any, manifests.Manifest | None, Layout | None]:
     """A model's config, manifest and MX layout, so that it can be refused before gigabytes are downloaded."""
     folder = find_folder(name, [*layouts.FILES, manifests.FILE])
     settings = read_json(folder / CONFIG)
     layout = layouts.find_layout(folder)
-    if not (layout and settings.get("model_type") == experts.MODEL_TYPE):
-        check_architecture(settings.get("model_type"), str(name))
+    check_architecture(settings.get("model_type"), str(name), among)
     settings.pop("quantization_config", None)
     with blaming(name):
         config = transformers.AutoConfig.for_model(**settings)
@@ -37,8 +40,8 @@ def inspect(name: str | Path) -> tuple[Any, manifests.Manifest | None, Layout | 
 
 
 def describe(name: str | Path) -> tuple[Any, manifests.Manifest | None]:
-    """The config and manifest of a model that must not be quantised."""
-    config, manifest, layout = inspect(name)
+    """The config and manifest of a model that must be neither quantised nor a mixture of experts."""
+    config, manifest, layout = inspect(name, DENSE)
     if layout:
         raise ValueError(f"model must not be quantised already, but the {layout.file} of {name} says that it is")
     return config, manifest
@@ -46,7 +49,9 @@ def describe(name: str | Path) -> tuple[Any, manifests.Manifest | None]:
 
 def read_tokenizer(folder: Path, config: Any) -> Any:
     with blaming(f"the tokenizer of {folder}"):
-        return transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        tokenizer("")  # some damaged settings show only in use
+    return tokenizer
 
 
 def _read_model(name: str | Path, folder: Path, config: Any, dtype: torch.dtype | None) -> Any:
@@ -79,6 +84,9 @@ def load_pretrained(name: str | Path, dtype: torch.dtype | None, device: torch.d
         model = packed.read_model(shards, layout, config, dtype, device)
     else:
         shards.check_unquantised()
+        if config.model_type not in DENSE:  # transformers would fail to stack the experts, and name none of them
+            skeleton = experts.as_stored(make_skeleton(shards.folder, config), shards.entries)
+            shards.require(stored_shapes(skeleton, shards.entries))
         model = _read_model(name, shards.folder, config, dtype)
     if crossing:
         crossing.attach(model)
@@ -95,10 +103,9 @@ def load(
     device: str | torch.device = "cpu",
     group: Any = None,
 ) -> tuple[Any, Any]:
-    """A Llama, Mistral, Qwen2 or Qwen3 and its tokenizer, ready for `generate`.
+    """A Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE and its tokenizer, ready for `generate`.
 
     An MX checkpoint, of compressed-tensors or msModelSlim, comes back patched, and its weights stay packed throughout.
-    It may also be a Qwen3-MoE.
 
     An obfuscated model is connected to the key service, and is refused unless that holds its keys. With a data key,
     the tokenizer takes and gives the model's shuffled ids.

@@ -51,11 +51,9 @@ def _check_tensors(shards: Shards, model: Any, layout: Layout, recipes: dict[str
 
 
 def read_model(shards: Shards, layout: Layout, config: Any, dtype: torch.dtype | None, device: torch.device) -> Any:
-    """Patched, as by `patch` with the checkpoint's recipe. A mixture of experts keeps its own norms."""
+    """Patched, as by `patch` with the checkpoint's recipe."""
     dtype = dtype or (config.dtype if config.dtype in FLOATS else shards.float_dtype)
-    model = make_skeleton(shards.folder, config, dtype)
-    if config.model_type == experts.MODEL_TYPE:
-        experts.separate(model)
+    model = experts.separate(make_skeleton(shards.folder, config, dtype))
     linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
     if config.tie_word_embeddings and f"lm_head.{SCALES}" not in shards.entries:
         del linears["lm_head"]
@@ -82,11 +80,7 @@ def read_model(shards: Shards, layout: Layout, config: Any, dtype: torch.dtype |
         weight = wrap(packed[f"{layer}.{layout.codes[recipe.weights]}"], packed[f"{layer}.{SCALES}"], recipe.weights)
         quantised[layer] = MXLinear(weight, linears[layer].bias, dtype, recipe)
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # its frequencies are computed, not stored
-    if config.model_type == experts.MODEL_TYPE:
-        for layer, module in quantised.items():
-            model.set_submodule(layer, module)
-    else:
-        install(model, quantised)
+    install(model, quantised)
     if (path := shards.folder / GENERATION).exists():
         settings = read_json(path)
         with blaming(path):

@@ -6,13 +6,14 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from uncann.models import deepseek
+from uncann.models import deepseek, experts
 from uncann.models.modules import MXLinear, RMSNorm, check_replaceable, layer_forward, mlp_forward
 from uncann.models.recipe import Recipe, check_skip, quantize_weight, skips
 from uncann.mx.formats import FORMATS
 from uncann.runtime.checks import FLOATS, check_tensor
 
-ARCHITECTURES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+DENSE = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+ARCHITECTURES = DENSE | {"qwen3_moe": "Qwen3Moe"}
 """The prefix of the class names, by `config.model_type`."""
 
 # Each norm of a layer, and the linear layers that read it. The last two are Qwen3's, per head.
@@ -22,14 +23,13 @@ _NORMS = {
     "self_attn.q_norm": (),
     "self_attn.k_norm": (),
 }
-_LINEARS = (*_NORMS["input_layernorm"], "self_attn.o_proj", *_NORMS["post_attention_layernorm"], "mlp.down_proj")
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
-def check_architecture(model_type: Any, name: str) -> None:
-    if not isinstance(model_type, str) or model_type not in ARCHITECTURES:
-        supported = ", ".join(ARCHITECTURES.values())
+def check_architecture(model_type: Any, name: str, among: Mapping[str, str] = ARCHITECTURES) -> None:
+    if not isinstance(model_type, str) or model_type not in among:
+        supported = ", ".join(among.values())
         got = f"{name} (model_type {model_type!r})"
         raise ValueError(f"model must be one of {supported} (or DeepSeek-V4, to patch without a recipe), got {got}")
 
@@ -51,18 +51,25 @@ def _layers(model: Any) -> dict[str, Any]:
     return layers
 
 
+def _projections(parents: Mapping[str, nn.Module]) -> dict[str, Any]:
+    parts = (part for name, parent in parents.items() for part in parent.named_modules(prefix=name))
+    return {name: module for name, module in parts if name.endswith("_proj")}
+
+
 def linear_layers(model: nn.Module) -> dict[str, Any]:
-    """The layers that a recipe can quantise, by name."""
-    return {f"{name}.{part}": layer.get_submodule(part) for name, layer in _layers(model).items() for part in _LINEARS}
+    """The layers that a recipe can quantise, by name. Experts count once they are separate."""
+    return _projections(_layers(model))
 
 
-def _quantise_linears(model: nn.Module, recipe: Recipe) -> dict[str, MXLinear]:
-    linears = linear_layers(model)
-    # The head and the embeddings are always skipped, and naming them is no mistake.
-    others = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding)]
+def _quantised_parts(model: nn.Module, recipe: Recipe) -> dict[str, nn.Module]:
+    """What is to replace the model's modules, by name: stacked experts first, and then linear layers."""
+    layers, apart = _layers(model), experts.separated(model)
+    linears = _projections(layers | apart)
+    # The head, the embeddings and routers are always skipped, and naming them is no mistake.
+    others = [name for name, weight in model.named_parameters(remove_duplicate=False) if weight.ndim == 2]
     check_skip(recipe, [*linears, *others])
     packs_pairs = any(FORMATS[fmt].bits == 4 for fmt in (recipe.weights, recipe.activations) if fmt)
-    quantised = {}
+    quantised: dict[str, nn.Module] = dict(apart)
     for name, linear in linears.items():
         if skips(recipe, name):
             continue
@@ -76,12 +83,12 @@ def _quantise_linears(model: nn.Module, recipe: Recipe) -> dict[str, MXLinear]:
 
 
 def patch(model: _Model, recipe: Recipe | None = None) -> _Model:
-    """Make a Hugging Face Llama, Mistral, Qwen2, Qwen3 or DeepSeek-V4 run on our operators, in place, and return it.
+    """Make a Hugging Face Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE or DeepSeek-V4 run on our operators, in place.
 
     Each residual add is fused with the norm that follows it; across layers, only in eager inference. With a recipe,
     the decoder's linear layers keep MX weights, frozen, and let go of their own. If it has activations, the norms and
     SwiGLU quantise as well, and no gradient passes those layers. Without a recipe nothing is quantised, and the state
-    dict stays the same. On any error the model is left as it was.
+    dict stays the same. It returns the model, which on any error is left as it was.
 
     DeepSeek-V4 gets our hyper-connections, residual mix and norms, and takes no recipe.
     """
@@ -94,12 +101,12 @@ def patch(model: _Model, recipe: Recipe | None = None) -> _Model:
         return model
     if isinstance(model, nn.Module) and any(isinstance(module, MXLinear) for module in model.modules()):
         raise ValueError("model must not be quantised already, but it has MX weights, from a patch or its checkpoint")
-    install(model, _quantise_linears(model, recipe) if recipe else {})
+    install(model, _quantised_parts(model, recipe) if recipe else {})
     return model
 
 
-def install(model: nn.Module, quantised: Mapping[str, MXLinear]) -> None:
-    """Put these in place of the linear layers that they name, and fuse the norms and residual adds around them."""
+def install(model: nn.Module, quantised: Mapping[str, Any]) -> None:
+    """Put these in place of the modules that they name, and fuse the norms and residual adds around them."""
     layers = _layers(model)
     decoder: Any = model.base_model
     modules = dict(model.named_modules())
@@ -117,9 +124,10 @@ def install(model: nn.Module, quantised: Mapping[str, MXLinear]) -> None:
             swaps[name] = RMSNorm(modules[name], recipes.pop() if len(recipes) == 1 else None)
 
     for name, module in swaps.items():  # nothing can fail from here on
-        model.set_submodule(name, module.train(modules[name].training))
+        model.set_submodule(name, module.train(model.get_submodule(name).training))
     following = [*(layer.input_layernorm for layer in layers.values()), decoder.norm][1:]
     for layer, next_norm in zip(layers.values(), following, strict=True):
         layer.forward = partial(layer_forward, layer, next_norm)
-        if getattr(layer.mlp.down_proj, "quantizer", None) and layer.mlp.config.hidden_act in ("silu", "swish"):
-            layer.mlp.forward = partial(mlp_forward, layer.mlp)
+        for mlp in (part for part in layer.mlp.modules() if hasattr(part, "down_proj")):  # itself, or its experts
+            if getattr(mlp.down_proj, "quantizer", None) and mlp.config.hidden_act in ("silu", "swish"):
+                mlp.forward = partial(mlp_forward, mlp)

@@ -31,6 +31,8 @@ def blaming(name: str | Path) -> Iterator[None]:
     """transformers and its parsers raise a dozen kinds of error for a damaged file."""
     try:
         yield
+    except KeyError as error:  # its text is the bare key
+        raise ValueError(f"cannot load {name}: {error} is unknown or missing") from error
     except Exception as error:
         raise ValueError(f"cannot load {name}: {error}") from error
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import transformers
 from torch import Tensor, nn
 
+from uncann.models.experts import as_stored
 from uncann.models.layouts.layout import Layout
 from uncann.models.patching import ARCHITECTURES
 from uncann.models.reading import CONFIG, FLOAT_DTYPES, Entry, Shards, blaming, read_json
@@ -82,7 +83,7 @@ def _check_against_model(shards: Shards, settings: dict[str, Any]) -> dict[str, 
         raise ValueError(f"model must be decoder-only, but {shards.folder / CONFIG} is an encoder-decoder's")
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return {}
-    model = make_skeleton(shards.folder, config)
+    model = as_stored(make_skeleton(shards.folder, config), shards.entries)
     shapes = stored_shapes(model, shards.entries)
     if model_type in ARCHITECTURES:
         shards.require(shapes)
