@@ -5,7 +5,10 @@ LOADED = "print(sorted({'torch', 'numba', 'llvmlite', 'transformers', 'torch._dy
 
 
 def test_importing_the_package_or_the_command_line_loads_nothing_heavy():
-    assert run_python(f"import sys, uncann, uncann.cli; {LOADED}").strip() == "[]"
+    code = (
+        f"import sys, uncann.cli; uncann.cli.main(['--help']); {LOADED}; print({{'rich', 'numpy'}} & set(sys.modules))"
+    )
+    assert run_python(code).splitlines()[-2:] == ["[]", "set()"]
 
 
 def test_importing_ops_registers_the_operators_with_torch_alone():

@@ -1,7 +1,11 @@
 import json
+import os
+import platform
 
+import numba
 import torch
 
+import uncann
 from uncann.bench import check
 from uncann.mx import reference
 
@@ -18,3 +22,21 @@ def test_check_reports_a_kernel_that_differs(run, monkeypatch):
     report = json.loads(output)
     assert status == 1 and not report["passed"]
     assert [bool(item["failure"]) for item in report["checks"]] == [False, True]
+
+
+def test_a_kernel_that_does_not_compile_leaves_a_whole_report(run, monkeypatch):
+    def fail(dtype, on):
+        raise RuntimeError("cannot\nselect")
+
+    few = [check.Check("first", torch.float32, fail), check.Check("second", torch.float32, lambda dtype, on: None)]
+    monkeypatch.setattr(check, "checks", lambda: few)
+    monkeypatch.setenv("UNCANN_BACKEND", "cpu")
+    status, output, _ = run("check", "--device", "cpu")
+    assert status == 1
+    facts = [f"{package.__name__} {package.__version__}" for package in (uncann, torch, numba)]
+    facts += [platform.platform(), platform.python_version(), os.environ["UNCANN_CACHE_DIR"], "UNCANN_BACKEND=cpu"]
+    assert [fact for fact in [*facts, "RuntimeError: cannot select", "1 passed, 1 failed"] if fact not in output] == []
+
+
+def test_version(run):
+    assert run("--version") == (0, f"uncann {uncann.__version__}\n", "")

@@ -1,4 +1,4 @@
-"""What a figure was measured on."""
+"""What a figure was measured on, and what a bug report needs besides."""
 
 import os
 import platform
@@ -14,8 +14,11 @@ _SETTINGS = (
     "UNCANN_NATIVE_CONVERSIONS",
     "TRITON_INTERPRET",
     "NUMBA_CPU_NAME",
+    "NUMBA_CPU_FEATURES",
+    "OMP_NUM_THREADS",
     "THP_MEM_ALLOC_ENABLE",
 )
+_PACKAGES = ("numpy", "llvmlite", "triton", "transformers", "safetensors", "huggingface_hub", "torch_npu")
 
 
 def devices() -> list[torch.device]:
@@ -53,3 +56,27 @@ def summary(machine: dict[str, Any]) -> str:
     versions = [f"{name} {version}" for name, version in machine["versions"].items()]
     settings = [f"{name}={value}" for name, value in machine["settings"].items()]
     return ", ".join([f"{machine['name']} ({machine['target']})", *threads, *versions, *settings])
+
+
+def system() -> dict[str, Any]:
+    """What is common to the devices. A package that is not installed has the version None."""
+    from uncann.runtime.cpu import cache, target
+
+    return {
+        "platform": platform.platform(),
+        "vector_bits": 32 * target.REGISTER_LANES,
+        "cuda": torch.version.cuda,
+        "packages": {name: next((p.version for p in metadata.distributions(name=name)), None) for name in _PACKAGES},
+        "installation": os.path.dirname(uncann.__file__),
+        "kernel_cache": str(cache.directory()),
+    }
+
+
+def system_summary(system: dict[str, Any]) -> str:
+    versions = {"CUDA": system["cuda"], **system["packages"]}
+    lines = [
+        f"{system['platform']}, {system['vector_bits']}-bit vectors",
+        ", ".join(f"{name} {version}" if version else f"no {name}" for name, version in versions.items()),
+        f"Installed in {system['installation']}, with CPU kernels in {system['kernel_cache']}",
+    ]
+    return "\n".join(lines)

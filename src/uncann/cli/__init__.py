@@ -2,12 +2,15 @@
 
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
+import uncann
 from uncann.cli.bench import bench
 from uncann.cli.check import check
 from uncann.cli.eval import evaluate
+from uncann.cli.interrupts import heeding_interrupts
 from uncann.cli.key import key
 from uncann.cli.obfuscate import obfuscate
 from uncann.cli.quantize import quantize
@@ -37,12 +40,30 @@ app.command()(supported)
 app.add_typer(key, name="key")
 
 
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print("uncann", uncann.__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
+
+
 def main(args: list[str] | None = None) -> int:
     """A user's mistake is one line on standard error, and the exit status 2."""
     args = sys.argv[1:] if args is None else args
     logging.disable(logging.WARNING)  # torchao and transformers report on their own start-up
     try:
-        return app(args or ["--help"], prog_name="uncann", standalone_mode=False) or 0
+        with heeding_interrupts():
+            return app(args or ["--help"], prog_name="uncann", standalone_mode=False) or 0
+    except KeyboardInterrupt:
+        return 130
     except typer.TyperException as error:
         message = error.format_message()
     except (ValueError, OSError) as error:
@@ -50,6 +71,6 @@ def main(args: list[str] | None = None) -> int:
     except ModuleNotFoundError as error:
         if not (extra := _EXTRAS.get((error.name or "").partition(".")[0])):
             raise
-        message = f"this needs {error.name}; in uncann's folder, run: pip install '.[{extra}]'"
+        message = f"this needs {error.name}, from the {extra} extra; in uncann's folder, run: pip install '.[{extra}]'"
     print("uncann:", " ".join("".join(c if c.isprintable() else " " for c in message).split()), file=sys.stderr)
     return 2

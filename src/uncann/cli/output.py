@@ -1,4 +1,7 @@
-"""How commands print: results on standard output, progress on standard error."""
+"""How commands print: results on standard output, progress on standard error.
+
+rich is imported where it is used, because it would be a third of the time of `uncann --help`.
+"""
 
 import json
 import math
@@ -6,10 +9,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.progress import Progress
-from rich.table import Table
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print JSON instead of a table.")]
 
@@ -18,6 +17,9 @@ _Item = TypeVar("_Item")
 
 def progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
     """The bar is redrawn between items only: a thread that animated it would disturb timings."""
+    from rich.console import Console
+    from rich.progress import Progress
+
     console = Console(stderr=True)
     with Progress(console=console, auto_refresh=False, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(description, total=len(items))
@@ -31,6 +33,10 @@ def progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, labels: int = 1) -> None:
     """The first `labels` columns are aligned left. Cells are plain text, and are never cut to fit a terminal."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for index, header in enumerate(headers):
         table.add_column(header, justify="left" if index < labels else "right")
