@@ -22,6 +22,7 @@ from uncann.runtime.cpu.vector import Vec, add_saturating, maximum, minimum, spl
 
 _INF = 0x7F800000
 _EVERY_KEY = -1  # as a limit, 0xFFFF: the only one with its top bit set
+_BELOW_HALF = 0.5 - 2.0**-25  # the float32 before 0.5
 
 
 class _Input(NamedTuple):
@@ -88,8 +89,8 @@ def choose_scales(x: Ptr, amax: Vec, codec: Codec) -> tuple[Vec, Vec, Vec]:
     else:
         quarter_step = normal - (m + 2)
         offset = maximum(quarter_step, 0) << key.mantissa_bits
-        usual = (quarter_step >= 0) & (scale != 255) & (codec.rounding != DOWN)
-        limit = where(usual, 0, splat(_EVERY_KEY, np.int16, LANES))
+        usual = (quarter_step >= 0) & (scale != 255)
+        limit = where(usual, _EVERY_KEY if codec.rounding == DOWN else 0, splat(_EVERY_KEY, np.int16, LANES))
     limit = where(amax == 0, 0, limit)
     return cast(scale, np.uint8), view(offset, np.uint16), view(limit, np.uint16)
 
@@ -141,8 +142,8 @@ def encode_exact(x: Ptr, at: Block, scale: Vec, codec: Codec) -> Vec:
     multiplier = where(
         scale == 0, 0 if codec.scale_rule != RCEIL else 254 << 23, maximum((254 - scale) << 23, 0x400000)
     )
-    bits = view(x[at], np.int32)
-    p = view(where(scale == 255, 0, bits & 0x7FFFFFFF), np.float32) * view(multiplier, np.float32)
+    bits = where(scale == 255, 0, view(x[at], np.int32))
+    p = view(bits & 0x7FFFFFFF, np.float32) * view(multiplier, np.float32)
 
     # steps = p / (the spacing of the format's values around p), exactly
     first_normal = 127 + 1 - codec.bias
@@ -150,13 +151,12 @@ def encode_exact(x: Ptr, at: Block, scale: Vec, codec: Codec) -> Vec:
     steps = p * view((254 + codec.mantissa_bits - exponent) << 23, np.float32)
     whole = cast(steps, np.int32)
     rest = steps - cast(whole, np.float32)
+    # The largest rest that is dropped. The branches give numbers, because NEON would pass on a mask lane by lane.
+    dropped = splat(_BELOW_HALF, np.float32, LANES)
     if codec.rounding == TIES_EVEN:
-        up = (rest > 0.5) | ((rest == 0.5) & ((whole & 1) == 1))
-    elif codec.rounding == TIES_AWAY:
-        up = rest >= 0.5
-    else:
-        up = (rest > 0) & (bits < 0) & (p > _describe(x).underflow)
+        dropped = where((whole & 1) == 1, dropped, 0.5)
+    elif codec.rounding == DOWN:
+        dropped = where((bits < 0) & (p > _describe(x).underflow), 0.0, splat(1.0, np.float32, LANES))
 
-    code = ((exponent - first_normal) << codec.mantissa_bits) + whole + cast(up, np.int32)
-    signed = minimum(code, codec.largest_code) | ((bits >> 31) & (1 << (codec.bits - 1)))
-    return cast(where(scale == 255, 0, signed), np.uint8)
+    code = ((exponent - first_normal) << codec.mantissa_bits) + whole + cast(rest > dropped, np.int32)
+    return cast(minimum(code, codec.largest_code) | ((bits >> 31) & (1 << (codec.bits - 1))), np.uint8)
