@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+OTHER_TORCHES := test-torch-2.11 test-torch-2.14
 
-.PHONY: demo test lint test-model test-slow gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
+.PHONY: demo test lint test-model test-slow test-package $(OTHER_TORCHES) gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
 
 # Without the hub, `eval` says so and exits with 2, and the rest of the demo goes on.
 demo: .venv/installed
@@ -25,6 +26,13 @@ test-model: .venv/installed
 test-slow: .venv/installed
 	$(BIN)/pytest -m "slow and not triton"
 	$(BIN)/pytest -n 2 -m "slow and triton"
+
+test-package: .venv/installed
+	$(BIN)/pytest -m package
+
+# The oldest and the newest torch that are supported. Each keeps an environment of about 6 GB.
+$(OTHER_TORCHES): test-torch-%: .venv-torch-%/installed
+	.venv-torch-$*/bin/pytest -n 2 --dist worksteal
 
 # For a machine with a GPU and its own torch and Triton: this installs nothing. One step's failure does not stop the next.
 RESULTS ?= gpu-results
@@ -58,11 +66,18 @@ gpu-native:
 	$(GPU_PYTHON) -m uncann check --device cuda --json > "$(RESULTS)/check-native.json"
 	$(GPU_PYTHON) -m uncann bench --device cuda --json $(WITH_TARGETS) > "$(RESULTS)/bench-native.json"
 
-# torch goes first, so that nothing that depends on it chooses another version. If it brings no Triton of its own, the
-# tests get the oldest that is supported.
+# The environment in $(@D), with torch $(1). torch goes first, so that nothing that depends on it chooses another version.
+# If it brings no Triton of its own, the tests get the oldest that is supported.
+define install
+$(PYTHON) -m venv $(@D)
+$(@D)/bin/pip install --quiet "torch==$(1)"
+$(@D)/bin/pip show --quiet triton 2>/dev/null || $(@D)/bin/pip install --quiet triton==3.6.0
+$(@D)/bin/pip install --quiet "torch==$(1)" --editable ".[dev]"
+touch $@
+endef
+
 .venv/installed: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
-	$(BIN)/pip show --quiet triton 2>/dev/null || $(BIN)/pip install --quiet triton==3.6.0
-	$(BIN)/pip install --quiet --editable ".[dev]"
-	touch $@
+	$(call install,2.13.0)
+
+.venv-torch-%/installed: pyproject.toml
+	$(call install,$*.*)
