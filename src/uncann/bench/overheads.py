@@ -105,7 +105,8 @@ def serve_forward_passes() -> None:
 
 def _model_on_npu() -> Pair:
     """The device gets a process of its own, since it cannot be removed and would slow the baseline."""
-    command = [sys.executable, "-c", f"import {__name__} as module; module.serve_forward_passes()"]
+    quiet = "import signal; signal.signal(signal.SIGINT, signal.SIG_DFL)"  # Ctrl-C reaches this child too
+    command = [sys.executable, "-c", f"{quiet}; import {__name__} as module; module.serve_forward_passes()"]
     variables = os.environ | environment.variables(None, "cpu", 1) | {"TORCH_DEVICE_BACKEND_AUTOLOAD": "1"}
     with subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
 

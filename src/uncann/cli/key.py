@@ -67,8 +67,13 @@ def import_key(
 
     if context.args or not (id.isdecimal() and len(id) <= 10):
         raise ValueError(_ON_THE_COMMAND_LINE)
+    if sys.stdin is None:
+        raise ValueError("the secret must come on standard input, which is closed")
     if sys.stdin.isatty():
-        secret = getpass.getpass("Secret: ")
+        try:
+            secret = getpass.getpass("Secret: ")
+        except EOFError:
+            secret = ""
     else:
         secret = sys.stdin.buffer.read(_MAX_SECRET_BYTES).decode("utf-8-sig", "surrogateescape")
     keys.import_secret(kind.value, int(id), secret.strip())
@@ -100,7 +105,7 @@ def delete(
     if not yes:
         question = f"Delete {kind.value} key {id}? Without a backup, what is locked with it is lost. [y/N] "
         print(question, end="", flush=True)
-        if sys.stdin.readline(100).strip().lower() not in ("y", "yes"):
+        if sys.stdin is None or sys.stdin.readline(100).strip().lower() not in ("y", "yes"):
             raise ValueError(f"{kind.value} key {id} was kept: answer y, or pass --yes, to delete it")
     keys.delete(kind.value, id)
     print(f"Deleted {kind.value} key {id}")
