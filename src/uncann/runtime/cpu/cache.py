@@ -21,8 +21,8 @@ _PACKAGE = Path(__file__).parents[2]
 
 
 def directory() -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "uncann")
-    return Path(os.environ.get("UNCANN_CACHE_DIR") or default)
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "uncann")
+    return Path(os.path.expanduser(os.environ.get("UNCANN_CACHE_DIR") or default))
 
 
 def _fingerprint() -> bytes:

@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from uncann.runtime.cpu.blocks import Weights
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.threads import run_parallel
 from uncann.runtime.definition import Run
+from uncann.runtime.interrupts import deferring_interrupts
 
 # A thread is worth waking for about 10 us of work, which is this many bytes read and written (Zen 3).
 _BYTES_PER_THREAD = 96 << 10
@@ -23,6 +25,14 @@ _FLOPS_PER_BYTE = 8
 _PARTS_PER_THREAD = 8
 # A job of this size would flush its own outputs from the last cache level, so its stores may as well bypass it.
 _STREAMING_BYTES = 32 << 20
+
+# A fork waits for any thread that is compiling, or the child would inherit a lock that nobody releases.
+if os.name == "posix":
+    os.register_at_fork(
+        before=global_compiler_lock.acquire,
+        after_in_parent=global_compiler_lock.release,
+        after_in_child=global_compiler_lock.release,
+    )
 
 
 class Kernel:
@@ -78,8 +88,11 @@ class Kernel:
             return entry.assembly(entry.lower(self.body, job.describe(arguments, self._takes_weights)[0]))
 
     def _entry(self, parameters: tuple[types.Type, ...]) -> Any:
-        if parameters not in self._entries:
-            with global_compiler_lock:
+        if parameters in self._entries:
+            return self._entries[parameters]
+        # An exception between any two lines of llvmlite can crash the process, so Ctrl-C waits for the kernel.
+        with global_compiler_lock, deferring_interrupts():
+            if parameters not in self._entries:  # or another thread has compiled it meanwhile
                 code = cache.cached(
                     self._name, repr(parameters), lambda: entry.object_file(entry.lower(self.body, parameters))
                 )

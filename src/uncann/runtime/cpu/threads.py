@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch  # noqa: F401  (loads the OpenMP runtime, with its symbols global)
@@ -47,6 +48,15 @@ def _after_fork() -> None:
     _pool.cache_clear()
 
 
-_forked = False
+def _began_as_a_fork() -> bool:
+    """Whether this module is being imported after a fork. Linux tells, by PF_FORKNOEXEC among the process's flags."""
+    try:
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()  # those after the program's name
+    except OSError:
+        return False
+    return bool(int(fields[6]) & 0x40)
+
+
+_forked = _began_as_a_fork()
 if os.name == "posix":
     os.register_at_fork(after_in_child=_after_fork)
