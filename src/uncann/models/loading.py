@@ -11,7 +11,7 @@ from uncann.models import experts, layouts, packed, unlocking, vocabulary
 from uncann.models import manifest as manifests
 from uncann.models.layouts.layout import Layout
 from uncann.models.patching import ARCHITECTURES, DENSE, check_architecture
-from uncann.models.reading import CONFIG, TO_RUN, Shards, blaming, find_folder, read_json
+from uncann.models.reading import CONFIG, TO_RUN, Shards, blaming, check_settings, find_folder, read_json
 from uncann.models.skeleton import make_skeleton, stored_shapes
 from uncann.runtime.checks import FLOATS, check_choice
 
@@ -79,6 +79,7 @@ def load_pretrained(name: str | Path, dtype: torch.dtype | None, device: torch.d
     crossing, table = unlocking.open_crossing(manifest, group), unlocking.token_table(manifest)
     shards = Shards(find_folder(name, TO_RUN), layout.stem if layout else "model")
     manifests.check_marks(shards, manifest)
+    check_settings(shards.folder)
     tokenizer = read_tokenizer(shards.folder, config)
     if layout:
         model = packed.read_model(shards, layout, config, dtype, device)

@@ -147,6 +147,7 @@ def obfuscate(
     if earlier:
         raise ValueError(f"model must not be obfuscated already, but {name} has an {manifests.FILE}: restore it first")
     shards = _open_shards(name, config, None)
+    reading.check_settings(shards.folder)
     size, kept = _vocabulary(shards.folder, config, keep) if "data" in named else (0, [])
     manifest = Manifest(config.hidden_size, tp, cmd, coefficient, size, kept, named.get("model"), named.get("data"))
     orders = _orders(manifest, secrets, config.vocab_size)

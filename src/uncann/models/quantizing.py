@@ -89,6 +89,7 @@ def _plan(name: str | Path, recipe: Recipe, layout: Layout, device: torch.device
     layouts.check_unquantised(reading.find_folder(name, layouts.FILES))
     shards = Shards(reading.find_folder(name, reading.TO_CONVERT))
     manifests.check_marks(shards, manifest := manifests.read_manifest(shards.folder))
+    reading.check_settings(shards.folder)
     return _Job(shards, selection.select(shards, recipe, layout), layout, device, manifest)
 
 

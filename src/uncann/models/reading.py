@@ -1,5 +1,6 @@
 """Reading a Hugging Face checkpoint from a folder or the hub: safetensors only, a tensor at a time."""
 
+import codecs
 import contextlib
 import json
 import math
@@ -21,6 +22,11 @@ FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja"]
 _PAPERS = ["*.md", "LICENSE*", "NOTICE*"]
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
+_READ_BY_TRANSFORMERS = [GENERATION, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
+_READ_BY_TRANSFORMERS += ["added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"]
+
+MAX_SETTINGS_BYTES = 128 << 20
+"""Several times the tokenizer of a vocabulary of 256,000."""
 
 TO_RUN = [*_SETTINGS, "model*.safetensors", "quant_model_weights*.safetensors"]
 TO_CONVERT = [*TO_RUN, *_PAPERS]
@@ -55,14 +61,41 @@ def find_folder(name: str | Path, files: list[str]) -> Path:
         raise ValueError(f"model {name!r} is no folder, and the Hugging Face hub refused it (HTTP {status})") from error
 
 
+def _read_settings(path: Path) -> bytes:
+    with path.open("rb") as file:
+        if len(data := file.read(MAX_SETTINGS_BYTES + 1)) > MAX_SETTINGS_BYTES:
+            raise ValueError(f"{path} must be at most {MAX_SETTINGS_BYTES >> 20} MiB, but is larger")
+    return data
+
+
 def read_json(path: Path) -> dict[str, Any]:
+    data = _read_settings(path)
     try:
-        value = json.loads(path.read_bytes())
+        value = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"{path} must be JSON: {error}") from error
     if not isinstance(value, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(value).__name__}")
     return value
+
+
+def check_settings(folder: Path) -> None:
+    """The files that transformers reads for itself.
+
+    It would drop a faulty generation config in silence, put a template's byte-order mark into every prompt, and not say
+    which of a tokenizer's files is at fault.
+    """
+    for path in filter(Path.exists, (folder / name for name in _READ_BY_TRANSFORMERS)):
+        if (data := _read_settings(path)).startswith(codecs.BOM_UTF8):
+            raise ValueError(
+                f"{path} must have no byte-order mark, which transformers misreads: save it as plain UTF-8"
+            )
+        try:
+            data.decode()
+        except UnicodeDecodeError as error:
+            raise ValueError(f"{path} must be UTF-8, but has the byte {data[error.start]:#04x}") from error
+        if path.suffix == ".json":
+            read_json(path)
 
 
 def companions(folder: Path) -> list[Path]:
