@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 OTHER_TORCHES := test-torch-2.11 test-torch-2.14
 
-.PHONY: demo test lint test-model test-slow test-package $(OTHER_TORCHES) gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
+.PHONY: demo test lint test-model test-slow test-stress test-package $(OTHER_TORCHES) gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
 
 # Without the hub, `eval` says so and exits with 2, and the rest of the demo goes on.
 demo: .venv/installed
@@ -26,6 +26,9 @@ test-model: .venv/installed
 test-slow: .venv/installed
 	$(BIN)/pytest -m "slow and not triton"
 	$(BIN)/pytest -n 2 -m "slow and triton"
+
+test-stress: .venv/installed
+	$(BIN)/pytest tests/stress -m "slow or not slow" --hypothesis-profile long
 
 test-package: .venv/installed
 	$(BIN)/pytest -m package

@@ -25,6 +25,7 @@ hypothesis.settings.register_profile(
     max_examples=150,
     suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture, hypothesis.HealthCheck.differing_executors],
 )
+hypothesis.settings.register_profile("long", hypothesis.settings.get_profile("seeded"), max_examples=3000)
 hypothesis.settings.load_profile("seeded")
 
 
