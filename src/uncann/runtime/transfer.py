@@ -17,6 +17,13 @@ def as_bits(tensor: Tensor) -> Tensor:
     return tensor.detach().view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
 
 
+def check_stored(name: str, tensor: Tensor) -> None:
+    """A tensor can outlive its memory, and PyTorch's own kernels would then crash too."""
+    extent = tensor.nbytes if tensor.is_contiguous() else aliasing.extent(tensor)
+    if extent and tensor.storage_offset() * tensor.itemsize + extent > tensor.untyped_storage().nbytes():
+        raise ValueError(f"{name} must lie within its storage, which was freed or shrunk")
+
+
 def _check_dense(name: str, tensor: Any) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
@@ -25,9 +32,7 @@ def _check_dense(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} must be a dense tensor, got a {kind} one")
     if tensor.is_meta:
         raise ValueError(f"{name} must hold data, got a tensor on the meta device")
-    end = tensor.storage_offset() * tensor.itemsize + aliasing.extent(tensor)
-    if tensor.numel() and end > tensor.untyped_storage().nbytes():
-        raise ValueError(f"{name} must lie within its storage, which was freed or shrunk")
+    check_stored(name, tensor)
     if tensor.requires_grad and torch.is_grad_enabled():
         raise ValueError(f"copy cannot record a gradient, but {name} requires one; use torch.no_grad()")
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from uncann.ascend.operators.registry import register
 from uncann.runtime.definition import Spec
+from uncann.runtime.transfer import check_stored
 
 Arguments: TypeAlias = SimpleNamespace
 """A call's arguments under the schema's names, with the defaults filled in."""
@@ -75,13 +76,27 @@ def _differentiating(name: str, call: Callable[[Arguments], Any], gradient: Grad
     return lambda arguments: function.apply(tuple(vars(arguments)), *vars(arguments).values())
 
 
-def _check_one_device(arguments: Arguments) -> Tensor:
-    """Returns the first tensor."""
-    (first, model), *others = ((key, value) for key, value in vars(arguments).items() if isinstance(value, Tensor))
-    for name, tensor in others:
+def check_tensors(arguments: Arguments, *, real: bool) -> Tensor:
+    """All are on one device, those in lists too, and if `real`, they still have their memory. Returns the first."""
+    named = []
+    for key, value in vars(arguments).items():
+        if isinstance(value, Tensor):
+            named.append((key, value))
+        elif isinstance(value, list):
+            named += ((f"{key}[{index}]", item) for index, item in enumerate(value) if isinstance(item, Tensor))
+    first, model = named[0]
+    for name, tensor in named:
         if tensor.device != model.device:
             raise RuntimeError(f"{name} must be on the same device as {first}, {model.device}, got {tensor.device}")
+        if real:
+            check_stored(name, tensor)
     return model
+
+
+def taking(schema: str, kernel: Callable[[Arguments], Any]) -> Callable[..., Any]:
+    """`kernel`, as the dispatcher calls it."""
+    defaults = {argument.name: argument.default_value for argument in torch._C.parse_schema(schema).arguments}
+    return lambda *args, **kwargs: kernel(Arguments(**defaults | dict(zip(defaults, args, strict=False)) | kwargs))
 
 
 def define(
@@ -94,17 +109,13 @@ def define(
     **options: Any,
 ) -> None:
     """`plan` makes every check and describes the results, and `run` computes them. `options` are `register`'s."""
-    parsed = torch._C.parse_schema(schema)
-    defaults = {argument.name: argument.default_value for argument in parsed.arguments}
-
-    def taking_the_schema(kernel: Callable[[Arguments], Any]) -> Callable[..., Any]:
-        return lambda *args, **kwargs: kernel(Arguments(**defaults | dict(zip(defaults, args, strict=False)) | kwargs))
+    name = schema.partition("(")[0]
 
     def returned(results: Sequence[Any]) -> Any:
         return results[0] if len(results) == 1 else tuple(results)
 
     def real(arguments: Arguments) -> Any:
-        device = _check_one_device(arguments).device
+        device = check_tensors(arguments, real=True).device
         plan(arguments)
         with torch.autocast(device.type, enabled=False):
             results = run(arguments)
@@ -112,15 +123,13 @@ def define(
         return returned([result.contiguous().detach() if isinstance(result, Tensor) else result for result in results])
 
     def fake(arguments: Arguments) -> Any:
-        model = _check_one_device(arguments)
+        model = check_tensors(arguments, real=False)
         return returned(
             [model.new_empty(s.shape, dtype=s.dtype) if isinstance(s, Spec) else s for s in plan(arguments)]
         )
 
     def call(arguments: Arguments) -> Any:
-        return getattr(getattr(torch.ops, namespace), parsed.name).default(**vars(arguments))
+        return getattr(getattr(torch.ops, namespace), name).default(**vars(arguments))
 
-    autograd = taking_the_schema(_differentiating(parsed.name, call, gradient)) if gradient else None
-    register(
-        schema, taking_the_schema(real), taking_the_schema(fake), namespace=namespace, autograd=autograd, **options
-    )
+    autograd = taking(schema, _differentiating(name, call, gradient)) if gradient else None
+    register(schema, taking(schema, real), taking(schema, fake), namespace=namespace, autograd=autograd, **options)

@@ -1,14 +1,15 @@
 """`npu_grouped_matmul`: a matrix product for each expert, on floats, int8 or MX operands."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from uncann.ascend.operators import products
-from uncann.ascend.operators.adapter import Arguments
-from uncann.ascend.operators.mx import allocate, allocate_fake, check_devices
+from uncann.ascend.operators.adapter import Arguments, check_tensors, taking
+from uncann.ascend.operators.mx import allocate, allocate_fake
 from uncann.ascend.operators.registry import register
 from uncann.ascend.rules import FLOATS
 from uncann.ascend.rules import grouped_matmul as rules
@@ -26,13 +27,6 @@ def _signature(group_list: str) -> str:
         "int? output_dtype=None, int? x_dtype=None, int? weight_dtype=None, int? scale_dtype=None, "
         "int? per_token_scale_dtype=None"
     )
-
-
-def _plan(a: Arguments, listed: bool) -> Plan:
-    plan = rules.plan(a, listed=listed)
-    tensors = {f"{name}[{i}]": t for name in ("x", "weight", *_LISTS) for i, t in enumerate(getattr(a, name) or ())}
-    check_devices(**tensors, group_list=None if listed else a.group_list)
-    return plan
 
 
 def _of_expert(tensors: Sequence[Tensor] | None, group: int, rank: int) -> Any:
@@ -55,7 +49,7 @@ def _groups(
 
 
 def _run(a: Arguments, listed: bool) -> list[Tensor]:
-    plan = _plan(a, listed)
+    plan = rules.plan(a, listed=listed)
     spans = rules.spans(plan, a.group_list, a.group_list_type)
     results = allocate(a.x[0], plan.results([span.stop - span.start for span in spans]))
     if plan.cut == ROWS and plan.joined:
@@ -73,7 +67,8 @@ def _run(a: Arguments, listed: bool) -> list[Tensor]:
 
 
 def _fake(a: Arguments, listed: bool) -> list[Tensor]:
-    plan, counts = _plan(a, listed), []
+    plan, counts = rules.plan(a, listed=listed), []
+    check_tensors(a, real=False)
     if plan.cut == ROWS and not plan.joined:
         if listed:
             counts = [span.stop - span.start for span in rules.spans(plan, a.group_list, a.group_list_type)]
@@ -98,7 +93,7 @@ def _allocate_gradients(a: Arguments) -> list[list[Tensor]]:
 
 def _backward(a: Arguments, listed: bool) -> list[Tensor]:
     """For each group: grad_x = grad @ weight.T, grad_weight = x.T @ grad, and grad_bias = the sum of grad's rows."""
-    plan = _plan(a, listed)
+    plan = rules.plan(a, listed=listed)
     spans = rules.spans(plan, a.group_list, a.group_list_type)
     shapes = [tuple(spec.shape) for spec in plan.results([span.stop - span.start for span in spans])]
     if (came := [grad.shape for grad in a.grads]) != shapes:
@@ -170,21 +165,14 @@ def _autograd(a: Arguments, listed: bool) -> list[Tensor]:
 def _define(name: str, first: str, real: Any, fake: Any, autograd: Any = None, note: str = "") -> None:
     """Both overloads. `first` is the schema of any arguments before x."""
 
-    def kernel(function: Callable[..., list[Tensor]], schema: str, listed: bool) -> Callable[..., list[Tensor]]:
-        defaults = {argument.name: argument.default_value for argument in torch._C.parse_schema(schema).arguments}
-
-        def call(*args: Any, **kwargs: Any) -> list[Tensor]:
-            return function(Arguments(**defaults | dict(zip(defaults, args, strict=False)) | kwargs), listed)
-
-        return call
-
-    def without_autocast(a: Arguments, listed: bool) -> list[Tensor]:
+    def checked(a: Arguments, listed: bool) -> list[Tensor]:
+        check_tensors(a, real=True)
         with torch._C._DisableAutocast():
             return real(a, listed)
 
     for listed, overload, group_list in ((False, "", "Tensor"), (True, ".List", "int[]")):
         schema = f"{name}{overload}({first}{_signature(group_list)}) -> Tensor[]"
-        kernels = [function and kernel(function, schema, listed) for function in (without_autocast, fake, autograd)]
+        kernels = [kernel and taking(schema, partial(kernel, listed=listed)) for kernel in (checked, fake, autograd)]
         register(schema, *kernels[:2], autograd=kernels[2], note=note)
 
 
