@@ -40,6 +40,7 @@ def bnsd(queries, keys, dtype=torch.float32, value_width=8):
     [
         (None, {}),
         (None, {"sparse_mode": 3, "next_tockens": 0}),
+        (None, {"sparse_mode": 7}),
         ((), {}),
         ((1, 1), {"pre_tockens": 3, "next_tockens": 1}),
         ((2, 1), {"sparse_mode": 1, "pre_tockens": 0}),
@@ -123,6 +124,15 @@ def test_lengths_that_cross_the_kernels_blocks(queries, keys, width, options):
     assert_right(results, tensors, expected(*doubles, **options), doubles)
 
 
+def test_gradients_of_overlapping_views(attention_route):
+    """Their last stride is 1, but not once they are widened."""
+    views, found = [t.as_strided(t.shape, (1, 1, 1, 1)) for t in bnsd(5, 7, torch.bfloat16)], []
+    for given in (views, [t.contiguous() for t in views]):
+        tensors = [t.detach().requires_grad_() for t in given]
+        found.append(gradients(attention(*tensors, 4, "BNSD")[:1], tensors))
+    assert_same_bits(*found)
+
+
 @pytest.mark.parametrize("queries", [1, 20])
 def test_nan_reaches_only_the_rows_that_see_it(queries, attention_route):
     query, key, value = bnsd(queries, 9)
@@ -189,6 +199,7 @@ def test_dropout(options, attention_route):
         assert not torch.equal(dropping(value, **other)[0], results[0])
 
 
+@pytest.mark.slow
 def test_dropout_follows_the_global_seed_and_survives_checkpointing():
     tensors, found = leaves_of(*bnsd(6, 6)), []
 
@@ -290,12 +301,13 @@ def test_refusals(changes, message):
 )
 def test_what_is_missing_is_named(name, value):
     with pytest.raises(NotImplementedError, match=name):
-        call(**{name: value})
+        call(**{name: value}, atten_mask=torch.zeros(5, 7).bool())
 
 
 @pytest.mark.parametrize(
     ("changes", "error", "message"),
     [
+        ({"dy": None}, Refusal, "dy must be a tensor"),
         ({"softmax_max": None}, Refusal, "softmax_max must be a tensor, from the forward pass"),
         ({"softmax_sum": torch.ones(2, 4, 5, 1)}, Refusal, "softmax_sum shape must be [2, 4, 5, 8]"),
         ({"softmax_sum": torch.ones(2, 4, 5, 8).half()}, Refusal, "softmax_sum dtype must be FLOAT32"),
@@ -305,9 +317,9 @@ def test_what_is_missing_is_named(name, value):
     ],
 )
 def test_the_gradients_refusals(changes, error, message):
-    saved = dict.fromkeys(("softmax_max", "softmax_sum", "attention_in"), torch.ones(2, 4, 5, 8))
+    saved = dict.fromkeys(("dy", "softmax_max", "softmax_sum", "attention_in"), torch.ones(2, 4, 5, 8))
     with pytest.raises(error, match=re.escape(message)):
-        attention_grad(*bnsd(5, 7), torch.ones(2, 4, 5, 8), 4, "BNSD", **saved | changes)
+        attention_grad(*bnsd(5, 7), head_num=4, input_layout="BNSD", **saved | changes)
 
 
 @pytest.mark.slow
@@ -332,6 +344,7 @@ def test_opcheck():
     torch.library.opcheck(attention.default, (), arguments)
 
 
+@pytest.mark.slow
 def test_one_graph_trains_every_length():
     def causal(q, k, v, mask):
         return attention(q, k, v, 4, "BNSD", scale=0.3, atten_mask=mask, sparse_mode=3)[0]

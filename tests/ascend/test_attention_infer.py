@@ -90,7 +90,7 @@ def test_the_defaults():
     q, k, v = torch.randn(3, 2, 5, 8).half()
     out, lse = infer(q, k, v)
     assert_close(out, [expected(*(t[:, None].double() for t in (q, k, v)))[0][:, 0]])
-    assert_same_bits(lse, torch.zeros(1))
+    assert_same_bits([lse, infer(q, k, v, sparse_mode=5)[0]], [torch.zeros(1), out])
 
 
 def decoding(**changes):
@@ -179,4 +179,4 @@ def test_refusals(changes, message):
 )
 def test_what_is_missing_is_named(name, value):
     with pytest.raises(NotImplementedError, match=name):
-        infer(**decoding(**{name: value}))
+        infer(**decoding(**{name: value}, atten_mask=TRIANGLE))

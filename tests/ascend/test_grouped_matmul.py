@@ -147,6 +147,10 @@ REFUSALS = {
     "group_list must be a tensor of pairs": case(group_list_type=2, group_list=[0, 6]),
     "an entry for each of the 4 weights, got 2": case(group_list=torch.tensor([3, 3])),
     "x must hold a tensor for each of the 4 weights": case(group_list=None),
+    "weight must hold at least one group": case(weight=[randn(0, 5, 3)], group_list=torch.zeros(0).long()),
+    "group_list must hold at least one group": case(
+        weight=[randn(5, 3)], group_list=torch.zeros(0).long(), group_type=2
+    ),
     "group_list must be given": case(group_list=None, group_type=2),
     "x must have rank 2, got": case(x=[randn(1, 6, 5)]),
     "weight must have rank 2, got": case(group_type=2),

@@ -96,10 +96,12 @@ def test_routing_quantises(monkeypatch):
     assert_same_bits(rows, (wide * 100 + 0.5).round().clamp(-128, 127).to(torch.int8))
     scales = wide.abs().amax(1) / 127
     codes = torch.where(wide == 0, 0, wide / scales[:, None]).round().to(torch.int8)
-    assert_same_bits(route(x, IDS, quant_mode=1)[::3], [codes, scales])
-    for mode, dst_type, shape in ((2, E5M2, (8, 4)), (3, E4M3, (8, 4)), (9, E2M1, (8, 2, 2))):
-        codes, scales = npu.npu_dynamic_mx_quant(x[tokens], dst_type=dst_type)
-        assert_same_bits(route(x, IDS, quant_mode=mode)[::3], [codes, scales.view(shape)])
+    assert_same_bits(route(given := x.float(), IDS, quant_mode=1)[::3], [codes, scales])
+    assert torch.equal(given, x)
+    for mode, dst_type in ((2, E5M2), (3, E4M3), (9, E2M1)):
+        found, expected = route(x, IDS, quant_mode=mode)[::3], npu.npu_dynamic_mx_quant(x[tokens], dst_type=dst_type)
+        assert [(t.dtype, t.shape) for t in found] == [(t.dtype, t.shape) for t in expected]
+        assert_same_bits(found, expected)
     monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
     assert_refused(route, ROUTING | {"quant_mode": 3}, 561003, "the chip is Ascend910B")
 

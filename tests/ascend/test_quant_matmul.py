@@ -42,6 +42,7 @@ def assert_product(y, x, weight, bias=None):
 
 
 @pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
+@pytest.mark.usefixtures("mx_backend")
 def test_the_calls_of_vllm_ascend(fmt):
     width = 96
     x, bias, weight = randn(5, width), torch.randn(6), uncann.mx_quantize(randn(6, width), fmt)
@@ -185,6 +186,7 @@ def test_refusals(message, monkeypatch):
 
 
 def test_mx_needs_both_scales_and_the_950(monkeypatch):
+    monkeypatch.setenv("UNCANN_BACKEND", "reference")
     given = mx_case()
     assert_refused(matmul, given | {"pertoken_scale": None}, NULL, "pertoken_scale must be a tensor")
     monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")

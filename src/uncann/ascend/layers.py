@@ -14,15 +14,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from uncann.runtime.backends import choose_backend
+
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def runs_kernels(tensor: Tensor) -> bool:
+    """Whether those in `cpu/` are to compute with it."""
+    return tensor.is_cpu and choose_backend(os.environ.get("UNCANN_BACKEND"), tensor.device) == "cpu"
 
 
 def _cpu_kernel_in(module: str) -> Callable[[_Function], _Function]:
     def decorate(plain: _Function) -> _Function:
         @functools.wraps(plain)
         def choose(*args: Any) -> Any:
-            filled = all(arg.is_cpu and arg.numel() for arg in args if isinstance(arg, Tensor))
-            if not filled or os.environ.get("UNCANN_BACKEND") == "reference":
+            if not (runs_kernels(args[0]) and all(arg.numel() for arg in args if isinstance(arg, Tensor))):
                 return plain(*args)
             kernel = getattr(importlib.import_module(f"uncann.ascend.cpu.{module}"), plain.__name__)
             return kernel(*(arg.resolve_neg() if isinstance(arg, Tensor) else arg for arg in args))

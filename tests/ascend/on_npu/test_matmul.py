@@ -7,9 +7,11 @@ import pytest
 import torch
 import torch_npu
 
-from uncann.bench.compare import assert_same_bits
+from tests.ascend.matmul_operands import mx_backend  # noqa: F401
+from uncann.bench.compare import assert_same_bits, assert_sums_close
 
 
+@pytest.mark.usefixtures("mx_backend")
 def test_the_docs_example():
     page = (Path(__file__).parents[3] / "docs" / "ascend-matmul.md").read_text(encoding="utf-8")
     exec(re.search(r"```py\n(.*?)```", page, re.DOTALL)[1], names := {})
@@ -18,6 +20,24 @@ def test_the_docs_example():
         for codes, scale in (("x1", "token_scale"), ("codes", "scale"))
     )
     assert names["y"].is_npu and torch.equal(names["y"], (x @ weight.T).bfloat16())  # these few sums are exact
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("quant_mode", "dtype"), [(3, torch_npu.float8_e4m3fn), (9, torch_npu.float4_e2m1fn_x2)])
+def test_routed_mx_rows_go_straight_to_the_experts(quant_mode, dtype):
+    x, weight, ids = torch.randn(3, 96).bfloat16().npu(), torch.randn(2, 8, 96).bfloat16().npu(), [[1], [0], [1]]
+    ids, e8m0 = torch.tensor(ids).int().npu(), torch_npu.float8_e8m0fnu
+    rows, _, totals, scales = torch_npu.npu_moe_init_routing_v2(x, ids, expert_num=2, quant_mode=quant_mode)
+    codes, scale = torch_npu.npu_dynamic_mx_quant(weight, dst_type=dtype)
+    options = {"x_dtype": dtype, "weight_dtype": dtype, "scale_dtype": e8m0, "per_token_scale_dtype": e8m0}
+    options |= {"scale": [scale.transpose(1, 2)], "per_token_scale": [scales], "output_dtype": torch.float32}
+    (y,) = torch_npu.npu_grouped_matmul([rows], [codes.mT], group_list=totals, group_type=0, split_item=2, **options)
+    x, weight = (
+        torch_npu.npu_anti_mx_quant(*pair, src_type=dtype, dst_type=torch.float32).cpu()
+        for pair in (torch_npu.npu_dynamic_mx_quant(x, dst_type=dtype), (codes, scale))
+    )
+    assert_sums_close(y[:1].cpu(), x[1:2], weight[0])
+    assert_sums_close(y[1:].cpu(), x[::2], weight[1])
 
 
 def experts(x, weight, counts):

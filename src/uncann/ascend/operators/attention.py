@@ -10,9 +10,10 @@ from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTens
 from uncann.ascend.device import graphs
 from uncann.ascend.operators import attention_tiles
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
-from uncann.ascend.operators.attention_calls import as_bnsd, attend, masking, refuse_missing
+from uncann.ascend.operators.attention_calls import as_bnsd, attend, masking
 from uncann.ascend.operators.attention_problem import Problem, Softmax
 from uncann.ascend.rules import attention as rules
+from uncann.ascend.rules import check_unused, refuse_missing
 from uncann.ascend.rules.mhc_operands import Operands
 from uncann.runtime.definition import Spec
 
@@ -28,9 +29,10 @@ _OFFSET_STEP = 0x9E3779B97F4A7C15
 """2^64 over the golden ratio. It is odd, so each offset changes the low 32 bits: all that the CPU's seed uses."""
 
 
-def _check(operator: str, a: Arguments, **missing: bool) -> tuple[Spec, Spec]:
-    specs = rules.fusion_attention(Operands(vars(a)))
-    refuse_missing(operator, missing | {"prefix": bool(a.prefix), "sparse_mode above 4": a.sparse_mode > 4})
+def _check(operator: str, a: Arguments, *missing: str) -> tuple[Spec, Spec]:
+    specs = rules.fusion_attention(given := Operands(vars(a)))
+    check_unused(operator, a, "prefix", *missing)
+    rules.check_mode(operator, given)
     return specs
 
 
@@ -73,7 +75,7 @@ def _dropout(a: Arguments, seed: int) -> list[int]:
 
 
 def _plan(a: Arguments) -> list[Spec | int]:
-    out, statistic = _check("npu_fusion_attention", a, dropout_mask=a.dropout_mask is not None)
+    out, statistic = _check("npu_fusion_attention", a, "dropout_mask")
     if _draws_a_seed(a) and isinstance(a.query, FakeTensor) and a.query.fake_mode.shape_env is not None:
         # A graph would hold the seed as a constant. This makes `torch.compile` leave the call outside its graphs.
         raise DataDependentOutputException(torch.ops.npu.npu_fusion_attention.default)
@@ -104,8 +106,9 @@ def _gradient(a: Arguments, kept: Sequence[Any], grads: Sequence[Tensor]) -> dic
 
 
 def _plan_backward(a: Arguments) -> list[Spec]:
-    has_softmax = a.softmax_in is not None and a.softmax_in.numel() > 0
-    rules.fusion_attention_grad(Operands(vars(a)), *_check("npu_fusion_attention_grad", a, softmax_in=has_softmax))
+    if a.softmax_in is not None and a.softmax_in.numel():
+        refuse_missing("npu_fusion_attention_grad", "softmax_in")
+    rules.fusion_attention_grad(Operands(vars(a)), *_check("npu_fusion_attention_grad", a))
     tensors = (getattr(a, name) for name in _TRAINED)
     return [Spec((0,), a.query.dtype) if t is None else Spec(t.shape, t.dtype) for t in tensors]
 
@@ -143,7 +146,7 @@ define(
     _forward,
     Gradient(lambda a: 1, (0, 1, 2, 4), _gradient),
     note="[Dropout's random stream is our own](ascend-attention.md#dropout). "
-    "Missing: `prefix`, `dropout_mask`, and `sparse_mode` above 4",
+    "Missing: `prefix`, `dropout_mask`, and a mask with `sparse_mode` above 4",
 )
 define(
     "npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *, "
@@ -152,5 +155,5 @@ define(
     "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _plan_backward,
     _backward,
-    note="Missing: `prefix`, a `softmax_in` that is not empty, and `sparse_mode` above 4",
+    note="Missing: `prefix`, a `softmax_in` that is not empty, and a mask with `sparse_mode` above 4",
 )

@@ -1,22 +1,14 @@
 """What the training and the inference operator share: layouts, sparse modes, and the choice of a kernel."""
 
-import os
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
+from uncann.ascend.layers import runs_kernels
 from uncann.ascend.operators import attention_tiles
 from uncann.ascend.operators.attention_problem import LOWEST, Problem, Softmax, Span
 from uncann.ascend.rules.attention import Extent
+from uncann.ascend.rules.layers import may_read
 from uncann.ascend.rules.mhc_operands import Operands
-from uncann.runtime.backends import choose_backend
-
-
-def refuse_missing(operator: str, asked: Mapping[str, bool]) -> None:
-    for what, present in asked.items():
-        if present:
-            raise NotImplementedError(f"uncann's {operator} does not support {what}")
 
 
 def as_bnsd(tensor: Tensor, layout: str, heads: int, sequences: int) -> Tensor:
@@ -38,11 +30,6 @@ def _span(given: Operands, extent: Extent) -> Span:
         window = shift - given["pre_tockens"], shift + given["next_tockens"]
         low, high = (min(max(edge, -queries), keys) for edge in window)
     return Span(*extent, low, high)
-
-
-def may_read(tensor: Tensor) -> bool:
-    """Whether a check may wait for its values, which a CUDA graph's capture forbids."""
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def masking(given: Operands, extents: list[Extent]) -> tuple[list[Span], Tensor | None]:
@@ -69,7 +56,7 @@ def attend(p: Problem, out: Tensor, layout: str, sink: Tensor | None = None) -> 
         torch.exp(sink[:, None, None] - largest, out=total)
     if out.numel():
         forward = attention_tiles.forward
-        if out.is_cpu and p.keep == 1 and choose_backend(os.environ.get("UNCANN_BACKEND"), out.device) == "cpu":
+        if p.keep == 1 and runs_kernels(out):
             from uncann.ascend.cpu.attention import forward
         views = (tensor.expand(sequences, -1, -1, -1) for tensor in (largest, total))
         forward(p, as_bnsd(out, layout, heads, sequences), Softmax(*views))

@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.operators.adapter import Arguments, define
-from uncann.ascend.operators.attention_calls import as_bnsd, attend, masking, may_read, refuse_missing
+from uncann.ascend.operators.attention_calls import as_bnsd, attend, masking
 from uncann.ascend.operators.attention_problem import Problem
 from uncann.ascend.rules import attention_infer as rules
-from uncann.ascend.rules.attention import Extent
+from uncann.ascend.rules import check_unused, refuse_missing
+from uncann.ascend.rules.attention import Extent, check_mode
+from uncann.ascend.rules.layers import may_read
 from uncann.ascend.rules.mhc_operands import Operands
 from uncann.runtime.definition import Spec
 
@@ -40,10 +42,11 @@ def _given(a: Arguments) -> Operands:
 
 
 def _plan(a: Arguments) -> list[Spec]:
-    missing = {name: isinstance(value := getattr(a, name), Tensor) or bool(value) for name in _MISSING.split()}
-    missing[f"input_layout {a.input_layout!r}"] = a.input_layout.upper() not in rules.LAYOUTS
-    refuse_missing(_NAME, missing | {"sparse_mode above 4": a.sparse_mode > 4})
-    return rules.infer_attention(_given(a))
+    check_unused(_NAME, a, *_MISSING.split())
+    if a.input_layout.upper() not in rules.LAYOUTS:
+        refuse_missing(_NAME, f"input_layout={a.input_layout!r}")
+    check_mode(_NAME, given := _given(a))
+    return rules.infer_attention(given)
 
 
 def _check_pages(a: Arguments, extents: list[Extent]) -> None:
@@ -84,8 +87,6 @@ def _plan_out(a: Arguments) -> list[Spec]:
         name, tensor = f"out[{index}]", a.out[index]
         (given := Operands({name: tensor})).check_shape(name, specs[index].shape)
         given.check_dtype((specs[index].dtype,), name)
-        if tensor.device != a.query.device:
-            raise RuntimeError(f"{name} must be on the same device as query, {a.query.device}, got {tensor.device}")
     return specs
 
 
@@ -107,7 +108,7 @@ define(
     _plan,
     _run,
     note=f"Also `.out` and `_{_NAME}_get_max_workspace`. Missing: {', '.join(f'`{name}`' for name in _MISSING.split())}"
-    ", layouts other than BSH, BSND, BNSD and TND, and `sparse_mode` above 4",
+    ", layouts other than BSH, BSND, BNSD and TND, and a mask with `sparse_mode` above 4",
 )
 define(f"{_NAME}.out({_ARGUMENTS}, Tensor? workspace=None, Tensor(a!)[] out) -> (Tensor, Tensor)", _plan_out, _run_out)
 define(

@@ -142,8 +142,9 @@ def _suits_flash(p: Problem) -> bool:
 
 def _flash_backward(p: Problem, out: Tensor, softmax: Softmax, grad: Tensor) -> tuple[Tensor, ...]:
     # Widened, since its bfloat16 backward pass is 5 times slower on AVX2 (torch 2.13, 1024 tokens).
-    # It assumes a contiguous last dimension, and does not check.
-    tensors = (t.float() if t.stride(-1) == 1 else t.float().contiguous() for t in (grad, p.query, p.key, p.value, out))
+    # It assumes a contiguous last dimension, and does not check. Widening an overlapping view may reorder its memory.
+    wide = (t.float() for t in (grad, p.query, p.key, p.value, out))
+    tensors = (t if t.stride(-1) == 1 else t.contiguous() for t in wide)
     log_total = torch.where(softmax.total == 0, 0, softmax.largest + softmax.total.log())[..., 0]
     span, mask = p.spans[0], None
     if p.hidden is not None:

@@ -12,16 +12,14 @@ from torch import Tensor
 
 from uncann.ascend import layers
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
+from uncann.ascend.rules import check_unused
 from uncann.ascend.rules import layers as rules
-from uncann.ascend.rules.matmul import refuse_missing
 from uncann.runtime.definition import Spec
 
 
 def _plan(a: Arguments) -> list[Spec]:
     specs = rules.plan_cross_entropy(a.input, a.target, a.weight, a.reduction, a.label_smoothing)
-    for name in ("lse_square_scale_for_zloss", "return_zloss"):
-        if getattr(a, name):
-            refuse_missing("npu_cross_entropy_loss", f"{name}={getattr(a, name)}, and nor does the vendor's")
+    check_unused("npu_cross_entropy_loss", a, "lse_square_scale_for_zloss", "return_zloss")
     return [*specs, *[Spec((0,), a.input.dtype)] * 2]
 
 

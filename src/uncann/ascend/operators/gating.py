@@ -4,20 +4,17 @@ from torch import Tensor
 
 from uncann.ascend import layers
 from uncann.ascend.operators.adapter import Arguments, define
+from uncann.ascend.rules import check_unused, refuse_missing
 from uncann.ascend.rules import moe as rules
-from uncann.ascend.rules.matmul import refuse_missing
 from uncann.runtime.definition import Spec
 
 _NAME = "npu_moe_gating_top_k"
 
 
 def _plan(a: Arguments) -> list[Spec]:
-    for name in ("input_ids", "tid2eid"):
-        if getattr(a, name) is not None:
-            refuse_missing(_NAME, name)
-    for name, choices in (("renorm", (0,)), ("norm_type", (0, 1))):
-        if getattr(a, name) not in choices:
-            refuse_missing(_NAME, f"{name}={getattr(a, name)}")
+    check_unused(_NAME, a, "input_ids", "tid2eid", "renorm")
+    if a.norm_type not in (0, 1):
+        refuse_missing(_NAME, f"norm_type={a.norm_type}")
     return rules.plan_gating(a.x, a.k, a.bias, a.k_group, a.group_count, a.group_select_mode)
 
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from uncann.ascend import layers
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
+from uncann.ascend.rules import check_unused, refuse_missing
 from uncann.ascend.rules import moe as rules
 from uncann.ascend.rules.layers import check_indices, check_matches, like
-from uncann.ascend.rules.matmul import refuse_missing
 from uncann.runtime import staging
 from uncann.runtime.definition import Spec
 
@@ -31,8 +31,7 @@ def _choices(indices: Tensor) -> int:
 
 def _plan_permute(a: Arguments) -> list[Spec]:
     specs = rules.plan_permute(a.tokens, a.indices)
-    if a.padded_mode:
-        refuse_missing("npu_moe_token_permute", "padded_mode=True")
+    check_unused("npu_moe_token_permute", a, "padded_mode")
     if a.num_out_tokens and a.num_out_tokens < (copies := specs[1].shape[0]):
         refuse_missing("npu_moe_token_permute", f"num_out_tokens={a.num_out_tokens}, which drops some of {copies} rows")
     return specs
@@ -60,8 +59,7 @@ define(
 
 def _plan_unpermute(a: Arguments) -> list[Spec]:
     spec = rules.plan_unpermute(a.permuted_tokens, a.sorted_indices, a.probs)
-    if a.padded_mode:
-        refuse_missing("npu_moe_token_unpermute", "padded_mode=True")
+    check_unused("npu_moe_token_unpermute", a, "padded_mode")
     if a.restore_shape and tuple(a.restore_shape) != tuple(spec.shape):
         refuse_missing("npu_moe_token_unpermute", f"restore_shape={a.restore_shape} for a result of {list(spec.shape)}")
     return [spec]

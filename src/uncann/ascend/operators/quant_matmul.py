@@ -7,7 +7,8 @@ from torch import Tensor
 from uncann.ascend.operators import products
 from uncann.ascend.operators.adapter import Arguments, define
 from uncann.ascend.operators.mx import allocate
-from uncann.ascend.rules.matmul import Factor, Layout, check_absent, plan_quant_matmul
+from uncann.ascend.rules import check_unused
+from uncann.ascend.rules.matmul import Factor, Layout, plan_quant_matmul
 from uncann.runtime.definition import Spec
 
 
@@ -20,7 +21,7 @@ def _factors(a: Arguments) -> tuple[Factor, Factor]:
 
 def _plan(a: Arguments) -> list[Spec]:
     """It leaves the layouts in `a.planned`, for `_run`."""
-    check_absent("npu_quant_matmul", offset=a.offset, y_scale=a.y_scale)
+    check_unused("npu_quant_matmul", a, "offset", "y_scale")
     a.planned = plan_quant_matmul(*_factors(a), a.bias, a.output_dtype, a.group_sizes)
     return [a.planned[-1]]
 

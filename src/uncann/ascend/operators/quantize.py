@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.operators.adapter import Arguments, define
-from uncann.ascend.rules import check_given
+from uncann.ascend.rules import check_given, check_unused, refuse_missing
 from uncann.ascend.rules import quantize as rules
-from uncann.ascend.rules.matmul import refuse_missing
 from uncann.runtime.definition import Spec
 
 _RANGES = {
@@ -31,6 +30,13 @@ def saturate(values: Tensor, kind: str) -> Tensor:
     return values.nan_to_num_(0).clamp_(*_RANGES[kind]).round_().to(getattr(torch, kind.replace("int4", "int8")))
 
 
+def quantize_rows(x: Tensor, kind: str) -> list[Tensor]:
+    """Float32 rows, which are overwritten, as this type, and the scale of each."""
+    # CUDA would multiply by the reciprocal of a Python number.
+    scale = torch.maximum(x.amax(-1), -x.amin(-1)).abs_() / x.new_full((), _RANGES[kind][1])
+    return [saturate(x.div_(scale.masked_fill(scale == 0, 1)[..., None]), kind), scale]
+
+
 def _pack_int4(values: Tensor) -> Tensor:
     """Eight to an int32, the first in the lowest nibble."""
     pairs = values.contiguous().view(-1).view(torch.int16)
@@ -40,9 +46,9 @@ def _pack_int4(values: Tensor) -> Tensor:
 
 def _plan_dynamic(a: Arguments) -> list[Spec]:
     check_given(input=a.input)
-    for name, default in (("quant_mode", "pertoken"), ("dst_type_max", 0)):
-        if getattr(a, name) != default:
-            refuse_missing("npu_dynamic_quant", f"{name}={getattr(a, name)!r}")
+    check_unused("npu_dynamic_quant", a, "dst_type_max")
+    if a.quant_mode != "pertoken":
+        refuse_missing("npu_dynamic_quant", f"quant_mode={a.quant_mode!r}")
     return rules.plan_dynamic_quant(a.input, a.smooth_scales, a.group_index, rules.dynamic_type(a.dst_type))
 
 
@@ -57,9 +63,7 @@ def _dynamic(a: Arguments) -> list[Tensor]:
             group *= smooth
     elif a.smooth_scales is not None:
         x *= a.smooth_scales.float()
-    # CUDA would multiply by the reciprocal of a Python number.
-    scale = torch.maximum(x.amax(-1), -x.amin(-1)).abs_() / x.new_full((), _RANGES[kind][1])
-    y = saturate(x.div_(scale.masked_fill(scale == 0, 1)[..., None]), kind)
+    y, scale = quantize_rows(x, kind)
     return [_pack_int4(y) if kind == "int4" else y, scale]
 
 

@@ -1,31 +1,31 @@
 """`npu_moe_init_routing_v2`. Each token is quantised once, before it is copied to its experts."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from uncann.ascend import settings
 from uncann.ascend.dtypes import CONSTANTS
 from uncann.ascend.operators.adapter import Arguments, define
-from uncann.ascend.operators.mx import MX_CHIPS
 from uncann.ascend.operators.permute import gather_rows, inverse
-from uncann.ascend.operators.quantize import saturate
-from uncann.ascend.rules import HALVES, check_dtype, check_option, choose_dtype
+from uncann.ascend.operators.quantize import quantize_rows, saturate
+from uncann.ascend.rules import HALVES, check_950, check_dtype, check_option, check_unused, choose_dtype, refuse_missing
 from uncann.ascend.rules import moe as rules
 from uncann.ascend.rules.layers import check_floats, check_matches
-from uncann.ascend.rules.matmul import refuse_missing
 from uncann.ascend.rules.mx import MX_FORMATS, check_packs, quantized_specs
-from uncann.ascend.status import INVALID, NO_KERNEL, Refusal
+from uncann.ascend.status import INVALID, Refusal
 from uncann.runtime.definition import Spec
 from uncann.runtime.transfer import as_bits
 
 _NAME = "npu_moe_init_routing_v2"
-_NONE, _STATIC, _DYNAMIC, _FP4 = -1, 0, 1, 9
-_MX_TYPES = {2: CONSTANTS["float8_e5m2"], 3: CONSTANTS["float8_e4m3fn"], _FP4: CONSTANTS["float4_e2m1fn_x2"]}
+_NONE, _STATIC, _DYNAMIC = -1, 0, 1
+_MX_TYPES = {2: CONSTANTS["float8_e5m2"], 3: CONSTANTS["float8_e4m3fn"], 9: CONSTANTS["float4_e2m1fn_x2"]}
 
 
 def _refuse_missing(a: Arguments, copies: int) -> None:
-    if a.drop_pad_mode or a.expert_capacity > 0:
-        refuse_missing(_NAME, f"drop_pad_mode={a.drop_pad_mode} with expert_capacity={a.expert_capacity}")
+    check_unused(_NAME, a, "drop_pad_mode")
+    if a.expert_capacity not in (-1, 0):
+        refuse_missing(_NAME, f"expert_capacity={a.expert_capacity}")
     if a.active_num not in (-1, 0) and a.active_num < copies:
         refuse_missing(_NAME, f"active_num={a.active_num}, which drops some of {copies} rows")
     if a.x_dtype is not None:
@@ -37,7 +37,7 @@ def _refuse_missing(a: Arguments, copies: int) -> None:
             refuse_missing(_NAME, f"{name} with quant_mode={a.quant_mode}")
 
 
-def _plan_rows(a: Arguments, copies: int) -> tuple[Spec, Spec]:
+def _plan_rows(a: Arguments, copies: int) -> Sequence[Spec]:
     """The rows and their scales."""
     shape = (copies, a.x.shape[1])
     if a.quant_mode == _STATIC:
@@ -45,13 +45,11 @@ def _plan_rows(a: Arguments, copies: int) -> tuple[Spec, Spec]:
             check_matches(name, getattr(a, name), Spec((1,), torch.float32))
     if a.quant_mode not in _MX_TYPES:
         return Spec(shape, a.x.dtype if a.quant_mode == _NONE else torch.int8), Spec((copies,), torch.float32)
-    if (chip := settings.chip()) not in MX_CHIPS:
-        raise Refusal(NO_KERNEL, f"quant_mode={a.quant_mode} needs {' or '.join(MX_CHIPS)}, but the chip is {chip}")
+    check_950(f"quant_mode={a.quant_mode}")
     fmt = choose_dtype("quant_mode", _MX_TYPES[a.quant_mode], MX_FORMATS)
     check_dtype(INVALID, "x", a.x, HALVES)
     check_packs(INVALID, "x", shape[1], fmt)
-    codes, (paired, _) = quantized_specs(shape, fmt)
-    return codes, Spec(paired if a.quant_mode == _FP4 else (copies, 2 * paired[1]), torch.float8_e8m0fnu)
+    return quantized_specs(shape, fmt)
 
 
 def _plan(a: Arguments) -> list[Spec]:
@@ -68,20 +66,15 @@ def _plan(a: Arguments) -> list[Spec]:
     return [rows, Spec((copies,), torch.int32), counts, scales]
 
 
-def _quantized(a: Arguments) -> list[Tensor]:
+def _quantized(a: Arguments) -> Sequence[Tensor]:
     """Each token's row, and its scales if the mode has any."""
     if a.quant_mode in _MX_TYPES:
-        codes, scales = torch.ops.npu.npu_dynamic_mx_quant(a.x, dst_type=_MX_TYPES[a.quant_mode])
-        return [codes, (scales if a.quant_mode == _FP4 else scales.flatten(1)).view(torch.float8_e8m0fnu)]
+        return torch.ops.npu.npu_dynamic_mx_quant(a.x, dst_type=_MX_TYPES[a.quant_mode])
     if a.quant_mode == _NONE:
         return [a.x]
     if a.quant_mode == _STATIC:
         return [saturate(torch.mul(a.x, a.scale).add_(a.offset), "int8")]
-    # CUDA would multiply by the reciprocal of a Python number. A row of zeros gives NaN, which becomes 0.
-    x = a.x.float()
-    sizes = x.abs()
-    scales = sizes.amax(1) / x.new_full((), 127)
-    return [saturate(torch.div(x, scales[:, None], out=sizes), "int8"), scales]
+    return quantize_rows(a.x.to(torch.float32, copy=True), "int8")
 
 
 def _copies(values: Tensor, tokens: Tensor, dropped: Tensor | None) -> Tensor:

@@ -4,12 +4,13 @@ A `check_*` function raises a `Refusal`. A `plan_*` function describes the outpu
 """
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, NoReturn, Protocol, TypeVar
 
 import torch
 
+from uncann.ascend import settings
 from uncann.ascend.dtypes import CONSTANTS, dtype_name
-from uncann.ascend.status import INVALID, NULL, Refusal, Status
+from uncann.ascend.status import INVALID, NO_KERNEL, NULL, Refusal, Status
 from uncann.runtime.checks import either
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -26,6 +27,23 @@ class Operand(Protocol):
 
     @property
     def dtype(self) -> torch.dtype: ...
+
+
+def refuse_missing(operator: str, what: str) -> NoReturn:
+    """For what the vendor has, and uncann lacks."""
+    raise NotImplementedError(f"uncann's {operator} does not support {what}")
+
+
+def check_unused(operator: str, arguments: object, *names: str) -> None:
+    """These attributes of `arguments` are missing from uncann, so each must be None, 0 or an empty list."""
+    for name in names:
+        if isinstance(value := getattr(arguments, name), torch.Tensor) or value:
+            refuse_missing(operator, f"{name}={value}" if isinstance(value, int | float) else name)
+
+
+def check_950(what: str) -> None:
+    if (chip := settings.chip()) != settings.ASCEND_950:
+        raise Refusal(NO_KERNEL, f"{what} needs {settings.ASCEND_950}, but the chip is {chip}")
 
 
 def check_given(**operands: object) -> None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from uncann.ascend.rules import refuse_missing
 from uncann.ascend.rules.mhc_operands import Operands
 from uncann.runtime.checks import either
 from uncann.runtime.definition import Spec
@@ -117,6 +118,12 @@ def check_operands(given: Operands, mask_dtypes: Sequence[torch.dtype]) -> None:
     given.check_dtype(mask_dtypes, "atten_mask")
 
 
+def check_mode(operator: str, given: Operands) -> None:
+    """Without a mask, attention is full in every mode."""
+    if given["sparse_mode"] > 4 and given["atten_mask"] is not None:
+        refuse_missing(operator, f"sparse_mode={given['sparse_mode']} with atten_mask")
+
+
 def check_mask(given: Operands, batch: int, heads: int, *scores: int) -> None:
     if given["sparse_mode"] in (2, 3, 4):
         given.check_shape("atten_mask", TRIANGLE)
@@ -166,6 +173,7 @@ def fusion_attention(given: Operands) -> tuple[Spec, Spec]:
 
 def fusion_attention_grad(given: Operands, out: Spec, statistic: Spec) -> None:
     """What it checks beyond `fusion_attention`, which described these results."""
+    given.require("dy")
     given.require("softmax_max", "softmax_sum", "attention_in", why=", from the forward pass")
     given.check_dtype((statistic.dtype,), "softmax_max", "softmax_sum")
     given.check_shapes(dy=out.shape, attention_in=out.shape, softmax_max=statistic.shape, softmax_sum=statistic.shape)

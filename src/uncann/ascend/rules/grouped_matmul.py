@@ -8,8 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uncann.ascend.rules import FLOATS, check_dtype, check_option, check_rank, check_shape, matmul
-from uncann.ascend.rules.matmul import MAX_RANK, Factor, Layout, refuse_missing
+from uncann.ascend.rules import (
+    FLOATS,
+    check_dtype,
+    check_option,
+    check_rank,
+    check_shape,
+    check_unused,
+    matmul,
+    refuse_missing,
+)
+from uncann.ascend.rules.matmul import MAX_RANK, Factor, Layout
 from uncann.ascend.status import INVALID, Refusal
 from uncann.runtime.definition import Spec
 
@@ -139,11 +148,7 @@ def _choose_cut(a: Any, entries: int | None, listed: bool) -> int:
 
 def plan(a: Any, *, listed: bool) -> Plan:
     """`a` has the arguments as attributes. `listed` is the overload whose `group_list` is a list of ints."""
-    for name in MISSING:
-        if getattr(a, name):
-            refuse_missing(NAME, name)
-    if a.act_type:
-        refuse_missing(NAME, f"act_type={a.act_type}")
+    check_unused(NAME, a, *MISSING, "act_type")
     split_item, kind = a.split_item or 0, a.group_list_type or _TOTALS
     check_option(INVALID, "split_item", split_item, range(4))
     check_option(INVALID, "group_list_type", kind, (_TOTALS, _COUNTS, _PAIRS))
@@ -157,6 +162,8 @@ def plan(a: Any, *, listed: bool) -> Plan:
         check_rank(INVALID, "weight", weight.values, 2, 3 if len(weights) == 1 and cut != DEPTH else 2)
     groups = a.weight[0].shape[0] if a.weight[0].ndim == 3 else len(weights)
     groups = entries if cut == DEPTH and entries is not None else groups
+    if groups == 0:
+        raise Refusal(INVALID, f"{'group_list' if cut == DEPTH else 'weight'} must hold at least one group, got none")
     if entries is not None and (entries > groups if kind == _PAIRS else entries != groups):
         raise Refusal(INVALID, f"group_list must have an entry for each of the {groups} weights, got {entries}")
     if cut == UNCUT and len(xs) != groups:

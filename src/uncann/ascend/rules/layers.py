@@ -34,9 +34,14 @@ def check_between(name: str, value: float, least: float, most: float) -> None:
         raise Refusal(INVALID, f"{name} must be from {least} to {most}, got {value}")
 
 
+def may_read(tensor: Tensor) -> bool:
+    """Whether a check may wait for its values, which a CUDA graph's capture forbids."""
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
 def check_indices(name: str, indices: Tensor, count: int) -> None:
-    """Reads them, as a bad one would cost a GPU its context. While a CUDA graph is captured, nothing can be read."""
-    if indices.numel() and not (indices.is_cuda and torch.cuda.is_current_stream_capturing()):
+    """Reads them, as a bad one would cost a GPU its context."""
+    if indices.numel() and may_read(indices):
         for extreme in torch.stack(indices.aminmax()).tolist():
             check_between(name, extreme, 0, count - 1)
 

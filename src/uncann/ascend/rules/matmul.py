@@ -1,16 +1,25 @@
 """The rules of a quantised matrix product, int8 or MX, which `npu_quant_matmul` and `npu_grouped_matmul` share."""
 
 from collections.abc import Collection, Sequence
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from uncann.ascend import settings
 from uncann.ascend.dtypes import CONSTANTS, dtype_name
-from uncann.ascend.rules import FLOATS, HALVES, check_dtype, check_given, check_rank, check_shape, choose_dtype
+from uncann.ascend.rules import (
+    FLOATS,
+    HALVES,
+    check_950,
+    check_dtype,
+    check_given,
+    check_rank,
+    check_shape,
+    choose_dtype,
+    refuse_missing,
+)
 from uncann.ascend.rules.mx import MX_FORMATS
-from uncann.ascend.status import INVALID, NO_KERNEL, Refusal
+from uncann.ascend.status import INVALID, Refusal
 from uncann.mx.formats import BLOCK, FORMATS, FormatName
 from uncann.mx.paired import paired_shape
 from uncann.runtime.checks import either
@@ -48,21 +57,6 @@ class Layout(NamedTuple):
     fmt: FormatName | None = None
     along_k: bool = True
     """Whether neighbours in memory, and so the two FP4 codes of a byte, are neighbours along K."""
-
-
-def refuse_missing(operator: str, what: str) -> NoReturn:
-    raise NotImplementedError(f"uncann's {operator} does not support {what}")
-
-
-def check_absent(operator: str, **arguments: object) -> None:
-    for name, value in arguments.items():
-        if value is not None:
-            refuse_missing(operator, name)
-
-
-def check_950(what: str) -> None:
-    if (chip := settings.chip()) != settings.ASCEND_950:
-        raise Refusal(NO_KERNEL, f"{what} needs {settings.ASCEND_950}, but the chip is {chip}")
 
 
 def _name_of(dtype: torch.dtype) -> str:

@@ -8,8 +8,17 @@ from collections.abc import Collection, Sequence
 import torch
 
 from uncann.ascend.dtypes import CONSTANTS, dtype_name
-from uncann.ascend.rules import FLOATS, HALVES, Operand, check_dtype, check_rank, check_shape, choose_dtype
-from uncann.ascend.rules.matmul import check_950, refuse_missing
+from uncann.ascend.rules import (
+    FLOATS,
+    HALVES,
+    Operand,
+    check_950,
+    check_dtype,
+    check_rank,
+    check_shape,
+    choose_dtype,
+    refuse_missing,
+)
 from uncann.ascend.status import INVALID, Refusal
 from uncann.runtime.definition import Spec
 
