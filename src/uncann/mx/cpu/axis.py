@@ -1,6 +1,7 @@
 """Launching a kernel between values and their codes, with blocks along any axis."""
 
 import math
+from collections.abc import Callable
 
 from torch import Tensor
 
@@ -9,14 +10,13 @@ from uncann.mx.cpu.tile import TILE
 from uncann.mx.formats import BLOCK
 from uncann.runtime.cpu.blocks import LANES
 from uncann.runtime.cpu.inlining import inline
-from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.slabs import Operand, in_slabs
 from uncann.runtime.definition import Run
 
 
 def along_axis(
-    rows: Kernel,
-    columns: Kernel,
+    rows: Callable[..., Run],
+    columns: Callable[..., Run],
     values: Tensor,
     codes: Tensor,
     scales: Tensor,
@@ -25,7 +25,7 @@ def along_axis(
     *,
     encode: bool,
 ) -> Run:
-    """Prepare whichever kernel suits `axis`. Both take the tensors that they read, then those that they write.
+    """Call the `prepare` of whichever kernel suits `axis`. Both take what they read, then what they write.
 
     `rows(..., width, codec)` has blocks along the last dimension, and an item is a tile. `columns(..., length, width,
     codec)` sees contiguous `[any, length, width]` values with blocks along `length`. Its item is up to 32 of those rows
@@ -40,14 +40,14 @@ def along_axis(
         # Whole blocks that follow one another make one long row, so that narrow rows still fill their tiles.
         joined = part.shape[-1] % BLOCK == 0 and all(tensor.is_contiguous() for tensor in tensors)
         width = part.numel() if joined else part.shape[-1]
-        return rows.prepare(count_tiles(part.numel() // width, width), *tensors, width, codec)
+        return rows(count_tiles(part.numel() // width, width), *tensors, width, codec)
 
     def by_columns(_: int, *tensors: Tensor) -> Run:
         shape = tensors[0 if encode else -1].shape
         length, width = shape[axis], math.prod(shape[axis + 1 :])
         items = count_tiles(math.prod(shape[:axis]) * -(-length // BLOCK), width)
         matrices = [tensor.view(-1, math.prod(tensor.shape[axis + 1 :])) for tensor in tensors]
-        return columns.prepare(items, *matrices, length, width, codec)
+        return columns(items, *matrices, length, width, codec)
 
     if axis == values.ndim - 1:
         return in_slabs(by_rows, values.shape, operands)

@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
+from uncann.mx import reference
 from uncann.mx.formats import BLOCK, FORMATS
 from uncann.runtime.cpu.blocks import LANES, Block
 from uncann.runtime.cpu.inlining import inline
@@ -41,6 +43,13 @@ def make_codec(fmt: str, scale_rule: str = "floor", rounding: str = "rint") -> C
     return Codec(form.bits, form.mantissa_bits, form.bias, form.emax, form.largest_code, 1 / form.largest, rule, mode)
 
 
+def every_fp4_value(fmt: str, dtype: torch.dtype) -> Tensor:
+    """`[256, 16]`: each code under each scale byte."""
+    codes = (0x10 + 0x22 * torch.arange(8, device="cpu")).to(torch.uint8).repeat(256, 1)
+    scales = torch.arange(256, dtype=torch.uint8, device="cpu")[:, None]
+    return reference.mx_dequantize(codes, scales, fmt, -1, dtype)[0]
+
+
 def mx_operands(codes: Tensor, scales: Tensor, codec: Codec, axis: int, *, written: bool) -> list[Operand]:
     last = codes.ndim - 1
     return [Operand(codes, written, {last: 8 // codec.bits}), Operand(scales, written, {axis % codes.ndim: BLOCK})]
@@ -67,9 +76,14 @@ def store_codes(codes: Ptr, at: Block, v: Vec, codec: Codec) -> None:
 
 
 @inline
+def load_nibbles(codes: Ptr, at: Block) -> Vec:
+    packed = cast(load(codes, at.start >> 1, at.size >> 1, _PACKED_BYTES), np.uint16)
+    return view((packed | (packed << 4)) & 0x0F0F, np.uint8)
+
+
+@inline
 def load_codes(codes: Ptr, at: Block, codec: Codec) -> Vec:
     """A block of codes, one to a byte."""
     if codec.bits == 8:
         return codes[at]
-    packed = cast(load(codes, at.start >> 1, at.size >> 1, _PACKED_BYTES), np.uint16)
-    return view((packed | (packed << 4)) & 0x0F0F, np.uint8)
+    return load_nibbles(codes, at)

@@ -1,18 +1,22 @@
 """`MXTensor.dequantize` on the CPU."""
 
+import functools
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from uncann.mx.cpu.axis import along_axis, locate_rows, locate_tile
-from uncann.mx.cpu.codec import Codec, load_codes, make_codec, seek_codes
+from uncann.mx.cpu.codec import Codec, every_fp4_value, load_codes, load_nibbles, make_codec, seek_codes
 from uncann.mx.cpu.tile import TILE
 from uncann.runtime.cpu.blocks import LANES, Block, blockwise, by_element, fold
 from uncann.runtime.cpu.floats import from_float16, split_words, to_float16
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.kernel import Kernel
-from uncann.runtime.cpu.lanes import cast, reduce_max, reduce_sum, view
-from uncann.runtime.cpu.pointer import Ptr, prefetch, retype, seek, stack
+from uncann.runtime.cpu.lanes import cast, interleave, reduce_max, reduce_sum, view
+from uncann.runtime.cpu.pointer import Ptr, load, prefetch, retype, seek, stack
+from uncann.runtime.cpu.shuffles import index_bytes
 from uncann.runtime.cpu.vector import Vec, maximum, minimum, splat, where
 from uncann.runtime.definition import Run
 
@@ -63,17 +67,17 @@ def _decode_any(at: Block, codes: Ptr, factors: Ptr, y: Ptr, codec: Codec) -> No
     y[at] = _narrowable(y, decode(load_codes(codes, at, codec), codec) * factors[at.start >> 5], codec)
 
 
-def _store_float16(y: Ptr, at: Block, v: Vec, negative_zero: int) -> None:
+def _store_float16(y: Ptr, at: Block, v: Vec) -> None:
     bits = to_float16(v)
-    retype(y, "uint16")[at] = where(bits == 0x8000, negative_zero, bits)
+    retype(y, "uint16")[at] = where(bits == 0x8000, 0, bits)  # only FP8 comes here
 
 
-def _store_bfloat16(y: Ptr, at: Block, v: Vec, negative_zero: int) -> None:
+def _store_bfloat16(y: Ptr, at: Block, v: Vec) -> None:
     bits = split_words(v)[0]  # exact: a code has at most four significant bits
-    retype(y, "uint16")[at] = where(bits == 0x8000, negative_zero, bits)
+    retype(y, "uint16")[at] = where(bits == 0x8000, 0, bits)
 
 
-def _store_float32(y: Ptr, at: Block, v: Vec, negative_zero: int) -> None:
+def _store_float32(y: Ptr, at: Block, v: Vec) -> None:
     y[at] = v
 
 
@@ -98,7 +102,7 @@ def _decode_in_range(at: Block, codes: Ptr, factors: Ptr, y: Ptr, codec: Codec) 
     """`_decode_any` where nothing is NaN and nothing overflows, in half the instructions."""
     prefetch(codes, at.start + 2 * TILE, LANES)
     v = from_float16(_as_float16(load_codes(codes, at, codec), codec)) * factors[at.start >> 5]
-    _store_in_range(y, at, v, 0 if codec.bits == 8 else 0x8000)
+    _store_in_range(y, at, v)
 
 
 @Kernel
@@ -124,6 +128,27 @@ def _rows(start: int, stop: int, codes: Ptr, scales: Ptr, y: Ptr, width: int, co
 
 
 @blockwise
+def _look_up(at: Block, tables: Ptr, codes: Ptr, scales: Ptr, y: Ptr) -> None:
+    prefetch(codes, (at.start >> 1) + TILE, 1)
+    table, indices = seek(tables, 0, 32 * np.int64(scales[at.start >> 5])), load_nibbles(codes, at)
+    low, high = index_bytes(load(table, 0, 16, 16), indices), index_bytes(load(table, 16, 16, 16), indices)
+    y[at] = view(interleave(low, high), np.uint16)
+
+
+@Kernel
+def _rows_by_table(start: int, stop: int, tables: Ptr, codes: Ptr, scales: Ptr, y: Ptr, width: int) -> None:
+    """From FP4 to 16 bits. A scale's table has the low bytes of its 16 results, and then the high ones."""
+    for item in range(start, stop):
+        row, column, size = locate_tile(item, width)
+        _look_up(size, tables, seek(codes, row, column >> 1), seek(scales, row, column >> 5), seek(y, row, column))
+
+
+@functools.cache
+def _tables(fmt: str, dtype: torch.dtype) -> Tensor:
+    return every_fp4_value(fmt, dtype).view(torch.uint8).view(256, 16, 2).mT.contiguous()
+
+
+@blockwise
 def _decode_across(at: Block, codes: Ptr, scales: Ptr, y: Ptr, codec: Codec) -> None:
     y[at] = _narrowable(y, decode(load_codes(codes, at, codec), codec) * scale_values(scales[at]), codec)
 
@@ -139,4 +164,12 @@ def _columns(start: int, stop: int, codes: Ptr, scales: Ptr, y: Ptr, length: int
 
 
 def mx_dequantize(codes: Tensor, scales: Tensor, y: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> Run:
-    return along_axis(_rows, _columns, y, codes, scales, axis, make_codec(fmt), encode=False)
+    def by_table(items: int, codes: Tensor, scales: Tensor, y: Tensor, width: int, _: Any) -> Run:
+        tables = _tables(fmt, dtype)
+        return functools.partial(
+            _rows_by_table.prepare(items, tables, codes, scales, y.view(torch.uint16), width), tables
+        )
+
+    codec = make_codec(fmt)
+    rows = by_table if (codec.bits, dtype.itemsize) == (4, 2) else _rows.prepare
+    return along_axis(rows, _columns.prepare, y, codes, scales, axis, codec, encode=False)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uncann.mx import reference
+from uncann.mx.cpu.codec import every_fp4_value
 from uncann.mx.formats import FORMATS
 from uncann.runtime.cpu.blocks import LANES, Block, Weights, by_element, load_weights, store_weights
 from uncann.runtime.cpu.floats import from_float16
@@ -57,13 +57,9 @@ def decoding_of(fmt: str) -> Decoding:
 
 @functools.cache
 def scale_tables(fmt: str) -> Tensor:
-    # Every FP4 code under every scale, in a block of its own. Code 2 is 1 in E2M1.
-    with torch.device("cpu"):
-        codes = (0x10 + 0x22 * torch.arange(8)).to(torch.uint8).repeat(256, 1)
-        scales = torch.arange(256, dtype=torch.uint8)[:, None]
-    is_fp8 = FORMATS[fmt].bits == 8
-    (values,) = reference.mx_dequantize(codes, scales, "e2m1" if is_fp8 else fmt, -1, torch.float32)
-    return values[:, 2].contiguous() if is_fp8 else as_tables(values)
+    if FORMATS[fmt].bits == 4:
+        return as_tables(every_fp4_value(fmt, torch.float32))
+    return every_fp4_value("e2m1", torch.float32)[:, 2].contiguous()  # where code 2 is 1
 
 
 def _decode_fp4(tables: Ptr, codes: Ptr, at: Block, scale: int, decoding: Decoding) -> Vec:

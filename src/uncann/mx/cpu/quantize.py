@@ -65,4 +65,5 @@ def _columns(start: int, stop: int, x: Ptr, codes: Ptr, scales: Ptr, length: int
 
 
 def mx_quantize(x: Tensor, codes: Tensor, scales: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int) -> Run:
-    return along_axis(_rows, _columns, x, codes, scales, axis, make_codec(fmt, scale_rule, rounding), encode=True)
+    codec = make_codec(fmt, scale_rule, rounding)
+    return along_axis(_rows.prepare, _columns.prepare, x, codes, scales, axis, codec, encode=True)

@@ -49,6 +49,12 @@ def _index_bytes(builder: ir.IRBuilder, table: ir.Value, indices: ir.Value) -> i
     return result
 
 
+@intrinsic
+def index_bytes(typing: Any, table: Any, indices: Any) -> Any:
+    """`table[indices]`, for a vector of 16 bytes and one of 32 indices."""
+    return indices(table, indices), lambda context, builder, _, args: _index_bytes(builder, *args)
+
+
 # Bytes are zipped within each 128-bit half, the first eights and then the second, which is one instruction for each.
 _ZIPPED = [[*range(first, first + 8), *range(16 + first, 24 + first)] for first in (0, 8)]
 # Byte j holds nibble 2j, and byte 16 + j nibble 2j + 1. Each register of words gives its even ones, then its odd ones.
