@@ -18,6 +18,7 @@ WIDEST = {"avx2": r"%ymm", "avx512": r"%zmm", "neon": r"\.(4s|8h|16b)"}
 FEWEST_LANES = 16
 SCALAR_BY_DESIGN = {
     "ascend.softmax._measure": "one loop, in which each row's 32 maxima become one",
+    "mhc.post._backward": "one loop, which ends the 20 reductions of each token",
     "mhc.sinkhorn._forward": "one loop, which gathers tokens into planes",
     "mhc.sinkhorn._backward": "likewise",
 }
@@ -26,6 +27,7 @@ SORTS = "ascend.experts._select"
 # In the matrix products, so many multiply-adds follow each other with their sums in registers.
 PRODUCTS = ("mx.linear_streamed._streamed", "mx.linear_tiled._tiled", "mhc.pre._pre", "ascend.attention._flash")
 TILE = 12
+SPILLS = ("mx.linear_streamed._streamed", "neon")  # a block of weights and one of x take half its registers
 
 
 def compile_for(target, folder, *cases):
@@ -54,7 +56,7 @@ def faults(name, assembly, target):
         products = sum(bool(re.match(rf"(fmla|vfmadd\w+ps)\s.*{WIDEST[target]}", line)) for line in body)
         return products >= TILE and not any(re.match(r"st[rp]\sq|vmov[au]ps\s%\w+, .*\(", line) for line in body)
 
-    if kernel in PRODUCTS and not any(map(is_tile, hot)):
+    if kernel in PRODUCTS and (kernel, target) != SPILLS and not any(map(is_tile, hot)):
         yield f"{name} has no tile of {TILE} multiply-adds that stays in registers"
 
 

@@ -18,7 +18,7 @@ from uncann.runtime.cpu.floats import split_words
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.lanes import cast, saturate, view
 from uncann.runtime.cpu.pointer import Ptr, retype
-from uncann.runtime.cpu.vector import Vec, add_saturating, maximum, minimum, splat, sub_saturating, where
+from uncann.runtime.cpu.vector import Vec, add_saturating, maximum, minimum, ordered_like, splat, sub_saturating, where
 
 _INF = 0x7F800000
 _EVERY_KEY = -1  # as a limit, 0xFFFF: the only one with its top bit set
@@ -138,11 +138,13 @@ def encode_fp4(x: Ptr, keys: Vec, offset: Vec, codec: Codec) -> Vec:
 @inline
 def encode_exact(x: Ptr, at: Block, scale: Vec, codec: Codec) -> Vec:
     """The codes of any values, under these int32 scale bytes."""
+    values = x[at]
+    scale = ordered_like(scale, values)  # and so is all below: NEON would reorder a mask lane by lane
     # p = |v| * 2^(127 - scale). 2^-127 is the subnormal 0x400000, and only "rceil" multiplies under the scale 0.
     multiplier = where(
         scale == 0, 0 if codec.scale_rule != RCEIL else 254 << 23, maximum((254 - scale) << 23, 0x400000)
     )
-    bits = where(scale == 255, 0, view(x[at], np.int32))
+    bits = where(scale == 255, 0, view(values, np.int32))
     p = view(bits & 0x7FFFFFFF, np.float32) * view(multiplier, np.float32)
 
     # steps = p / (the spacing of the format's values around p), exactly
@@ -152,11 +154,11 @@ def encode_exact(x: Ptr, at: Block, scale: Vec, codec: Codec) -> Vec:
     whole = cast(steps, np.int32)
     rest = steps - cast(whole, np.float32)
     # The largest rest that is dropped. The branches give numbers, because NEON would pass on a mask lane by lane.
-    dropped = splat(_BELOW_HALF, np.float32, LANES)
+    dropped = ordered_like(splat(_BELOW_HALF, np.float32, LANES), p)
     if codec.rounding == TIES_EVEN:
         dropped = where((whole & 1) == 1, dropped, 0.5)
     elif codec.rounding == DOWN:
-        dropped = where((bits < 0) & (p > _describe(x).underflow), 0.0, splat(1.0, np.float32, LANES))
+        dropped = where((bits < 0) & (p > _describe(x).underflow), 0.0, rest)
 
     code = ((exponent - first_normal) << codec.mantissa_bits) + whole + cast(rest > dropped, np.int32)
     return cast(minimum(code, codec.largest_code) | ((bits >> 31) & (1 << (codec.bits - 1))), np.uint8)

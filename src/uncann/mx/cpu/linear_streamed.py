@@ -35,14 +35,12 @@ def _tile(tokens: int, rows: int) -> Callable[..., None]:
     """A function that fills `totals[token, row]` for up to 32 rows, so many at a time."""
     products, span = tokens * rows, rows * LANES
 
-    @unrolled(tokens)
-    def accumulate(token: int, sums: Vecs, values: Vecs, w: Vec) -> None:
-        sums[token] = accumulate_products(sums[token], w, values[token])
-
     @unrolled(rows)
     def step(row: int, at: Block, sums: Vecs, values: Vecs, weight: Packed, last: int) -> None:
         w = decode(weight, min(row, last), at)  # rows past the last repeat it
-        accumulate(sums + row * tokens, values + (at.start >> 5) * _GROUP, w)
+        for token in range(tokens):
+            v = values[(at.start >> 5) * _GROUP + token]
+            sums[row * tokens + token] = accumulate_products(sums[row * tokens + token], w, v)
         if tokens > 1:
             keep_order()
 
