@@ -59,8 +59,10 @@ def _every_operator():
 
 
 def _training():
-    calls = [subject.at(Size((2,), 64)) for subject in SUBJECTS if subject.name in ("add_rms_norm", "mhc_step")]
-    return [lambda f=function, t=tensors: gradients(f, t) for function, tensors in calls]
+    """Forward and backward in turn."""
+    x, results = torch.ones(2, 64, dtype=torch.bfloat16, requires_grad=True), []
+    gamma, upstream = x.detach()[0], x.detach()
+    return [lambda: results.append(rms_norm(x, gamma).y), lambda: results.pop().backward(upstream)]
 
 
 def _new_layouts():

@@ -88,7 +88,8 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[0]:
         (grad_x,) = mx_matmul.differentiable((grad, *ctx.saved_tensors), (ctx.fmt, -1, ctx.x_dtype))
     if ctx.needs_input_grad[4]:
-        grad_bias = grad[None].flatten(0, -2).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+        # PyTorch's order of summation follows the strides.
+        grad_bias = grad[None].contiguous().flatten(0, -2).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
     return grad_x, None, None, None, grad_bias, None, None, None
 
 
