@@ -148,6 +148,7 @@ thread.start(), thread.join()
 assert len(tensors) == 8 and all(t.device.type == backing and t.is_npu for t in tensors)
 with torch.autocast("npu", torch.bfloat16):
     assert (tensors[0][None] @ tensors[1][:, None]).dtype == torch.bfloat16
+tensors[3].register_hook(lambda grad: grad.to("npu"))
 torch_npu.npu_rms_norm(tensors[0], tensors[3])[0].sum().backward()
 torch.npu.synchronize(), torch.npu.set_device("npu:0"), torch.npu.current_stream().synchronize()
 assert tensors[3].grad is not None and torch._C._get_privateuse1_backend_name() == "privateuseone"

@@ -3,9 +3,11 @@
 import io
 import threading
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 EARLY = torch.device("cuda:1")
 
@@ -19,10 +21,38 @@ tensors = [torch.ones(2).cuda(), torch.ones(2).cuda(EARLY), torch.ones(2).to("cu
 tensors += [torch.ones(2, device="cuda:1"), torch.rand(2, generator=torch.Generator("cuda"), device=EARLY)]
 tensors += [nn.Linear(2, 2).cuda().bias, nn.Linear(2, 2).to("cuda").bias, nn.Linear(2, 2, device="cuda").bias]
 tensors += [torch.load(io.BytesIO(file.getvalue()), map_location=place) for place in ("cuda:1", EARLY)]
+torch.save(torch.ones(2).cuda(0), file := io.BytesIO())
+tensors.append(torch.load(io.BytesIO(file.getvalue()), map_location={"cuda:0": "cuda:1"}))
 thread = threading.Thread(target=lambda: tensors.append(torch.ones(2, device=torch.device("cuda", 1))))
 thread.start(), thread.join()
-assert [(str(t.device), t.is_cuda) for t in tensors] == [("npu:1", True)] * 12, tensors
+assert [(str(t.device), t.is_cuda) for t in tensors] == [("npu:1", True)] * 13, tensors
 assert not torch.ones(2).is_cuda and torch.cuda.memory_allocated() > 0
+assert torch.cuda.is_initialized()
+for name in ("get_device_capability", "memory_summary"):
+    with pytest.raises(NotImplementedError, match=name):
+        getattr(torch.cuda, name)()
+
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cuda", cast_inputs=torch.float32)
+    def forward(ctx, x):
+        return x @ x
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cuda")
+    def backward(ctx, grad):
+        return grad * torch.full((), 2.0, device="cuda")
+
+
+x = torch.ones(1, 1, dtype=torch.bfloat16, device="cuda", requires_grad=True)
+with torch.cuda.amp.autocast(dtype=torch.bfloat16):
+    assert torch.is_autocast_enabled() and torch.get_autocast_gpu_dtype() == torch.bfloat16
+    y = Square.apply(x)
+assert y.dtype == torch.float32 and torch.autograd.grad(y, x)[0].item() == 2 and not torch.is_autocast_enabled()
+for reentrant in (False, True):
+    checkpoint(lambda x: x * torch.tensor(3).to("cuda"), x, use_reentrant=reentrant).backward()
+assert x.grad.item() == 6
 
 with torch.cuda.stream(side := torch.cuda.Stream(device="cuda")), torch.cuda.device(EARLY):
     assert isinstance(torch.cuda.current_stream(), torch.cuda.Stream) and torch.cuda.current_stream() is side

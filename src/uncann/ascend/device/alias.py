@@ -71,6 +71,17 @@ def _in_every_thread(rename: Rename) -> None:
     _Renaming(rename).__enter__()
 
 
+def _in_backward(rename: Rename) -> None:
+    """A mode is off inside the calls that it handles, so `backward` would run hooks and checkpoints without it."""
+    engine = torch.autograd._engine_run_backward
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        with _Renaming(rename):
+            return engine(*args, **kwargs)
+
+    torch.autograd._engine_run_backward = torch.autograd.graph._engine_run_backward = run
+
+
 def everywhere(rename: Rename) -> None:
     """Wherever PyTorch takes a device."""
 
@@ -78,16 +89,23 @@ def everywhere(rename: Rename) -> None:
         renamed = rename(location)
         return None if renamed == location else torch.serialization.default_restore_location(storage, renamed)
 
+    def restorer(places: Any, original: Any = torch.serialization._get_restore_location) -> Any:
+        """A file that this program saved has the new name where the keys of its `map_location` have the old."""
+        return original({rename(key): places[key] for key in places} | places if isinstance(places, dict) else places)
+
+    torch.serialization._get_restore_location = restorer
     torch.Generator = renaming_class(torch.Generator, rename)  # type: ignore[misc, assignment]
     for owner, name in [
         (torch.autocast, "__init__"),
         (torch.amp.GradScaler, "__init__"),
         *((torch, name) for name in ("is_autocast_enabled", "get_autocast_dtype")),
+        *((torch.amp, name) for name in ("custom_fwd", "custom_bwd")),
     ]:
         setattr(owner, name, renaming(getattr(owner, name), rename))
     # Before PyTorch's own, whose priorities start at 10. No two may be equal, as functions cannot be sorted.
     torch.serialization.register_package(5 if rename.old == "npu" else 6, lambda storage: None, restore)
     _in_every_thread(rename)
+    _in_backward(rename)
 
 
 def install(module: Any, backing: str) -> Any:

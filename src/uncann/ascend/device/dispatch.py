@@ -158,4 +158,10 @@ def call_on_host(signature: Signature, function: Callable[..., Any], args: Any, 
 
 def run(op: Any, *args: Any, **kwargs: Any) -> Any:
     """The kernel of nearly every operator."""
-    return call_on_host(signature_of(op), op._op, args, kwargs)
+    if not torch.autograd.profiler._is_profiler_enabled:
+        return call_on_host(signature_of(op), op._op, args, kwargs)
+    torch.autograd._enable_record_function(False)  # or a profile would count the call again, on the host
+    try:
+        return call_on_host(signature_of(op), op._op, args, kwargs)
+    finally:
+        torch.autograd._enable_record_function(True)

@@ -1,5 +1,6 @@
 """`transfer_to_npu`: "cuda" becomes another name for the npu device."""
 
+import functools
 import sys
 from typing import Any
 
@@ -7,15 +8,21 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from uncann.ascend import missing
 from uncann.ascend.device import alias, distributed, host
 
 _BEYOND_THE_BACKING = ("init", "device_count", "is_bf16_supported", "get_device_name", "get_device_properties")
+_MISSING = ("get_device_capability", "memory_summary")  # PyTorch's own would stumble over what ours give them
 
 
 def _is_available() -> bool:
     """Not to PyTorch itself, whose compiler would go on to probe a GPU; unless it asks for the code that it traces."""
     caller = sys._getframe(1).f_globals.get("__name__", "")
     return not caller.startswith("torch.") or caller.startswith("torch._dynamo.variables.")
+
+
+def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
+    raise NotImplementedError(missing.explain(f"torch.cuda.{name} on the npu"))
 
 
 def install() -> None:
@@ -30,9 +37,14 @@ def install() -> None:
         for owner in (torch.cuda, torch.cuda.memory, torch.cuda.random):
             if hasattr(owner, theirs := name.replace("NPU", "CUDA")):
                 setattr(owner, theirs, renaming(ours, rename))
-    torch.cuda.is_available = _is_available
+    for name in _MISSING:
+        setattr(torch.cuda, name, functools.partial(_refuse, name))
+    torch.cuda.is_available = torch.cuda.is_initialized = _is_available
     for name in ("autocast", "GradScaler", "custom_fwd", "custom_bwd"):
         setattr(torch.cuda.amp, name, getattr(npu.amp, name))
+    is_enabled = torch.is_autocast_enabled  # which, like the next, means CUDA when it is given no device
+    torch.is_autocast_enabled = lambda device_type=kind: is_enabled(device_type)
+    torch.get_autocast_gpu_dtype = lambda: torch.get_autocast_dtype(kind)
 
     def to_npu(self: Any, device: Any = None, *args: Any, **kwargs: Any) -> Any:
         return self.npu(rename(device), *args, **kwargs)

@@ -1,5 +1,6 @@
 """The vendor's profiler, over PyTorch's. The npu's work shows as that of the device which does it."""
 
+import os
 from collections.abc import Callable, Iterable
 from enum import Enum
 from typing import Any
@@ -53,6 +54,8 @@ class profile(torch.profiler.profile):
         elif not isinstance(experimental_config, _ExperimentalConfig | None):
             kind = type(experimental_config).__name__
             raise TypeError(f"experimental_config must be an _ExperimentalConfig or None, got {kind}")
+        if options.get("with_stack"):  # without which `export_stacks` writes an empty file
+            options.setdefault("experimental_config", torch.profiler._ExperimentalConfig(verbose=True))
         super().__init__(activities=set(map(_native, activities or ProfilerActivity)), **options)
 
 
@@ -77,4 +80,6 @@ def tensorboard_trace_handler(
 
     The last two arguments say when the vendor parses its raw data. A trace needs no parsing here.
     """
-    return torch.profiler.tensorboard_trace_handler(str(dir_name or "."), worker_name)
+    if not isinstance(dir_name, str | os.PathLike | None):
+        raise TypeError(f"dir_name must be a path or None, got {type(dir_name).__name__}")
+    return torch.profiler.tensorboard_trace_handler(os.fspath(dir_name or "."), worker_name)

@@ -1,6 +1,7 @@
-"""What the vendor's profiler would collect from the chip's counters. There are none here, so it changes nothing."""
+"""What the vendor's profiler would collect from the chip's counters. There are none here, so it only warns."""
 
-from dataclasses import dataclass
+import warnings
+from dataclasses import dataclass, fields
 from enum import StrEnum
 from typing import Any
 
@@ -40,3 +41,9 @@ class _ExperimentalConfig:
         for name, choices in (("profiler_level", ProfilerLevel), ("aic_metrics", AiCMetrics)):
             if (value := getattr(self, name)) not in list(choices):
                 raise ValueError(f"{name} must be a member of torch_npu.profiler.{choices.__name__}, got {value!r}")
+        kinds = self.export_type if isinstance(self.export_type, list) else [self.export_type]
+        if self.export_type is not None and any(kind not in list(ExportType) for kind in kinds):
+            raise ValueError(f"export_type must be one or a list of torch_npu.profiler.ExportType, got {kinds!r}")
+        if changed := [field.name for field in fields(self) if getattr(self, field.name) not in (field.default, [])]:
+            reason = "there is no chip to count on, and the trace is PyTorch's"
+            warnings.warn(f"uncann's profiler ignores {', '.join(changed)}: {reason}", stacklevel=3)
