@@ -46,7 +46,13 @@ def test_hccl_on_two_ranks(tmp_path):
 
 @pytest.mark.slow
 def test_hccl_on_three_ranks_under_torchrun():
-    assert output_of(*EMULATED, *python(3), "-m", "pytest", *EACH_RANK, "").count(" passed") == 3
+    """On the reference backend, so that the ranks do not each compile every kernel."""
+    assert (
+        output_of("env", "UNCANN_BACKEND=reference", *EMULATED, *python(3), "-m", "pytest", *EACH_RANK, "").count(
+            " passed"
+        )
+        == 3
+    )
 
 
 @pytest.mark.slow

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import run_python
 
+pytestmark = pytest.mark.slow
+
 CASES = ["norms_and_quantisers", "mhc", "modules", "other_placements", "blocks_and_bytes", "linear"]
 CASES += ["unused_results", "terms_are_not_rounded", "out", "errors", "the_docs_example"]
 
@@ -37,7 +39,6 @@ def test_two_processes_agree_with_one(reports, case):
     assert_passed(reports, case)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("processes", "cases"), [(2, [*CASES, "empty_shards", "linear_fp8"]), (2, ["compiled"]), (4, ["two_dimensions"])]
 )

@@ -12,6 +12,8 @@ import torch_npu
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 
+import uncann
+
 RANK, SIZE = int(os.environ["LOCAL_RANK"]), int(os.environ["WORLD_SIZE"])
 RANKS, LAST, DEVICE = range(SIZE), SIZE - 1, torch.device("npu", RANK)
 NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
@@ -343,6 +345,32 @@ def test_dtensor_and_functional_collectives():
     assert x.tolist() == [SIZE**2] * 2
     with pytest.raises(TypeError, match="got a DTensor"):
         dist.all_reduce(product)
+
+
+@pytest.mark.slow
+def test_uncanns_operators_on_dtensors(monkeypatch):
+    from tests.runtime import sharded
+
+    mesh, whole = dist.init_device_mesh("npu", (SIZE,)), sharded.whole
+
+    def fetched(result):
+        assert {tensor.to_local().device for tensor in sharded.leaves(result)} == {DEVICE}
+        return [tensor.cpu() for tensor in whole(result)]
+
+    monkeypatch.setattr(sharded, "whole", fetched)
+    for case in (sharded.norms_and_quantisers, sharded.mhc, sharded.modules, sharded.out):
+        case(mesh)
+    for of_weight, of_result in ((sharded.Shard(0), sharded.Shard(1)), (sharded.Shard(1), sharded.R)):
+        sharded.check_linear(
+            mesh, uncann.mx_linear, 64 * SIZE, "e2m1", [sharded.R], [of_weight], [sharded.R], [of_result]
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "value"), [(torch.float16, 40000), (torch.int8, 100)], ids=str)
+def test_a_mean_does_not_overflow(dtype, value):
+    dist.all_reduce(x := ones(1, dtype=dtype) * value, Op.AVG)
+    assert x.item() == value
 
 
 @pytest.mark.slow

@@ -121,10 +121,11 @@ class Wire:
         _fill(output, data)
 
     def reduce(self, call: str, parts: Sequence[Tensor], op: Any) -> list[Tensor]:
-        """Each part, reduced over the ranks, as a new tensor. FP8 comes back as float32, to be rounded once."""
+        """Each part, reduced over the ranks, as a new tensor. It may come back wider, to be rounded once."""
         dtype, counts = parts[0].dtype, [part.numel() for part in parts]
         self.agree(f"{call} ({op.name}) of {sum(counts)} {dtype}")
-        if dtype not in _REDUCED_AS_THEY_ARE:
+        # A narrow sum may overflow where the mean would not.
+        if dtype not in _REDUCED_AS_THEY_ARE or (op == dist.ReduceOp.AVG and dtype.itemsize < 8):
             dtype = torch.float32 if dtype.is_floating_point else torch.int64
         total = torch.cat([part.to(dtype).flatten() for part in parts])
         options: Any = dist.AllreduceOptions()
