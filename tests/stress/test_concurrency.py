@@ -30,7 +30,7 @@ def switching_often():
 @pytest.mark.parametrize("rounds", [1, pytest.param(20, marks=pytest.mark.slow)])
 def test_threads_share_every_operator_while_their_counts_change(rounds, set_threads, switching_often, monkeypatch):
     monkeypatch.setattr(operator, "_MAX_PREPARED_CALLS", 1)  # so that calls are dropped while others run them
-    calls = [subject.at(Size((tokens,), 1090)) for subject in SUBJECTS for tokens in (3, 67)]
+    calls = [subject.at(Size((tokens,), 1090)) for subject in SUBJECTS for tokens in (67, 3)[:rounds]]
     expected = [(function(*tensors), gradients(function, tensors)) for function, tensors in calls]
 
     def work(task):

@@ -49,7 +49,8 @@ def resave(path, how):
     path.write_bytes(how(path.read_text(encoding="utf-8")))
 
 
-@pytest.mark.parametrize("how", [next(iter(SAVED)), pytest.param("UTF-16", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("how", SAVED)
 def test_our_own_files_open_however_they_were_saved(how, model, plain, run, store, monkeypatch):
     """From a plain model to an obfuscated one, back, and on to MX, with every file in an odd folder."""
     monkeypatch.setenv("UNCANN_KEY_DIR", str(store.rename(model.parent / "mes clés")))

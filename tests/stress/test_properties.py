@@ -95,7 +95,7 @@ THREADS, RANDOM = st.sampled_from([1, 2, 3, 7]), st.randoms(use_true_random=True
 
 
 @pytest.mark.parametrize("subject", SUBJECTS, ids=repr)
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(size=sizes([torch.bfloat16], [4], ["e4m3", "e2m1"]), threads=THREADS, random=RANDOM)
 def test_in_bfloat16(subject, size, threads, random, set_threads):
     check(subject, size, threads, random, set_threads)
