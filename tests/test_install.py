@@ -44,7 +44,8 @@ def sources(tmp_path_factory):
     (wheel,), (sdist,) = folder.glob("*.whl"), folder.glob("*.tar.gz")
     with tarfile.open(sdist) as archive:
         assert not [name for name in archive.getnames() if "/." in name and not name.endswith("/.gitignore")]
-    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": f"git+{ROOT.as_uri()}"}
+    repository = "git+" + ROOT.as_uri().replace("://", "://localhost")  # older versions of pip insist on a host
+    return {"wheel": wheel.as_uri(), "sdist": sdist.as_uri(), "git": repository}
 
 
 @pytest.fixture(scope="module")

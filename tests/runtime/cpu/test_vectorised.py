@@ -23,6 +23,7 @@ SCALAR_BY_DESIGN = {
     "mhc.sinkhorn._backward": "likewise",
 }
 SORTS = "ascend.experts._select"
+TAIL_IN_LOOP = "mx.linear_tiled._pack"  # its loop holds the branch that copies a partial block
 
 # In the matrix products, so many multiply-adds follow each other with their sums in registers.
 PRODUCTS = ("mx.linear_streamed._streamed", "mx.linear_tiled._tiled", "mhc.pre._pre", "ascend.attention._flash")
@@ -48,7 +49,7 @@ def faults(name, assembly, target):
     if len(scalarised) > (kernel in SCALAR_BY_DESIGN):
         yield f"{name} works lane by lane in the loops {scalarised}"
 
-    hot = [body for label, body in bodies.items() if not counts[label]["call"]]
+    hot = [body for label, body in bodies.items() if kernel == TAIL_IN_LOOP or not counts[label]["call"]]
     if kernel != SORTS and not any(sum(bool(re.search(WIDEST[target], line)) for line in body) >= 4 for body in hot):
         yield f"{name} has no loop that fills the widest registers and calls nothing"
 
