@@ -38,7 +38,7 @@ def _packed(fmt):
 
 
 def dequantize():
-    _packed("e4m3").dequantize(torch.bfloat16)
+    _packed("e2m1").dequantize(torch.bfloat16)
 
 
 def linear():
