@@ -97,12 +97,14 @@ def test_run_names_a_mistake(arguments, environment, message):
     assert done.returncode == 2 and message in done.stderr and done.stderr.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_without_autoload_only_the_import_gives_the_device():
     code = "import atexit; atexit.register(lambda: print(torch.ones(1).npu().device))\n"  # it lasts to the very end
     code += "import torch; assert not hasattr(torch, 'npu'); import torch_npu"
     assert output_of(*UNCANN, "run", "python", "-c", code, TORCH_DEVICE_BACKEND_AUTOLOAD="0") == "npu:0\n"
 
 
+@pytest.mark.slow
 def test_a_real_torch_npu_is_never_shadowed_in_silence(tmp_path):
     (tmp_path / "torch_npu").mkdir()
     (tmp_path / "torch_npu" / "__init__.py").touch()
@@ -155,6 +157,7 @@ assert tensors[3].grad is not None and torch._C._get_privateuse1_backend_name() 
 """
 
 
+@pytest.mark.slow
 def test_without_pytorchs_private_interface_npu_is_a_name_for_the_cpu():
     start = """
 import pytest, torch, uncann

@@ -18,6 +18,7 @@ print(len(calls))
 """
 
 
+@pytest.mark.slow
 def test_a_kernel_compiles_once_until_any_kernel_source_changes(tmp_path):
     package = shutil.copytree(Path(uncann.__file__).parent, tmp_path / "src" / "uncann")
     environment = {"UNCANN_CACHE_DIR": str(tmp_path / "cache"), "PYTHONPATH": str(package.parent)}
