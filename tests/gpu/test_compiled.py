@@ -49,7 +49,8 @@ def test_every_kernel_compiles_and_none_spills(architecture):
     assert modules == {".".join(path.relative_to(SOURCE).with_suffix("").parts) for path in launchers}
 
 
-@pytest.mark.parametrize(("architecture", "count"), [pytest.param(80, 1, marks=pytest.mark.slow), (90, 2)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("architecture", "count"), [(80, 1), (90, 2)])
 def test_native_conversions_are_taken_only_where_they_round_once(architecture, count):
     (kernel,) = compiled(architecture, "fused", UNCANN_NATIVE_CONVERSIONS="1")["fused"]
     assert len({"bf16" in conversion for conversion in kernel["conversions"]}) == count

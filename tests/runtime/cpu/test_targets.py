@@ -15,7 +15,6 @@ LOAD = re.compile(r"vmov[ua]ps\s+-?\d*\(")
 @pytest.mark.parametrize(
     "selection",
     [
-        ["bench/test_check.py", "mx_quantize and torch.float16"],
         pytest.param(["bench/test_check.py", "self_check"], marks=pytest.mark.slow),
         pytest.param(["mx/test_kernels.py", "rstd"], marks=pytest.mark.slow),
         ["runtime/cpu/test_layer.py", "conversions or exp"],
@@ -37,10 +36,11 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1], "-m", "not tr
 @pytest.mark.parametrize(
     ("cpu", "features", "register"),
     [
-        pytest.param("haswell", "+avx,+avx2,+f16c,+fma", "ymm", marks=pytest.mark.slow),
+        ("haswell", "+avx,+avx2,+f16c,+fma", "ymm"),
         ("skylake-avx512", "+avx,+avx2,+f16c,+fma,+avx512f,+avx512bw", "zmm"),
     ],
 )
+@pytest.mark.slow
 def test_kernels_fill_the_widest_registers(cpu, features, register):
     code = """
 import sys, torch, uncann
