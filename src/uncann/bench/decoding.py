@@ -1,12 +1,13 @@
 """One step of decoding with an obfuscated model, and with the plain one."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from uncann.bench.compare import assert_close
+from uncann.bench.ratios import Pair
 
 _CONTEXT = 32
 
@@ -27,7 +28,7 @@ def _step(model: Any, cache: Any) -> Callable[[], torch.Tensor]:
     return step
 
 
-def obfuscated_and_plain(sizes: dict[str, Any]) -> Iterator[tuple[Callable[[], Any], Callable[[], Any]]]:
+def obfuscated_and_plain(sizes: dict[str, Any]) -> Pair:
     """Under key 0, which needs no set-up. A data key is left out, as it adds nothing to a step."""
     import transformers
 

@@ -6,27 +6,15 @@ import torch
 from torch import Tensor
 
 from uncann.mx import reference
-from uncann.mx.formats import FORMATS, logical_shape, scales_shape
 from uncann.mx.splits import of_linear
-from uncann.mx.tensor import MXTensor, unwrap
-from uncann.runtime.checks import FLOATS, check_axis, check_choice, check_tensor
+from uncann.mx.tensor import MXTensor, check_parts, unwrap
+from uncann.runtime.checks import FLOATS, check_choice, check_tensor
 from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
 from uncann.runtime.operator import Operator
 
 
-def _check_packed(name: str, codes: Tensor, scales: Any, fmt: Any, axis: Any, device: torch.device) -> torch.Size:
-    """Returns the shape of the values."""
-    check_choice(f"{name}.fmt", fmt, FORMATS)
-    check_tensor(f"{name}.codes", codes, (torch.uint8,), device=device)
-    shape = logical_shape(codes.shape, fmt)
-    check_tensor(
-        f"{name}.scales", scales, (torch.uint8,), scales_shape(shape, check_axis("axis", axis, len(shape))), device
-    )
-    return shape
-
-
 def _check_weight(codes: Tensor, scales: Tensor, fmt: Any, axis: Any, device: torch.device) -> torch.Size:
-    shape = _check_packed("weight", codes, scales, fmt, axis, device)
+    shape = check_parts(codes, scales, fmt, axis, raw=True, prefix="weight.", device=device)
     if len(shape) != 2:
         raise ValueError(f"weight must have two dimensions, got shape {tuple(shape)}")
     return shape
@@ -44,7 +32,7 @@ def _plan(
 ) -> list[Spec]:
     is_float = x_fmt is None and x_scales is None
     check_tensor("x", x, FLOATS if is_float else (torch.uint8,))
-    shape = x.shape if is_float else _check_packed("x", x, x_scales, x_fmt, -1, x.device)
+    shape = x.shape if is_float else check_parts(x, x_scales, x_fmt, -1, raw=True, prefix="x.")
     rows, width = _check_weight(codes, scales, fmt, -1, x.device)
     if shape[-1] != width:
         raise ValueError(f"x must have a last dimension of {width}, like weight, got shape {tuple(shape)}")

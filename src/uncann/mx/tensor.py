@@ -18,17 +18,29 @@ from uncann.runtime.definition import Definition, Spec
 from uncann.runtime.operator import Operator
 
 
-def _check(codes: Tensor, scales: Tensor, fmt: str, axis: int, *, raw: bool = False) -> None:
-    check_choice("fmt", fmt, FORMATS)
-    check_tensor("codes", codes, (torch.uint8 if raw else FORMATS[fmt].dtype,))
-    expected = scales_shape(logical_shape(codes.shape, fmt), check_axis("axis", axis, codes.ndim))
-    check_tensor("scales", scales, (torch.uint8,), expected, codes.device)
+def check_parts(
+    codes: Tensor,
+    scales: Any,
+    fmt: Any,
+    axis: Any,
+    *,
+    raw: bool = False,
+    prefix: str = "",
+    device: torch.device | None = None,
+) -> torch.Size:
+    """Returns the shape of the values. `raw` codes are uint8, and messages put `prefix` before the parts' names."""
+    check_choice(f"{prefix}fmt", fmt, FORMATS)
+    check_tensor(f"{prefix}codes", codes, (torch.uint8 if raw else FORMATS[fmt].dtype,), device=device)
+    shape = logical_shape(codes.shape, fmt)
+    expected = scales_shape(shape, check_axis("axis", axis, codes.ndim))
+    check_tensor(f"{prefix}scales", scales, (torch.uint8,), expected, codes.device)
+    return shape
 
 
 def _plan_dequantize(codes: Tensor, scales: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> list[Spec]:
-    _check(codes, scales, fmt, axis, raw=True)
+    shape = check_parts(codes, scales, fmt, axis, raw=True)
     check_choice("dtype", dtype, FLOATS)
-    return [Spec(logical_shape(codes.shape, fmt), dtype)]
+    return [Spec(shape, dtype)]
 
 
 dequantize_raw = Operator(
@@ -66,7 +78,7 @@ class MXTensor:
     axis: int
 
     def __init__(self, codes: Tensor, scales: Tensor, fmt: FormatName, *, axis: int = -1) -> None:
-        _check(codes, scales, fmt, axis)
+        check_parts(codes, scales, fmt, axis)
         self.codes, self.scales, self.fmt, self.axis = codes, scales, fmt, axis
 
     @property

@@ -12,9 +12,8 @@ from uncann.mhc.cpu.operands import (
     stream,
     stream_count,
 )
-from uncann.mhc.cpu.projection import register
 from uncann.runtime.cpu.arrays import Vecs, vectors
-from uncann.runtime.cpu.blocks import LANES, Block, blockwise
+from uncann.runtime.cpu.blocks import LANES, Block, blockwise, register
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.lanes import accumulate_products, reduce_sum
 from uncann.runtime.cpu.pointer import Ptr, prefetch, present, seek

@@ -21,12 +21,11 @@ from uncann.mhc.cpu.operands import (
 )
 from uncann.mhc.cpu.planes import GROUP, gather, plane, scatter
 from uncann.mhc.cpu.pre import Settings, kind_of, to_logits
-from uncann.mhc.cpu.projection import register
 from uncann.mhc.cpu.projection_backward import TILE_ROWS, projection_backward, tiling_for
 from uncann.mhc.cpu.sinkhorn import differentiate, history_size, sinkhorn_flops
 from uncann.runtime.cpu import pages
 from uncann.runtime.cpu.arrays import Vecs, vectors
-from uncann.runtime.cpu.blocks import Block, blockwise
+from uncann.runtime.cpu.blocks import Block, blockwise, register
 from uncann.runtime.cpu.elementary import sigmoid
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.lanes import accumulate_products, reduce_sum

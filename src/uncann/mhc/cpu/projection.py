@@ -11,17 +11,15 @@ turn, then the lanes.
 
 from collections.abc import Callable
 
-import numpy as np
-
 from uncann.mhc.cpu.operands import MAX_LOGITS, Streams, at_token, stream
 from uncann.mhc.cpu.planes import GROUP, plane
 from uncann.runtime.cpu.arrays import Vecs, vectors
-from uncann.runtime.cpu.blocks import LANES, Block, fold, widen, zeros
+from uncann.runtime.cpu.blocks import LANES, Block, fold, register, widen, zeros
 from uncann.runtime.cpu.inlining import inline, keep_order, keep_out_of_line
 from uncann.runtime.cpu.lanes import reduce_sum
 from uncann.runtime.cpu.pointer import Ptr, load, prefetch, seek, stack
 from uncann.runtime.cpu.target import REGISTER_LANES, REGISTERS
-from uncann.runtime.cpu.vector import Vec, muladd, splat
+from uncann.runtime.cpu.vector import Vec, muladd
 
 TILE_TOKENS = 4
 _MOST_TOKENS = REGISTERS // 4
@@ -31,11 +29,6 @@ _VALUES = 4096  # half of a 32 KiB cache, and the rows of phi that pass take up 
 _CHUNK = _VALUES // _MOST_TOKENS
 _PASSES = 8 // _MOST_TOKENS  # that prefetch one token's chunk, so that the eight of four streams cover the next tile
 _TOTALS = (MAX_LOGITS + _LONE_ROWS) * GROUP
-
-
-@inline
-def register() -> Vec:
-    return splat(0.0, np.float32, REGISTER_LANES)
 
 
 @fold

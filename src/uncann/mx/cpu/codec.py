@@ -17,7 +17,7 @@ from uncann.runtime.cpu.vector import Vec
 
 assert BLOCK == LANES, "the kernels hold one MX block in one vector"
 
-_PACKED_BYTES = LANES // 2
+PACKED_BYTES = LANES // 2
 
 FLOOR, RCEIL, EVEN = range(3)
 TIES_EVEN, TIES_AWAY, DOWN = range(3)
@@ -77,7 +77,7 @@ def store_codes(codes: Ptr, at: Block, v: Vec, codec: Codec) -> None:
 
 @inline
 def load_nibbles(codes: Ptr, at: Block) -> Vec:
-    packed = cast(load(codes, at.start >> 1, at.size >> 1, _PACKED_BYTES), np.uint16)
+    packed = cast(load(codes, at.start >> 1, at.size >> 1, PACKED_BYTES), np.uint16)
     return view((packed | (packed << 4)) & 0x0F0F, np.uint8)
 
 

@@ -11,17 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uncann.mx.cpu.codec import every_fp4_value
+from uncann.mx.cpu.codec import PACKED_BYTES, every_fp4_value
 from uncann.mx.formats import FORMATS
-from uncann.runtime.cpu.blocks import LANES, Block, Weights, by_element, load_weights, store_weights
+from uncann.runtime.cpu.blocks import Block, Weights, by_element, load_weights, store_weights
 from uncann.runtime.cpu.floats import from_float16
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.lanes import cast, view
 from uncann.runtime.cpu.pointer import Ptr, load, present, seek
 from uncann.runtime.cpu.shuffles import TABLE_BYTES, as_tables, look_up
 from uncann.runtime.cpu.vector import Vec
-
-_PACKED_BYTES = LANES // 2
 
 
 class Shape(NamedTuple):
@@ -63,7 +61,7 @@ def scale_tables(fmt: str) -> Tensor:
 
 
 def _decode_fp4(tables: Ptr, codes: Ptr, at: Block, scale: int, decoding: Decoding) -> Vec:
-    return look_up(seek(tables, 0, scale * TABLE_BYTES), load(codes, at.start >> 1, at.size >> 1, _PACKED_BYTES))
+    return look_up(seek(tables, 0, scale * TABLE_BYTES), load(codes, at.start >> 1, at.size >> 1, PACKED_BYTES))
 
 
 def _decode_fp8(tables: Ptr, codes: Ptr, at: Block, scale: int, decoding: Decoding) -> Vec:

@@ -5,30 +5,23 @@ The dot products run along the vector lanes. x is widened once, into the order i
 
 from collections.abc import Callable
 
-import numpy as np
 from torch import Tensor
 
 from uncann.mx.cpu.linear_operands import Decoding, Packed, Shape, code_bytes, decode, from_row, store_sums
 from uncann.runtime.cpu.arrays import Vecs, as_vectors, vectors
-from uncann.runtime.cpu.blocks import LANES, Block, Weights, block_at, load_weights, zeros
+from uncann.runtime.cpu.blocks import LANES, Block, Weights, block_at, load_weights, register, zeros
 from uncann.runtime.cpu.inlining import inline, keep_order, keep_out_of_line, unrolled
 from uncann.runtime.cpu.job import Absent, Scratch
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.lanes import accumulate_products, reduce_sum
 from uncann.runtime.cpu.pointer import Ptr, prefetch
-from uncann.runtime.cpu.target import REGISTER_LANES, REGISTERS
-from uncann.runtime.cpu.vector import Vec, splat
+from uncann.runtime.cpu.target import REGISTERS
 from uncann.runtime.definition import Run
 
 _GROUP = 4  # tokens that share a decoded block
 _GROUP_ROWS = REGISTERS // 8  # their sums take half the registers
 _LONE_ROWS = 4  # enough chains to hide a multiply-add's latency behind the decoding
 _AHEAD = 2  # tiles of rows that are on their way from memory
-
-
-@inline
-def _register() -> Vec:
-    return splat(0.0, np.float32, REGISTER_LANES)
 
 
 def _tile(tokens: int, rows: int) -> Callable[..., None]:
@@ -47,13 +40,13 @@ def _tile(tokens: int, rows: int) -> Callable[..., None]:
     @inline
     def multiply(totals: Vecs, values: Vecs, weight: Packed, count: int, width: int) -> None:
         keep_out_of_line()
-        sums, found = vectors(_register(), products), vectors(_register(), products)
+        sums, found = vectors(register(), products), vectors(register(), products)
         for first in range(0, count, rows):
             tile, last, start = from_row(weight, first), count - 1 - first, 0
             # Rows are too short for the hardware to learn of them in time. Those of a tile are adjacent, as a rule.
             upcoming = from_row(tile, _AHEAD * rows)
             for index in range(products):
-                sums[index] = _register()
+                sums[index] = register()
             while start < width & -LANES:
                 prefetch(upcoming.codes, code_bytes(weight.tables, start * rows), span)
                 prefetch(upcoming.scales, (start >> 5) * rows, 1)

@@ -16,6 +16,7 @@ from numba.extending import overload
 from uncann.runtime.cpu.floats import from_bfloat16, from_bfloat16_in_order, from_float16, to_bfloat16, to_float16
 from uncann.runtime.cpu.inlining import INLINED, inline, keep_out_of_line
 from uncann.runtime.cpu.pointer import PointerType, Ptr, load, retype, store
+from uncann.runtime.cpu.target import REGISTER_LANES
 from uncann.runtime.cpu.vector import Vec, ordered_like, splat
 
 LANES = 32
@@ -114,6 +115,11 @@ def _store_block(p: Any, at: Any, v: Any) -> Any:
 @inline
 def zeros() -> Vec:
     return splat(0.0, np.float32, LANES)
+
+
+@inline
+def register() -> Vec:
+    return splat(0.0, np.float32, REGISTER_LANES)
 
 
 @inline
