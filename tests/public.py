@@ -15,7 +15,7 @@ import torch
 import typer
 
 import uncann
-from uncann.cli import app
+from uncann.cli.commands import app
 
 ROOT, LISTING = Path(__file__).parents[1], Path(__file__).with_name("public.txt")
 HEADER = "# Every later release must keep these working. After an addition, run: python -m tests.public\n"

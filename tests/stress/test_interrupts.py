@@ -46,6 +46,20 @@ def test_an_interrupt_is_neither_lost_nor_disguised(interrupt, run, monkeypatch)
     assert (signal.getsignal(signal.SIGINT), sys.unraisablehook) == (signal.default_int_handler, hook)
 
 
+WHILE_IMPORTING = """
+import runpy, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.addaudithook(lambda event, args: event == "import" and args[0] == {!r} and signal.raise_signal(signal.SIGINT))
+runpy.run_module("uncann")
+"""
+
+
+@pytest.mark.parametrize("module", ["uncann.cli.interrupts", "typer", "torch"])
+def test_an_interrupt_while_a_command_imports(module):
+    done = subprocess.run([sys.executable, "-c", WHILE_IMPORTING.format(module), "check"], capture_output=True)
+    assert (done.returncode, done.stdout, done.stderr) == (130, b"", b"")
+
+
 def test_an_interrupt_waits_for_the_kernel_that_is_compiling(monkeypatch):
     linked = []
     monkeypatch.setattr(cache, "cached", lambda *_: signal.raise_signal(signal.SIGINT) or b"code")

@@ -1,76 +1,16 @@
-"""The `uncann` command. Each subcommand imports torch only when it runs, so that `--help` is quick."""
+"""The `uncann` command."""
 
-import logging
 import sys
-from typing import Annotated
-
-import typer
-
-import uncann
-from uncann.cli.bench import bench
-from uncann.cli.check import check
-from uncann.cli.eval import evaluate
-from uncann.cli.interrupts import heeding_interrupts
-from uncann.cli.key import key
-from uncann.cli.obfuscate import obfuscate
-from uncann.cli.quantize import quantize
-from uncann.cli.restore import restore
-from uncann.cli.run import run
-from uncann.cli.sdk import sdk
-from uncann.cli.supported import supported
-
-_EXTRAS = dict.fromkeys(("transformers", "huggingface_hub", "safetensors", "tokenizers"), "models")
-_EXTRAS |= {"matplotlib": "plot", "triton": "gpu"}
-
-app = typer.Typer(
-    help="Ascend's fused LLM operators, without the Ascend.",
-    add_completion=False,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
-app.command("eval")(evaluate)
-app.command()(quantize)
-app.command()(obfuscate)
-app.command()(restore)
-app.command()(bench)
-app.command()(check)
-app.command(context_settings={"allow_interspersed_args": False})(run)
-app.command()(sdk)
-app.command()(supported)
-app.add_typer(key, name="key")
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        print("uncann", uncann.__version__)
-        raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    pass
 
 
 def main(args: list[str] | None = None) -> int:
-    """A user's mistake is one line on standard error, and the exit status 2."""
-    args = sys.argv[1:] if args is None else args
-    logging.disable(logging.WARNING)  # torchao and transformers report on their own start-up
+    """Returns the exit status. The imports are in here so that Ctrl-C ends them quietly too."""
     try:
+        from uncann.cli.interrupts import heeding_interrupts
+
         with heeding_interrupts():
-            return app(args or ["--help"], prog_name="uncann", standalone_mode=False) or 0
+            from uncann.cli.commands import dispatch
+
+            return dispatch(sys.argv[1:] if args is None else args)
     except KeyboardInterrupt:
         return 130
-    except typer.TyperException as error:
-        message = error.format_message()
-    except (ValueError, OSError) as error:
-        message = str(error)
-    except ModuleNotFoundError as error:
-        if not (extra := _EXTRAS.get((error.name or "").partition(".")[0])):
-            raise
-        message = f"this needs {error.name}, from the {extra} extra; in uncann's folder, run: pip install '.[{extra}]'"
-    print("uncann:", " ".join("".join(c if c.isprintable() else " " for c in message).split()), file=sys.stderr)
-    return 2
