@@ -10,7 +10,6 @@ MAX_FRAME_BYTES = 4 << 20  # two lists of `MAX_IDS` ids take under 3 MiB, at 21 
 
 _HEADER = 4
 _READ_BYTES = 1 << 16
-_ROOM_FOR_DESCRIPTORS = socket.CMSG_SPACE(2 * array.array("i").itemsize)  # the kernel closes those that do not fit
 _QUIETLY = getattr(socket, "MSG_NOSIGNAL", 0)  # a C program that embeds Python would die of SIGPIPE
 
 
@@ -42,10 +41,10 @@ class Channel:
     def __init__(self, peer: socket.socket) -> None:
         self.socket = peer
         self._unread = b""
-        self._descriptors = array.array("i")
+        self._descriptors: list[int] = []
 
     def send(self, frame: bytes, descriptor: int | None = None) -> None:
-        if descriptor is not None:
+        if descriptor is not None:  # `socket.send_fds` would drop the flags
             rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [descriptor]))
             frame = frame[self.socket.sendmsg([frame], [rights], _QUIETLY) :]
         if frame:
@@ -75,12 +74,10 @@ class Channel:
         return data[:end]
 
     def _read(self) -> bytes:
-        data, extras, _, _ = self.socket.recvmsg(_READ_BYTES, _ROOM_FOR_DESCRIPTORS)
-        for level, kind, payload in extras:
-            if (level, kind) == (socket.SOL_SOCKET, socket.SCM_RIGHTS):
-                self._descriptors.frombytes(payload)
-            if len(self._descriptors) > 1:
-                raise FrameError("a frame must bring at most one file descriptor")
+        data, descriptors, _, _ = socket.recv_fds(self.socket, _READ_BYTES, 2)  # the kernel closes any further ones
+        self._descriptors += descriptors
+        if len(self._descriptors) > 1:
+            raise FrameError("a frame must bring at most one file descriptor")
         if not data:
             raise EOFError
         return data

@@ -80,8 +80,6 @@ def check_opening(
 
 def check_memory(name: str, tensor: Tensor) -> None:
     """A tensor can outlive its memory, and PyTorch would read it regardless."""
-    if (
-        tensor.numel()
-        and tensor.storage_offset() * tensor.itemsize + extent(tensor) > tensor.untyped_storage().nbytes()
-    ):
+    end = tensor.storage_offset() * tensor.itemsize + extent(tensor)
+    if tensor.numel() and end > tensor.untyped_storage().nbytes():
         raise ArgumentError(f"{name} must lie within its storage, which was freed or shrunk")

@@ -48,6 +48,9 @@ class Gather:
             first()
             _take(rest, self._permutation)
             for helper, other in zip(helpers, others, strict=True):
-                other() if helper.cancel() else helper.result()
+                if helper.cancel():  # no thread has taken it yet
+                    other()
+                else:
+                    helper.result()
 
         return run
