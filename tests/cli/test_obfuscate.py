@@ -151,6 +151,7 @@ def test_overwriting_never_deletes_the_keys(run, refusal, plain, tmp_path, monke
     before = contents(out)
     assert "key store" in refusal("obfuscate", plain, out, *BOTH, "--overwrite")
     assert "key store" in refusal("restore", tmp_path / "locked", out, "--overwrite")
+    assert "key store" in refusal("quantize", plain, out, "--overwrite")
     assert contents(out) == before
 
 

@@ -136,6 +136,7 @@ def test_a_fault_half_way_leaves_the_old_output(run, refusal, root, tmp_path):
         ("quantize packed out", "quantised already, but packed/config.json"),
         ("eval packed --fmt e4m3", "--fmt is for an unquantised model"),
         ("eval packed --skip mlp", "--skip is for an unquantised model"),
+        ("eval packed --scale-rule floor", "--scale-rule is for an unquantised model"),
         ("eval packed --layers 2", "--layers needs --baseline"),
         ("eval packed --baseline packed", "--baseline must not be quantised"),
         ("eval single --baseline single", "--baseline is for an MX checkpoint"),

@@ -5,14 +5,14 @@ import torch
 
 from tests.models.tiny import byte_tokenizer, tiny_model
 from uncann.models import Recipe, patch
-from uncann.models.evaluation import evaluate
+from uncann.models.evaluation import compare, variants
 from uncann.models.text import read_text, token_windows
 
 
 @torch.no_grad()
 def test_scores_agree_with_independent_formulas():
     model, window, recipe = tiny_model(), torch.randint(260, (100,)), Recipe("e2m1", "e4m3", skip=("mlp",))
-    scores = evaluate(model, [window], {"fp4": recipe}, stored_bits=16)
+    scores = compare(model, variants(model, {"fp4": recipe}), [window], stored_bits=16)
     exact, quantised = (m(window[None], labels=window[None]) for m in (model, patch(copy.deepcopy(model), recipe)))
     p, q = (torch.distributions.Categorical(logits=output.logits[0, :-1]) for output in (exact, quantised))
 
@@ -31,7 +31,8 @@ def test_the_layer_that_loses_most_comes_first():
     # A huge weight on an input that is always zero takes its block's scale, and the others round to nothing.
     model.model.layers[1].post_attention_layernorm.weight[::32] = 0
     model.model.layers[1].mlp.up_proj.weight[:, ::32] = 100
-    errors = evaluate(model, [torch.arange(50)], {"q": Recipe("e2m1")}, stored_bits=32, by_layer=True)["q"].layer_errors
+    others = variants(model, {"q": Recipe("e2m1")})
+    errors = compare(model, others, [torch.arange(50)], stored_bits=32, by_layer=True)["q"].layer_errors
     assert len(errors) == 21 and next(iter(errors.items())) == ("model.layers.1.mlp.up_proj", pytest.approx(1))
 
 

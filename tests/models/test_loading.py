@@ -201,7 +201,8 @@ def test_dtypes(root, plain):
 
 
 @pytest.mark.parametrize(
-    ("name", "value"), [("dtype", torch.int8), ("dtype", "float32"), ("device", "warp"), ("group", 2)]
+    ("name", "value"),
+    [("dtype", torch.int8), ("dtype", "float32"), ("device", "warp"), ("device", "cuda:99"), ("group", 2)],
 )
 def test_bad_arguments_are_named(root, name, value):
     with pytest.raises((TypeError, ValueError), match=f"{name} must be"):

@@ -12,7 +12,7 @@ import transformers
 from tests.models.obfuscated import greedy, make_store, tensors
 from uncann.cli import main
 from uncann.models import load, patch
-from uncann.models.evaluation import evaluate
+from uncann.models.evaluation import compare
 from uncann.models.reading import TO_RUN, find_folder
 from uncann.models.text import read_text, token_windows
 
@@ -43,7 +43,7 @@ def original():
 
 
 def perplexity(model, tokenizer):
-    return evaluate(model, token_windows(tokenizer, read_text(None), 1024), {}, stored_bits=16)["baseline"].perplexity
+    return compare(model, {}, token_windows(tokenizer, read_text(None), 1024), stored_bits=16)["baseline"].perplexity
 
 
 def test_the_example_streams_the_answer(root, capsys):

@@ -13,7 +13,7 @@ import pytest
 from tests.cli.conftest import refusal, run  # noqa: F401
 from tests.models.obfuscated import contents, save_plain
 from tests.obfuscation.stores import DATA_ID, MODEL_ID, store  # noqa: F401
-from uncann.models.reading import MAX_SETTINGS_BYTES
+from uncann.models.reading import INDEX, MAX_SETTINGS_BYTES
 
 # ruff: noqa: F811
 
@@ -85,6 +85,19 @@ def test_a_file_that_transformers_would_misread_is_named(command, model, refusal
         assert f"{model / name} must" in (line := refusal(command, model, *FLAGS[command])) and cause in line
         (model / name).write_bytes(clean)
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("how", SAVED)
+@pytest.mark.parametrize("name", [INDEX, "config.json"])
+def test_a_file_that_transformers_reads_again_is_named(name, how, model, refusal):
+    (model / "generation_config.json").unlink()  # so that it turns to the config
+    resave(model / name, SAVED[how])
+    assert f"{model / name} must" in (line := refusal("eval", model)) and "UTF-8" in line
+
+
+def test_an_index_without_metadata_is_named(model, refusal):
+    resave(model / INDEX, lambda text: json.dumps({"weight_map": json.loads(text)["weight_map"]}).encode())
+    assert f'{model / INDEX} must have "metadata"' in refusal("eval", model)
 
 
 @pytest.mark.parametrize("command", ["eval", *(pytest.param(name, marks=pytest.mark.slow) for name in list(FLAGS)[1:])])

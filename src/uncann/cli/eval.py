@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from uncann.cli import recipe as flags
+from uncann.cli.conversion import Model
 from uncann.cli.output import JsonFlag, print_json, print_table, progress
 
 if TYPE_CHECKING:
@@ -17,18 +18,23 @@ if TYPE_CHECKING:
     from uncann.models.contest import Contest
     from uncann.models.evaluation import Score
 
-_RECIPE_FLAGS = {"--fmt": None, "--activations": "same", "--scale-rule": "floor", "--rounding": "rint"}
-_RECIPE_FLAGS |= {"--activation-rounding": "rint", "--skip": None}
+_RECIPE_FLAGS = ("fmt", "activations", "scale_rule", "rounding", "activation_rounding", "skip")
+
+
+def _recipe_flag(ctx: Any) -> str | None:
+    """The first of them on the command line, even if it only repeats the default."""
+    given = (name for name in _RECIPE_FLAGS if ctx.get_parameter_source(name).name == "COMMANDLINE")
+    return next((f"--{name.replace('_', '-')}" for name in given), None)
 
 
 def _worst_layers(score: "Score", count: int) -> list[tuple[str, float]]:
     return list(itertools.islice(score.layer_errors.items(), count))
 
 
-def _record(score: "Score", recipe: "Recipe | None", layers: int, *, quantised: bool) -> dict[str, Any]:
+def _record(key: str, score: "Score", recipe: "Recipe | None", layers: int) -> dict[str, Any]:
     record = dataclasses.asdict(score)
     del record["layer_errors"]
-    if quantised:
+    if key != "baseline":
         record["recipe"] = recipe and dataclasses.asdict(recipe)
         record["layers"] = [{"name": name, "relative_error": error} for name, error in _worst_layers(score, layers)]
     return record
@@ -56,7 +62,8 @@ def _print(scores: "dict[str, Score]", recipes: "dict[str, Recipe]", layers: int
 
 
 def evaluate(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")],
+    ctx: typer.Context,
+    model: Model,
     text: Annotated[
         Path | None, typer.Option(metavar="FILE", help="UTF-8 text. Default: prose that ships with uncann.")
     ] = None,
@@ -98,11 +105,6 @@ def evaluate(
     from uncann.runtime.checks import check_choice
 
     options = (activations, scale_rule, rounding, activation_rounding, skip)
-    given = [
-        flag
-        for (flag, default), value in zip(_RECIPE_FLAGS.items(), (fmt, *options), strict=True)
-        if value and value != default
-    ]
 
     def prepare() -> "Contest":
         recipes = {name: flags.make_recipe(name, *options) for name in fmt or ("e4m3", "e2m1")}
@@ -112,17 +114,17 @@ def evaluate(
         import transformers
 
         from uncann.models import contest
-        from uncann.models.loading import inspect
+        from uncann.models.loading import describe
 
         if not (sys.stderr.isatty() and ranks.leads):
             transformers.logging.disable_progress_bar()
         setting = contest.Setting(getattr(torch, dtype), place, prose, context, max_tokens)
-        if not inspect(model)[2]:
+        if not describe(model).layout:
             if baseline is not None:
                 raise ValueError(f"--baseline is for an MX checkpoint, but {model} is not quantised")
             return contest.of_recipes(model, recipes, setting)
-        if given:
-            raise ValueError(f"{given[0]} is for an unquantised model, but {model} is quantised already")
+        if flag := _recipe_flag(ctx):
+            raise ValueError(f"{flag} is for an unquantised model, but {model} is quantised already")
         return contest.of_checkpoint(model, baseline, setting, by_layer=layers > 0)
 
     with launched() as ranks:
@@ -138,12 +140,7 @@ def evaluate(
     if not ranks.leads:
         return
     if json:
-        print_json(
-            {
-                key: _record(score, field.recipes.get(key), layers, quantised=key != "baseline")
-                for key, score in scores.items()
-            }
-        )
+        print_json({key: _record(key, score, field.recipes.get(key), layers) for key, score in scores.items()})
     else:
         print(f"{model}: {next(iter(scores.values())).tokens} tokens, in windows of {field.context}, in {dtype}\n")
         _print(scores, field.recipes, layers)

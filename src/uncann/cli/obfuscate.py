@@ -1,19 +1,17 @@
 """`uncann obfuscate`"""
 
-import sys
 from functools import partial
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from uncann.cli import conversion
-from uncann.cli.output import JsonFlag, progress
+from uncann.cli.output import JsonFlag, progress, warn
 from uncann.obfuscation import limits
 
 if TYPE_CHECKING:
     from uncann.models.manifest import Manifest
 
-_BLOCK = 32  # of the MX formats
 _LEAST_KEYED_WIDTH = 3  # one channel cannot move, and two can only change places
 
 
@@ -25,13 +23,14 @@ def _key_id(flag: str, text: str | None) -> int | None:
 
 
 def _warn(manifest: "Manifest") -> None:
-    warn = partial(print, "uncann: warning:", file=sys.stderr)
+    from uncann.mx.formats import BLOCK
+
     if manifest.coefficient < 0.5:
         warn(f"at a coefficient of {manifest.coefficient:g}, below 0.5, the model may be of some use without its key")
     if manifest.model_key and manifest.width < _LEAST_KEYED_WIDTH:
         warn(f"slices of {manifest.width} move alike under every key, so the model key locks nothing: lower --tp")
-    if manifest.model_key and manifest.cmd == 2 and manifest.width % _BLOCK:
-        warn(f"slices of {manifest.width} are no multiple of {_BLOCK}, so --cmd 2 cannot keep quantisers' blocks whole")
+    if manifest.model_key and manifest.cmd == 2 and manifest.width % BLOCK:
+        warn(f"slices of {manifest.width} are no multiple of {BLOCK}, so --cmd 2 cannot keep quantisers' blocks whole")
 
 
 def obfuscate(

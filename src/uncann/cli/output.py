@@ -1,10 +1,11 @@
-"""How commands print: results on standard output, progress on standard error.
+"""How commands print: results on standard output, progress and warnings on standard error.
 
 rich is imported where it is used, because it would be a third of the time of `uncann --help`.
 """
 
 import json
 import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar
 
@@ -29,6 +30,10 @@ def progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
                 console.print(f"{description} {done}/{len(items)}", highlight=False)
             yield item
             bar.advance(task)
+
+
+def warn(message: str) -> None:
+    print("uncann: warning:", message, file=sys.stderr)
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, labels: int = 1) -> None:

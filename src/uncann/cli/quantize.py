@@ -1,7 +1,6 @@
 """`uncann quantize`"""
 
 import dataclasses
-import sys
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -10,7 +9,7 @@ import typer
 
 from uncann.cli import conversion
 from uncann.cli import recipe as flags
-from uncann.cli.output import JsonFlag, print_json, print_table, progress
+from uncann.cli.output import JsonFlag, print_json, print_table, progress, warn
 
 if TYPE_CHECKING:
     from uncann.models.quantizing import Quantisation
@@ -22,7 +21,7 @@ def _size(count: int) -> str:
 
 
 def _warn(done: "Quantisation") -> None:
-    warn, recipe = partial(print, "uncann: warning:", file=sys.stderr), done.recipe
+    recipe = done.recipe
     if done.manifest and done.manifest.model_key and done.manifest.cmd != 2:
         warn("the model was obfuscated without --cmd 2, so its blocks and its accuracy are not the plain model's")
     if done.layout == "modelslim" and recipe.scale_rule != "floor":
@@ -31,21 +30,17 @@ def _warn(done: "Quantisation") -> None:
         warn("vllm-ascend rounds FP4 activations' ties away from zero: --activation-rounding round makes uncann agree")
 
 
+def _some(layers: list[str]) -> str:
+    first = layers[0] if layers[0].isprintable() else repr(layers[0])
+    return first if len(layers) == 1 else f"{first} and {len(layers) - 1} more"
+
+
 def _print(done: "Quantisation", out: Path) -> None:
-    formats = f"{done.recipe.weights} weights" + f" and {done.recipe.activations} activations" * bool(
-        done.recipe.activations
-    )
-    print(f"Quantised {done.layers} layers to {formats}, as {done.layout}, into {out}")
+    activations = f" and {done.recipe.activations} activations" if done.recipe.activations else ""
+    print(f"Quantised {done.layers} layers to {done.recipe.weights} weights{activations}, as {done.layout}, into {out}")
     sizes = f"{_size(done.bytes_before)} became {_size(done.bytes_after)} ({done.bytes_after / done.bytes_before:.0%})"
     print(f"{sizes}, in {done.shards} shard{'s' * (done.shards > 1)}\n")
-    rows = [
-        [
-            (layers[0] if layers[0].isprintable() else repr(layers[0]))
-            + f" and {len(layers) - 1} more" * (len(layers) > 1),
-            why,
-        ]
-        for why, layers in done.unquantised.items()
-    ]
+    rows = [[_some(layers), why] for why, layers in done.unquantised.items()]
     print_table(["Left unquantised", "Why"], rows, labels=2)
     conversion.report_left_out(done.left_out)
 

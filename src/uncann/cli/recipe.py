@@ -42,13 +42,11 @@ def find_device(name: str) -> "torch.device":
     """Under torchrun, "cuda" is the GPU with the process's local rank."""
     import torch
 
+    place = f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name
     try:
-        device = torch.device(
-            f"cuda:{os.environ['LOCAL_RANK']}" if name == "cuda" and "LOCAL_RANK" in os.environ else name
-        )
+        device = torch.device(place)
         torch.zeros(1, device=device).item()
     except (RuntimeError, AssertionError, ImportError) as error:  # which of them depends on the device's type
-        raise ValueError(
-            f"--device must be one that PyTorch can use here, got {name!r}: {str(error).splitlines()[0]}"
-        ) from error
+        cause = str(error).partition("\n")[0]
+        raise ValueError(f"--device must be one that PyTorch can use here, got {name!r}: {cause}") from error
     return device

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uncann.models.evaluation import variants
-from uncann.models.loading import Checkpoint, inspect, load_pretrained
+from uncann.models.loading import Checkpoint, describe, load_pretrained
 from uncann.models.modules import MXLinear
 from uncann.models.recipe import Recipe
 from uncann.models.text import token_windows
@@ -50,7 +50,7 @@ def of_recipes(name: str, recipes: Mapping[str, Recipe], setting: Setting) -> Co
 
 
 def _check_baseline(name: str, baseline: str, *, by_layer: bool) -> None:
-    (config, manifest, _), (other, other_manifest, layout) = inspect(name), inspect(baseline)
+    (config, manifest, _), (other, other_manifest, layout) = describe(name), describe(baseline)
     if layout:
         raise ValueError(f"--baseline must not be quantised, but the {layout.file} of {baseline} says that it is")
     for size in _SIZES:

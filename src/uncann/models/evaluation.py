@@ -67,9 +67,8 @@ class _Candidate:
         bits = weights = 0
         for layer in map(self.model.get_submodule, linears):
             count = layer.in_features * layer.out_features
-            bits += (
-                8 * (layer.codes.nbytes + layer.scales.nbytes) if isinstance(layer, MXLinear) else count * stored_bits
-            )
+            packed = isinstance(layer, MXLinear)
+            bits += 8 * (layer.codes.nbytes + layer.scales.nbytes) if packed else count * stored_bits
             weights += count
         _, loss, divergence, agreement = self.totals / self.totals[0]
         distance = (float(divergence.clamp(min=0)), float(agreement)) if compared else (math.nan, math.nan)
@@ -120,10 +119,3 @@ def compare(
     for candidate in candidates.values():
         candidate.pool(ranks)
     return {key: found.score(linears, stored_bits, compared=model is not None) for key, found in candidates.items()}
-
-
-def evaluate(
-    model: Any, windows: Iterable[Tensor], recipes: Mapping[str, Recipe], *, stored_bits: int, by_layer: bool = False
-) -> dict[str, Score]:
-    """Score `model` as "baseline", and each recipe under its key, on windows of token ids. The model is not changed."""
-    return compare(model, variants(model, recipes), windows, stored_bits=stored_bits, by_layer=by_layer)

@@ -1,6 +1,7 @@
 """`load`: a Hugging Face model from a folder or the hub, plain, MX or obfuscated. Its own code is never run."""
 
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +12,8 @@ from uncann.models import experts, layouts, packed, unlocking, vocabulary
 from uncann.models import manifest as manifests
 from uncann.models.layouts.layout import Layout
 from uncann.models.patching import ARCHITECTURES, DENSE, check_architecture
-from uncann.models.reading import CONFIG, TO_RUN, Shards, blaming, check_settings, find_folder, read_json
+from uncann.models.reading import CONFIG, INDEX, TO_RUN, blaming, check_settings, find_folder, read_json
+from uncann.models.shards import Shards
 from uncann.models.skeleton import make_skeleton, stored_shapes
 from uncann.runtime.checks import FLOATS, check_choice
 
@@ -23,10 +25,14 @@ class Checkpoint(NamedTuple):
     """The width of a weight in the files, whatever dtype it was loaded as."""
 
 
-def inspect(
-    name: str | Path, among: Mapping[str, str] = ARCHITECTURES
-) -> tuple[Any, manifests.Manifest | None, Layout | None]:
-    """A model's config, manifest and MX layout, so that it can be refused before gigabytes are downloaded."""
+class Description(NamedTuple):
+    config: Any
+    manifest: manifests.Manifest | None
+    layout: Layout | None
+
+
+def describe(name: str | Path, among: Mapping[str, str] = ARCHITECTURES) -> Description:
+    """From a model's small files, so that it can be refused before gigabytes are downloaded."""
     folder = find_folder(name, [*layouts.FILES, manifests.FILE])
     settings = read_json(folder / CONFIG)
     layout = layouts.find_layout(folder)
@@ -36,28 +42,37 @@ def inspect(
         config = transformers.AutoConfig.for_model(**settings)
     if manifest := manifests.read_manifest(folder):
         manifest.check_fits(config)
-    return config, manifest, layout
+    return Description(config, manifest, layout)
 
 
-def describe(name: str | Path) -> tuple[Any, manifests.Manifest | None]:
-    """The config and manifest of a model that must be neither quantised nor a mixture of experts."""
-    config, manifest, layout = inspect(name, DENSE)
-    if layout:
-        raise ValueError(f"model must not be quantised already, but the {layout.file} of {name} says that it is")
-    return config, manifest
+@contextlib.contextmanager
+def _opening(name: str | Path, folder: Path) -> Iterator[None]:
+    """For some models transformers reads the config and the index again, and then fails on a byte-order mark."""
+    try:
+        with blaming(name):
+            yield
+    except ValueError:
+        check_settings(folder, [CONFIG, INDEX])
+        raise
 
 
 def read_tokenizer(folder: Path, config: Any) -> Any:
-    with blaming(f"the tokenizer of {folder}"):
+    with _opening(f"the tokenizer of {folder}", folder):
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
         tokenizer("")  # some damaged settings show only in use
     return tokenizer
 
 
-def _read_model(name: str | Path, folder: Path, config: Any, dtype: torch.dtype | None) -> Any:
-    with blaming(name):
+def _read_model(name: str | Path, shards: Shards, config: Any, dtype: torch.dtype | None) -> Any:
+    shards.check_unquantised()
+    if shards.indexed and "metadata" not in read_json(shards.folder / INDEX):
+        raise ValueError(f'{shards.folder / INDEX} must have "metadata", which transformers needs: {{}} will do')
+    if config.model_type not in DENSE:  # transformers would fail to stack the experts, and name none of them
+        skeleton = experts.as_stored(make_skeleton(shards.folder, config), shards.entries)
+        shards.require(stored_shapes(skeleton, shards.entries))
+    with _opening(name, shards.folder):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            folder,
+            shards.folder,
             config=config,
             dtype=dtype or "auto",
             use_safetensors=True,
@@ -75,7 +90,7 @@ def _read_model(name: str | Path, folder: Path, config: Any, dtype: torch.dtype 
 
 def load_pretrained(name: str | Path, dtype: torch.dtype | None, device: torch.device, group: Any = None) -> Checkpoint:
     """`load`, with what `uncann eval` needs besides."""
-    config, manifest, layout = inspect(name)
+    config, manifest, layout = describe(name)
     crossing, table = unlocking.open_crossing(manifest, group), unlocking.token_table(manifest)
     shards = Shards(find_folder(name, TO_RUN), layout.stem if layout else "model")
     manifests.check_marks(shards, manifest)
@@ -84,11 +99,7 @@ def load_pretrained(name: str | Path, dtype: torch.dtype | None, device: torch.d
     if layout:
         model = packed.read_model(shards, layout, config, dtype, device)
     else:
-        shards.check_unquantised()
-        if config.model_type not in DENSE:  # transformers would fail to stack the experts, and name none of them
-            skeleton = experts.as_stored(make_skeleton(shards.folder, config), shards.entries)
-            shards.require(stored_shapes(skeleton, shards.entries))
-        model = _read_model(name, shards.folder, config, dtype)
+        model = _read_model(name, shards, config, dtype)
     if crossing:
         crossing.attach(model)
     if table:
@@ -126,8 +137,8 @@ def load(
     if dtype is not None:
         check_choice("dtype", dtype, FLOATS)
     try:
-        place = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(f"device must be one of PyTorch's, such as 'cpu' or 'cuda:0', got {device!r}") from error
+        torch.empty(0, device=(place := torch.device(device)))
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:  # which depends on the device's type
+        raise ValueError(f"device must be one that PyTorch can use here, such as 'cpu', got {device!r}") from error
     model, tokenizer, _ = load_pretrained(name_or_folder, dtype, place, group)
     return model, tokenizer

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from uncann.models.reading import Shards, read_json
+from uncann.models.reading import read_record
+from uncann.models.shards import Shards
 from uncann.obfuscation import limits
 from uncann.obfuscation.derivation import FORMAT
 from uncann.obfuscation.keys import Kind
@@ -95,21 +96,7 @@ def _key(name: str, value: Any) -> Key | None:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None if the folder has none. Fields that a later release has added are ignored."""
-    if not (path := folder / FILE).exists():
-        return None
-    record, names = read_json(path), [field.name for field in dataclasses.fields(Manifest)]
-    if (found := record.get("format")) != FORMAT:
-        raise ValueError(
-            f"{path} must have the format {FORMAT!r}, got {reprlib.repr(found)}: it may need a newer uncann"
-        )
-    if missing := [name for name in names if name not in record]:
-        raise ValueError(f"{path} is damaged: it lacks {missing[0]}")
-    try:
-        record |= {name: _key(name, record[name]) for name in ("model_key", "data_key")}
-        return Manifest(*(record[name] for name in names))
-    except ValueError as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
+    return read_record(folder / FILE, FORMAT, Manifest, model_key=_key, data_key=_key)
 
 
 def check_marks(shards: Shards, manifest: Manifest | None) -> None:

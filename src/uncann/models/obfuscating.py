@@ -1,25 +1,25 @@
 """Obfuscating a checkpoint and restoring it, shard by shard. Unlike a model that runs, this reads the keys."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import torch
-import transformers
 from torch import Tensor
 
+from uncann.models import layouts, reading, vocabulary, writing
 from uncann.models import manifest as manifests
-from uncann.models import reading, vocabulary, writing
-from uncann.models.loading import blaming, describe, read_tokenizer
+from uncann.models.loading import describe, read_tokenizer
 from uncann.models.manifest import Key, Manifest
-from uncann.models.reading import Shards
+from uncann.models.patching import DENSE
+from uncann.models.shards import FLOAT_DTYPES, Shards
+from uncann.models.skeleton import make_skeleton, stored_shapes
+from uncann.models.writing import Progress
 from uncann.obfuscation import derivation, keys
 from uncann.obfuscation.keys import Kind
 
-Progress: TypeAlias = Callable[[Sequence[str]], Iterable[str]]
 Orders: TypeAlias = Mapping[str, Tensor]
 """Permutations by name. One that is absent is the identity."""
 
@@ -34,8 +34,6 @@ _AXES = {
     rf"{_LAYER}({_READERS}\.bias|self_attn\.[qk]_norm\.weight)": ("", ""),
 }
 _FREQUENCIES = rf"{_LAYER}self_attn\.rotary_emb\.inv_freq"  # in Llama 2's time these were saved; nothing reads them
-_TIED = ("model.embed_tokens.weight", "lm_head.weight")
-_FLOATS = ("BF16", "F16", "F32", "F64")
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -74,16 +72,13 @@ def _orders(manifest: Manifest, secrets: Mapping[Kind, bytes], vocab_size: int) 
 
 def _open_shards(name: str | Path, config: Any, manifest: Manifest | None) -> Shards:
     """They must hold the architecture's tensors and no others, since any other might index the hidden axis."""
+    layouts.check_unquantised(reading.find_folder(name, layouts.FILES))
     shards = Shards(reading.find_folder(name, reading.TO_CONVERT))
     manifests.check_marks(shards, manifest)
-    with blaming(name), torch.device("meta"):
-        skeleton = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
-    shapes = {tensor: value.shape for tensor, value in skeleton.state_dict().items()}
-    if config.tie_word_embeddings and (absent := [tensor for tensor in _TIED if tensor not in shards.entries]):
-        del shapes[absent[-1]]
+    shapes = stored_shapes(make_skeleton(shards.folder, config), shards.entries)
     for tensor, entry in shards.entries.items():
         path = shards.folder / entry.file
-        if entry.dtype not in _FLOATS:
+        if entry.dtype not in FLOAT_DTYPES:
             raise ValueError(f"model must not be quantised already, but {tensor} in {path} is {entry.dtype}")
         known = tensor in shapes and any(re.fullmatch(pattern, tensor) for pattern in _AXES)
         if not (known or re.fullmatch(_FREQUENCIES, tensor)):
@@ -92,30 +87,22 @@ def _open_shards(name: str | Path, config: Any, manifest: Manifest | None) -> Sh
     return shards
 
 
-def _new_folder(out: Path, shards: Shards, overwrite: bool) -> AbstractContextManager[Path]:
-    """Replacing a folder deletes all that it holds, and nothing brings a key back."""
-    if (store := keys.directory()).resolve().is_relative_to(out.resolve()):
-        raise ValueError(f"the output must not hold the key store, {store}, got {out}")
-    return writing.new_folder(out, shards.folder, overwrite=overwrite)
-
-
 def _write(shards: Shards, folder: Path, orders: Orders, mark: dict[str, str], progress: Progress) -> list[str]:
     """Returns the names of what was left out."""
     copied = [file for file in reading.companions(shards.folder) if file.name != manifests.FILE]
     copied += [Path(reading.INDEX)] * shards.indexed
-    writing.copy_files(shards.folder, folder, copied)
+    left_out = writing.copy_files(shards, folder, copied)
     for file in progress(shards.files):
         metadata = {key: value for key, value in shards.metadata[file].items() if key != manifests.MARK} | mark
         tensors = {name: rewrite(name, tensor, orders) for name, tensor in shards.read(file)}
         writing.write_shard(folder / file, tensors, metadata)
         del tensors
-    done = {manifests.FILE, *shards.files, *(file.parts[0] for file in copied)}
-    return sorted(path.name for path in shards.folder.iterdir() if path.name not in done and path.name[0] != ".")
+    return [name for name in left_out if name != manifests.FILE]
 
 
 def _vocabulary(folder: Path, config: Any, keep: Sequence[int]) -> tuple[int, list[int]]:
     """How many ids the data key covers, and which of them stay."""
-    tokenizer, generation = read_tokenizer(folder, config), folder / "generation_config.json"
+    tokenizer, generation = read_tokenizer(folder, config), folder / reading.GENERATION
     size = min(len(tokenizer), config.vocab_size)
     if outside := [id for id in keep if not 0 <= id < size]:
         raise ValueError(f"keep must be token ids from 0 to {size - 1}, got {outside[0]}")
@@ -143,7 +130,7 @@ def obfuscate(
     ids: dict[Kind, int | None] = {"model": model_key, "data": data_key}
     secrets = {kind: keys.read(kind, id) for kind, id in ids.items() if id is not None}
     named = {kind: Key(id, derivation.check(secrets[kind])) for kind, id in ids.items() if id is not None}
-    config, earlier = describe(name)
+    config, earlier, _ = describe(name, DENSE)
     if earlier:
         raise ValueError(f"model must not be obfuscated already, but {name} has an {manifests.FILE}: restore it first")
     shards = _open_shards(name, config, None)
@@ -151,7 +138,7 @@ def obfuscate(
     size, kept = _vocabulary(shards.folder, config, keep) if "data" in named else (0, [])
     manifest = Manifest(config.hidden_size, tp, cmd, coefficient, size, kept, named.get("model"), named.get("data"))
     orders = _orders(manifest, secrets, config.vocab_size)
-    with _new_folder(out, shards, overwrite) as folder:
+    with writing.new_folder(out, shards.folder, overwrite=overwrite) as folder:
         manifest.write(folder)
         left_out = _write(shards, folder, orders, {manifests.MARK: derivation.FORMAT}, progress)
     return Conversion(manifest, len(shards.entries), len(shards.files), left_out)
@@ -159,7 +146,7 @@ def obfuscate(
 
 def restore(name: str | Path, out: Path, *, overwrite: bool = False, progress: Progress = iter) -> Conversion:
     """The inverse of `obfuscate`, to the bit."""
-    config, manifest = describe(name)
+    config, manifest, _ = describe(name, DENSE)
     if not manifest:
         raise ValueError(f"model must be obfuscated, but {name} has no {manifests.FILE}")
     secrets = {kind: keys.read(kind, key.id) for kind, key in manifest.keys.items()}
@@ -167,6 +154,6 @@ def restore(name: str | Path, out: Path, *, overwrite: bool = False, progress: P
         manifest.check_key(kind, derivation.check(secret))
     shards = _open_shards(name, config, manifest)
     inverses = {axis: order.argsort() for axis, order in _orders(manifest, secrets, config.vocab_size).items()}
-    with _new_folder(out, shards, overwrite) as folder:
+    with writing.new_folder(out, shards.folder, overwrite=overwrite) as folder:
         left_out = _write(shards, folder, inverses, {}, progress)
     return Conversion(manifest, len(shards.entries), len(shards.files), left_out)

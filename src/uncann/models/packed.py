@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from uncann.models import experts, layouts
 from uncann.models.layouts.layout import SCALES, Layout
 from uncann.models.modules import MXLinear
 from uncann.models.patching import install
-from uncann.models.reading import FLOAT_DTYPES, GENERATION, Shards, blaming, read_json
+from uncann.models.reading import GENERATION, blaming, read_json
 from uncann.models.recipe import Recipe
+from uncann.models.shards import FLOAT_DTYPES, Shards
 from uncann.models.skeleton import make_skeleton, stored_shapes
 from uncann.mx.formats import FORMATS, scales_shape
 from uncann.mx.tensor import wrap
@@ -50,16 +51,8 @@ def _check_tensors(shards: Shards, model: Any, layout: Layout, recipes: dict[str
             )
 
 
-def read_model(shards: Shards, layout: Layout, config: Any, dtype: torch.dtype | None, device: torch.device) -> Any:
-    """Patched, as by `patch` with the checkpoint's recipe."""
-    dtype = dtype or (config.dtype if config.dtype in FLOATS else shards.float_dtype)
-    model = experts.separate(make_skeleton(shards.folder, config, dtype))
-    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
-    if config.tie_word_embeddings and f"lm_head.{SCALES}" not in shards.entries:
-        del linears["lm_head"]
-    recipes = layouts.layer_recipes(shards.folder, layout, linears)
-    _check_tensors(shards, model, layout, recipes)
-
+def _fill(model: Any, shards: Shards, dtype: torch.dtype, device: torch.device) -> dict[str, Tensor]:
+    """Give the skeleton its float parameters. Returns the codes and scales, as bytes."""
     owners = collections.defaultdict(list)  # tied weights have two
     for name, parameter in model.named_parameters(remove_duplicate=False):
         owners[parameter].append(name)
@@ -74,7 +67,20 @@ def read_model(shards: Shards, layout: Layout, config: Any, dtype: torch.dtype |
                 for owner in (other for other in ties[name] if other == name or other not in shards.entries):
                     module, _, attribute = owner.rpartition(".")
                     setattr(model.get_submodule(module), attribute, parameter)
+    return packed
 
+
+def read_model(shards: Shards, layout: Layout, config: Any, dtype: torch.dtype | None, device: torch.device) -> Any:
+    """Patched, as by `patch` with the checkpoint's recipe."""
+    dtype = dtype or (config.dtype if config.dtype in FLOATS else shards.float_dtype)
+    model = experts.separate(make_skeleton(shards.folder, config, dtype))
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    if config.tie_word_embeddings and f"lm_head.{SCALES}" not in shards.entries:
+        del linears["lm_head"]
+    recipes = layouts.layer_recipes(shards.folder, layout, linears)
+    _check_tensors(shards, model, layout, recipes)
+
+    packed = _fill(model, shards, dtype, device)
     quantised = {}
     for layer, recipe in recipes.items():
         weight = wrap(packed[f"{layer}.{layout.codes[recipe.weights]}"], packed[f"{layer}.{SCALES}"], recipe.weights)

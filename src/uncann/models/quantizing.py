@@ -1,7 +1,7 @@
 """Quantising a checkpoint, a tensor at a time. Memory holds one shard of the output."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,11 +10,11 @@ from torch import Tensor
 
 from uncann.models import layouts, reading, selection, writing
 from uncann.models import manifest as manifests
-from uncann.models.layouts.layout import SCALES, Layout, write_json
+from uncann.models.layouts.layout import SCALES, Layout
 from uncann.models.ranks import ALONE, Ranks
-from uncann.models.reading import Shards
 from uncann.models.recipe import Recipe, quantize_weight
 from uncann.models.selection import Selection
+from uncann.models.shards import Shards
 
 _NAN_SCALE = 255
 
@@ -70,18 +70,16 @@ class _Job(NamedTuple):
 
     def write_rest(self, folder: Path, written: dict[str, tuple[str, int]]) -> list[str]:
         """Returns the names of what was left out."""
-        source, chosen = self.shards.folder, self.chosen
-        writing.copy_files(source, folder, copied := reading.companions(source))
+        chosen, left_out = self.chosen, writing.copy_files(self.shards, folder, reading.companions(self.shards.folder))
         if len(self.shards.files) > 1:
             index = {
                 "metadata": {"total_size": sum(size for _, size in written.values())},
                 "weight_map": {name: file for name, (file, _) in sorted(written.items())},
             }
-            write_json(folder / f"{self.layout.stem}.safetensors.index.json", index)
+            writing.write_json(folder / f"{self.layout.stem}.safetensors.index.json", index)
         self.layout.write(folder, chosen.recipe, chosen.quantised, chosen.left, written)
         layouts.write_recipe(folder, chosen.recipe)
-        done = {reading.INDEX, *self.shards.files, *(file.parts[0] for file in copied)}
-        return sorted(path.name for path in source.iterdir() if path.name not in done and path.name[0] != ".")
+        return left_out
 
 
 def _plan(name: str | Path, recipe: Recipe, layout: Layout, device: torch.device) -> _Job:
@@ -105,7 +103,7 @@ def quantize(
     layout: str = "compressed-tensors",
     device: str | torch.device = "cpu",
     overwrite: bool = False,
-    progress: Callable[[Sequence[str]], Iterable[str]] = iter,
+    progress: writing.Progress = iter,
     ranks: Ranks = ALONE,
 ) -> Quantisation:
     """The arguments are the flags of `uncann quantize`. The ranks share out the shards, and the first owns `out`."""

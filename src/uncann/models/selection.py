@@ -12,8 +12,9 @@ from torch import Tensor, nn
 from uncann.models.experts import as_stored
 from uncann.models.layouts.layout import Layout
 from uncann.models.patching import ARCHITECTURES
-from uncann.models.reading import CONFIG, FLOAT_DTYPES, Entry, Shards, blaming, read_json
+from uncann.models.reading import CONFIG, blaming, read_json
 from uncann.models.recipe import Recipe, check_skip, skips
+from uncann.models.shards import FLOAT_DTYPES, Entry, Shards
 from uncann.models.skeleton import make_skeleton, stored_shapes
 from uncann.mx.formats import BLOCK
 

@@ -2,22 +2,29 @@
 
 import contextlib
 import fcntl
+import json
 import os
 import shutil
 import signal
 import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any, TypeAlias
 
 import safetensors.torch
 from torch import Tensor
 
-from uncann.models.reading import CONFIG
+from uncann.models.reading import CONFIG, INDEX
+from uncann.models.shards import Shards
+from uncann.obfuscation import keys
+
+Progress: TypeAlias = Callable[[Sequence[str]], Iterable[str]]
+"""Yields the names of the shards, as their turns come."""
 
 
-def check_destination(out: Path, source: Path, *, overwrite: bool) -> None:
-    """`out` must be new or empty. With `overwrite` it may be a checkpoint, but never one that `source` relies on."""
+def _check_destination(out: Path, source: Path, *, overwrite: bool) -> None:
+    """`out` must be new or empty. With `overwrite` it may be a checkpoint, unless `source` or a key goes with it."""
     if not out.exists():
         return
     if not out.is_dir():
@@ -31,6 +38,8 @@ def check_destination(out: Path, source: Path, *, overwrite: bool) -> None:
             raise ValueError(f"{out} exists and is not empty: choose another folder, or pass --overwrite")
         if not (out / CONFIG).is_file():
             raise ValueError(f"--overwrite replaces only a checkpoint, but {out} has no {CONFIG}")
+        if (store := keys.directory()).exists() and store.resolve().is_relative_to(out.resolve()):
+            raise ValueError(f"the output must not hold the key store, {store}, got {out}")
 
 
 @contextlib.contextmanager
@@ -83,7 +92,7 @@ def new_folder(out: Path, source: Path, *, overwrite: bool = False) -> Iterator[
 
     Other processes may write into it too, if they finish before the block does.
     """
-    check_destination(out, source, overwrite=overwrite)
+    _check_destination(out, source, overwrite=overwrite)
     target = out.resolve()
     try:
         with _unwinding_on_signals(), _workspace(target) as workspace:
@@ -92,7 +101,7 @@ def new_folder(out: Path, source: Path, *, overwrite: bool = False) -> Iterator[
             yield draft
             for path in (*draft.rglob("*"), draft):
                 _flush(path)
-            check_destination(out, source, overwrite=overwrite)  # again, as hours may have passed
+            _check_destination(out, source, overwrite=overwrite)  # again, as hours may have passed
             try:
                 if overwrite and target.exists():
                     target.rename(replaced)
@@ -113,8 +122,14 @@ def write_shard(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask, which made the folder's mode
 
 
-def copy_files(source: Path, folder: Path, files: Iterable[Path]) -> None:
-    """Their contents, since the files of a download are links into a cache."""
+def write_json(path: Path, value: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
+
+
+def copy_files(source: Shards, folder: Path, files: Sequence[Path]) -> list[str]:
+    """Their contents, since the files of a download are links into a cache. Returns what else the source holds."""
     for file in files:
         (folder / file).parent.mkdir(exist_ok=True)
-        shutil.copyfile(source / file, folder / file)
+        shutil.copyfile(source.folder / file, folder / file)
+    done = {INDEX, *source.files, *(file.parts[0] for file in files)}
+    return sorted(path.name for path in source.folder.iterdir() if path.name not in done and path.name[0] != ".")

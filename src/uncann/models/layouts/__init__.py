@@ -6,10 +6,11 @@ from collections.abc import Collection
 from pathlib import Path
 
 from uncann.models.layouts.compressed_tensors import CompressedTensors
-from uncann.models.layouts.layout import Layout, write_json
+from uncann.models.layouts.layout import Layout
 from uncann.models.layouts.modelslim import ModelSlim
-from uncann.models.reading import CONFIG, read_json
+from uncann.models.reading import CONFIG, read_json, read_record
 from uncann.models.recipe import Recipe
+from uncann.models.writing import write_json
 
 LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in (CompressedTensors(), ModelSlim())}
 FILES = [layout.file for layout in LAYOUTS.values()]
@@ -43,23 +44,6 @@ def write_recipe(folder: Path, recipe: Recipe) -> None:
     write_json(folder / RECIPE, {"format": _FORMAT, **dataclasses.asdict(recipe)})
 
 
-def read_recipe(folder: Path) -> Recipe | None:
-    """None if another tool wrote the folder. Fields that a later release has added are ignored."""
-    if not (path := folder / RECIPE).exists():
-        return None
-    record = read_json(path)
-    if (found := record.get("format")) != _FORMAT:
-        raise ValueError(
-            f"{path} must have the format {_FORMAT!r}, got {reprlib.repr(found)}: it may need a newer uncann"
-        )
-    try:
-        return Recipe(**{field.name: record[field.name] for field in dataclasses.fields(Recipe)})
-    except KeyError as error:
-        raise ValueError(f"{path} is damaged: it lacks {error}") from error
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged: {error}") from error
-
-
 def layer_recipes(folder: Path, layout: Layout, layers: Collection[str]) -> dict[str, Recipe]:
     """The layout says which layers are quantised, and to what. A recorded recipe adds how."""
     path = folder / layout.file
@@ -71,7 +55,7 @@ def layer_recipes(folder: Path, layout: Layout, layers: Collection[str]) -> dict
         raise ValueError(f"cannot load {path}: it is damaged ({type(error).__name__}: {error})") from error
     if not recipes:
         raise ValueError(f"cannot load {path}: it quantises none of the model's linear layers")
-    if not (recorded := read_recipe(folder)):
+    if not (recorded := read_record(folder / RECIPE, _FORMAT, Recipe)):  # another tool wrote the folder
         return recipes
     for layer, recipe in recipes.items():
         if (recipe.weights, recipe.activations) != (recorded.weights, recorded.activations):

@@ -2,14 +2,15 @@
 
 import re
 import reprlib
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from uncann.models.layouts.layout import Layout, write_json
+from uncann.models.layouts.layout import Layout
 from uncann.models.reading import CONFIG, read_json
 from uncann.models.recipe import Recipe
+from uncann.models.writing import write_json
 from uncann.mx.formats import BLOCK, FORMATS
 
 _PACKINGS = {"e4m3": "mxfp8-quantized", "e2m1": "mxfp4-pack-quantized"}
@@ -36,13 +37,13 @@ def _format(name: str, arguments: dict[str, Any], *, dynamic: bool) -> str:
     return fmt
 
 
-def _closeness(layer: str, targets: Iterable[str]) -> int:
+def _closeness(layer: str, targets: Collection[str]) -> int:
     """A layer's own name counts for more than a pattern, and that for more than its class. 0 is no match."""
-    found = (
-        3 if target == layer else 2 if target[:3] == "re:" and re.match(target[3:], layer) else int(target == "Linear")
-        for target in targets
-    )
-    return max(found, default=0)
+    if layer in targets:
+        return 3
+    if any(target.startswith("re:") and re.match(target.removeprefix("re:"), layer) for target in targets):
+        return 2
+    return int("Linear" in targets)
 
 
 def _as_run(weights: Any, activations: Any) -> Recipe:

@@ -1,18 +1,12 @@
 """`Layout`: how one ecosystem names and describes MX weights. The bytes are the same in all of them."""
 
 import abc
-import json
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
 
 from uncann.models.recipe import Recipe
 
 SCALES = "weight_scale"
-
-
-def write_json(path: Path, value: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="utf-8")
 
 
 class Layout(abc.ABC):

@@ -6,9 +6,10 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from uncann.models.layouts.layout import SCALES, Layout, write_json
+from uncann.models.layouts.layout import SCALES, Layout
 from uncann.models.reading import read_json
 from uncann.models.recipe import Recipe
+from uncann.models.writing import write_json
 from uncann.mx.formats import BLOCK
 
 _SCHEMES = {"e4m3": "W8A8_MXFP8", "e2m1": "W4A4_MXFP4"}
