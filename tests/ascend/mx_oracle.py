@@ -8,7 +8,7 @@ import struct
 import pytest
 import torch
 
-from uncann.ascend.operators import mx
+from uncann.ascend.operators import adapter
 from uncann.ascend.status import Refusal
 
 E5M2, E4M3, E2M1, E1M2 = 291, 292, 296, 297
@@ -102,4 +102,4 @@ def dirty_950(monkeypatch):
         return lambda: torch.ones(shape, dtype=dtype, device=device)
 
     monkeypatch.setenv("UNCANN_CHIP", "Ascend950")
-    monkeypatch.setattr(mx, "_allocator", allocator)
+    monkeypatch.setattr(adapter, "_allocator", allocator)

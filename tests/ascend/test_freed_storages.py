@@ -10,7 +10,7 @@ from tests.ascend.test_grouped_matmul import case
 from tests.ascend.test_layers import LOSS, NORM, PAIR, ROTARY, X
 from tests.ascend.test_moe import CALLS
 from tests.ascend.test_quant_matmul import int8_case
-from uncann.ascend.operators import attention  # noqa: F401
+from uncann.ascend.operators import attention, norm_quant, swiglu_quant  # noqa: F401
 
 OPERATORS = {
     "swiglu": {"self": X},
@@ -19,6 +19,10 @@ OPERATORS = {
     "apply_rotary_pos_emb": PAIR,
     "cross_entropy_loss": LOSS,
     "rms_norm_backward": NORM,
+    "add_rms_norm": {"x1": X, "x2": X, "gamma": X[0, 0, 0]},
+    "rms_norm_dynamic_mx_quant": {"x": X, "gamma": X[0, 0, 0]},
+    "dynamic_mx_quant": {"input": X, "block_size": 64},
+    "swiglu_mx_quant": {"x": X, "swiglu_mode": 1, "group_index": torch.tensor([2, 4])},
     "format_cast": {"input": X, "acl_format": 29},
     "fusion_attention": {"query": X, "key": X, "value": X, "head_num": 2, "input_layout": "BNSD"},
     "fused_infer_attention_score": decoding(),

@@ -142,8 +142,8 @@ REFUSALS = {
     "group_type must be -1, 0 or 2, got 1": case(group_type=1),
     "split_item must be": case(split_item=4),
     "group_list_type must be": case(group_list_type=3),
-    "group_list must have dtype torch.int64": case(group_list=torch.ones(4).int()),
-    "group_list must have rank 2": case(group_list_type=2),
+    "group_list dtype must be INT64": case(group_list=torch.ones(4).int()),
+    "group_list dim must be 2": case(group_list_type=2),
     "group_list must be a tensor of pairs": case(group_list_type=2, group_list=[0, 6]),
     "an entry for each of the 4 weights, got 2": case(group_list=torch.tensor([3, 3])),
     "x must hold a tensor for each of the 4 weights": case(group_list=None),
@@ -152,16 +152,16 @@ REFUSALS = {
         weight=[randn(5, 3)], group_list=torch.zeros(0).long(), group_type=2
     ),
     "group_list must be given": case(group_list=None, group_type=2),
-    "x must have rank 2, got": case(x=[randn(1, 6, 5)]),
-    "weight must have rank 2, got": case(group_type=2),
+    "x dim must be 2, got": case(x=[randn(1, 6, 5)]),
+    "weight dim must be 2, got": case(group_type=2),
     "the same K": case(x=[randn(6, 4)]),
-    "x must have dtype": case(x=[torch.ones(6, 5).double()]),
-    "weight must have dtype torch.bfloat16": case(weight=[torch.ones(4, 5, 3)]),
+    "x dtype must be": case(x=[torch.ones(6, 5).double()]),
+    "weight dtype must be BFLOAT16": case(weight=[torch.ones(4, 5, 3)]),
     "one N in all groups": case(weight=[randn(5, n) for n in (1, 2, 3, 4)]),
-    "bias must have shape (4, 3)": case(bias=[randn(3)]),
+    "bias shape must be [4, 3]": case(bias=[randn(3)]),
     "bias must hold as many tensors as weight": case(bias=[randn(3)] * 4),
     "scale must be None for float operands": case(scale=[torch.ones(4, 3)]),
-    "scale must have shape (4, 3)": case(x=[int8(6, 5)], weight=[int8(4, 5, 3)], scale=[torch.ones(3)]),
+    "scale shape must be [4, 3]": case(x=[int8(6, 5)], weight=[int8(4, 5, 3)], scale=[torch.ones(3)]),
 }
 
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from tests.ascend.layer_oracle import assert_fakes_agree, assert_follows, plain_950, randn, turn  # noqa: F401
 from tests.ascend.mx_oracle import assert_refused, ones
-from uncann.ascend.operators import activations, cross_entropy, formats, norm_backward, rotary  # noqa: F401
+from uncann.ascend.operators import activations, cross_entropy, formats, norm, rotary  # noqa: F401
 from uncann.bench.compare import assert_close, assert_close_overall, assert_same_bits
 
 # ruff: noqa: F811 (the fixture)
@@ -188,23 +188,23 @@ NORM = {"dy": X, "self": X, "gamma": ones(8), "rstd": torch.ones(1, 2, 3, 1)}
     [
         ("swiglu", {"self": X, "dim": 2}, "even size along dim 2"),
         ("swiglu", {"self": X, "dim": 4}, "dim must be from -4 to 3"),
-        ("swiglu", {"self": X.double()}, "self must have dtype"),
-        ("swiglu_backward", {"grad_output": X, "self": X}, "grad_output must have shape (1, 2, 3, 4)"),
+        ("swiglu", {"self": X.double()}, "self dtype must be"),
+        ("swiglu_backward", {"grad_output": X, "self": X}, "grad_output shape must be [1, 2, 3, 4]"),
         ("geglu", {"self": X, "approximate": 2}, "approximate must be 0 or 1"),
         ("rotary_mul", ROTARY | {"rotary_mode": "quarter"}, "rotary_mode must be"),
         ("rotary_mul", ROTARY | {"r2": ones(4)}, "r2 must broadcast"),
         ("rotary_mul", ROTARY | {"r1": ones(2, 2, 1, 8)}, "r1 must broadcast"),
         ("rotary_mul", ROTARY | {"self": ones(1, 2, 3, 7)}, "multiple of 2"),
-        ("rotary_mul", ROTARY | {"rotate": ones(8, 4)}, "rotate must have shape (8, 8)"),
-        ("rotary_mul_backward", ROTARY | {"grad": X.float()}, "grad must have dtype"),
-        ("apply_rotary_pos_emb", PAIR | {"layout": "TND"}, "query must have rank 3"),
-        ("apply_rotary_pos_emb", PAIR | {"key": ones(1, 5, 3, 8)}, "key must have shape"),
-        ("interleave_rope", {"x": X[0], "cos": TABLE, "sin": TABLE}, "x must have rank 4"),
-        ("cross_entropy_loss", LOSS | {"target": torch.tensor([0, 1]).int()}, "target must have dtype torch.int64"),
-        ("cross_entropy_loss", LOSS | {"weight": ones(3)}, "weight must have shape (4,)"),
+        ("rotary_mul", ROTARY | {"rotate": ones(8, 4)}, "rotate shape must be [8, 8]"),
+        ("rotary_mul_backward", ROTARY | {"grad": X.float()}, "grad dtype must be"),
+        ("apply_rotary_pos_emb", PAIR | {"layout": "TND"}, "query dim must be 3"),
+        ("apply_rotary_pos_emb", PAIR | {"key": ones(1, 5, 3, 8)}, "key shape must be"),
+        ("interleave_rope", {"x": X[0], "cos": TABLE, "sin": TABLE}, "x dim must be 4"),
+        ("cross_entropy_loss", LOSS | {"target": torch.tensor([0, 1]).int()}, "target dtype must be INT64"),
+        ("cross_entropy_loss", LOSS | {"weight": ones(3)}, "weight shape must be [4]"),
         ("cross_entropy_loss", LOSS | {"reduction": "max"}, "reduction must be"),
         ("cross_entropy_loss", LOSS | {"label_smoothing": 1.5}, "label_smoothing must be from 0 to 1"),
-        ("rms_norm_backward", NORM | {"rstd": torch.ones(1, 2, 3)}, "rstd must have shape"),
+        ("rms_norm_backward", NORM | {"rstd": torch.ones(1, 2, 3)}, "rstd shape must be"),
     ],
 )
 def test_refusals(name, arguments, message):

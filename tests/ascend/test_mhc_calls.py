@@ -7,9 +7,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from tests.mhc import oracle
-from uncann.ascend.operators import mhc, transformer, vllm  # noqa: F401
+from uncann.ascend.operators import mhc, mhc_transformer, mhc_vllm  # noqa: F401
 from uncann.ascend.rules import mhc as rules
-from uncann.ascend.rules.mhc_operands import Operands
+from uncann.ascend.rules.operands import Operands
 from uncann.ascend.status import Refusal
 from uncann.bench import inputs
 from uncann.bench.compare import assert_same_bits
@@ -154,11 +154,11 @@ def test_refusals_of_the_real_and_the_fake_kernel(chip, name, changes, status, m
 
 def test_the_rules_check_outputs_that_are_only_described():
     arguments = valid("fused", hc_mult=4, num_iters=20, sum_out=Spec((0,), BF16))[1]
-    assert list(rules.pre_sinkhorn(Operands(arguments), "Ascend950")) == ["h_in", "h_post", "h_res"]
+    assert list(rules.plan_pre_sinkhorn(Operands(arguments), "Ascend950")) == ["h_in", "h_post", "h_res"]
     with pytest.raises(Refusal, match="sum_out dtype must be FLOAT32"):
-        rules.pre_sinkhorn(Operands(arguments | {"need_backward": True}), "Ascend950")
+        rules.plan_pre_sinkhorn(Operands(arguments | {"need_backward": True}), "Ascend950")
     with pytest.raises(Refusal, match=re.escape("h_res shape must be [3, 16], got [3, 4, 4]")):
-        rules.pre_sinkhorn(Operands(arguments | {"h_res": Spec((3, 4, 4), torch.float32)}), "Ascend950")
+        rules.plan_pre_sinkhorn(Operands(arguments | {"h_res": Spec((3, 4, 4), torch.float32)}), "Ascend950")
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,7 @@ def test_a_backward_pass_that_the_vendor_lacks_says_why(name, changes, message):
 
 def test_mixed_devices_raise():
     operator, arguments = valid("pre", gamma=torch.empty(4, 128, device="meta"))
-    with pytest.raises(RuntimeError, match="gamma must be on the same device as x, cpu, got meta"):
+    with pytest.raises(RuntimeError, match="same device, but x is on cpu and gamma is on meta"):
         operator(**arguments)
 
 
@@ -215,8 +215,8 @@ def test_one_graph_trains_every_batch():
     def layers(x, phi, alpha, bias):
         h_in, h_post, logits = npu.npu_mhc_pre(x, phi, alpha, bias, out_flag=1)[:3]
         x = npu.npu_mhc_post(x, npu.npu_mhc_sinkhorn(logits, out_flag=1)[0], h_in, h_post)
-        h_in, h_post, h_res = transformer.mhc_pre_sinkhorn(x, phi, alpha, bias, 4, 20)
-        return transformer.mhc_post(x, h_res.unflatten(-1, (4, 4)), h_in, h_post)
+        h_in, h_post, h_res = mhc_transformer.mhc_pre_sinkhorn(x, phi, alpha, bias, 4, 20)
+        return mhc_transformer.mhc_post(x, h_res.unflatten(-1, (4, 4)), h_in, h_post)
 
     compiled = torch.compile(layers, backend="aot_eager", fullgraph=True)
     for tokens in (5, 9):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.mhc import oracle
-from uncann.ascend.operators import mhc, transformer, vllm  # noqa: F401
+from uncann.ascend.operators import mhc, mhc_transformer, mhc_vllm  # noqa: F401
 from uncann.bench import inputs
 from uncann.bench.compare import assert_close, assert_same_bits
 
@@ -115,7 +115,7 @@ def test_sinkhorn(leading, n, iters, monkeypatch):
 
 @LEADING
 @pytest.mark.parametrize("mixing", [True, False])
-@pytest.mark.parametrize("post", [npu.npu_mhc_post, transformer.mhc_post], ids=["torch_npu", "cann"])
+@pytest.mark.parametrize("post", [npu.npu_mhc_post, mhc_transformer.mhc_post], ids=["torch_npu", "cann"])
 def test_post(leading, mixing, post):
     x, h_res, h_out, h_post = inputs.post_operands(leading, 4, 32, BF16)
     tensors = oracle.leaves_of(x, h_res if mixing else None, h_out, h_post)
@@ -149,8 +149,8 @@ def test_fused(leading, chip, mixed, monkeypatch):
     brief = cann.mhc_pre_sinkhorn(*plain[:4], *options, False, plain[4])
     assert_close(brief, [*expected[:count], *[torch.empty(0)] * (8 - count)])
 
-    assert_close(transformer.mhc_pre_sinkhorn(*plain[:4], *options, pre_mix=plain[4]), expected[:3])
-    results = transformer.mhc_pre_sinkhorn(*tensors[:4], *options, pre_mix=tensors[4])
+    assert_close(mhc_transformer.mhc_pre_sinkhorn(*plain[:4], *options, pre_mix=plain[4]), expected[:3])
+    results = mhc_transformer.mhc_pre_sinkhorn(*tensors[:4], *options, pre_mix=tensors[4])
     assert_close(results, expected[:count])
     upstream = oracle.upstream_for(results)
     assert_close(oracle.gradients(results, tensors), oracle.gradients(expected[:count], wide, upstream), 1e-4)
@@ -166,10 +166,10 @@ def test_fused_backward_takes_a_square_gradient():
 
 def test_no_tokens():
     tensors = oracle.leaves_of(*oracle.pre_operands((0,), 4, 128))
-    h_in, h_post, h_res = results = transformer.mhc_pre_sinkhorn(*tensors, 4, 20)
+    h_in, h_post, h_res = results = mhc_transformer.mhc_pre_sinkhorn(*tensors, 4, 20)
     assert [t.shape for t in results] == [(0, 128), (0, 4), (0, 16)]
     assert_close(oracle.gradients(results, tensors), [torch.zeros_like(t) for t in tensors])
-    assert transformer.mhc_post(tensors[0], h_res.view(0, 4, 4), h_in, h_post).shape == (0, 4, 128)
+    assert mhc_transformer.mhc_post(tensors[0], h_res.view(0, 4, 4), h_in, h_post).shape == (0, 4, 128)
 
 
 @pytest.mark.parametrize("chip", ["Ascend950", "Ascend910B"])
@@ -195,8 +195,8 @@ def test_autocast_changes_nothing():
 
 def test_results_may_be_changed_in_place():
     tensors = oracle.leaves_of(*oracle.pre_operands((5,), 4, 128))
-    h_res = transformer.mhc_pre_sinkhorn(*tensors, 4, 20)[2]
-    doubled = oracle.gradients([2 * transformer.mhc_pre_sinkhorn(*tensors, 4, 20)[2]], tensors)
+    h_res = mhc_transformer.mhc_pre_sinkhorn(*tensors, 4, 20)[2]
+    doubled = oracle.gradients([2 * mhc_transformer.mhc_pre_sinkhorn(*tensors, 4, 20)[2]], tensors)
     assert_same_bits(oracle.gradients([h_res.mul_(2)], tensors), doubled)
 
 

@@ -115,14 +115,14 @@ CALLS = {"token_permute": PERMUTE, "token_unpermute": UNPERMUTE, "gating_top_k":
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("token_permute", {"indices": IDS[:3]}, "indices must have shape (4, 2)"),
-        ("token_permute", {"indices": IDS.float()}, "indices must have dtype"),
-        ("token_unpermute", {"probs": ones(4, 3)}, "sorted_indices must have shape (12,)"),
+        ("token_permute", {"indices": IDS[:3]}, "indices shape must be [4, 2]"),
+        ("token_permute", {"indices": IDS.float()}, "indices dtype must be"),
+        ("token_unpermute", {"probs": ones(4, 3)}, "sorted_indices shape must be [12]"),
         ("gating_top_k", {"k": 4, "group_count": 2}, "k must be from 1 to 3"),
         ("gating_top_k", {"group_count": 4}, "group_count must divide"),
         ("gating_top_k", {"k_group": 2}, "k_group must be from 1 to 1"),
         ("gating_top_k", {"k": 1, "group_count": 6, "group_select_mode": 1}, "for groups of one expert"),
-        ("gating_top_k", {"bias": ones(4)}, "bias must have shape (6,)"),
+        ("gating_top_k", {"bias": ones(4)}, "bias shape must be [6]"),
         ("init_routing_v2", {"expert_tokens_num_flag": True}, "expert_num must be positive"),
         ("init_routing_v2", {"expert_num": 2**40}, "expert_num must be from"),
         ("init_routing_v2", {"expert_num": 6, "active_expert_range": [2, 7]}, "active_expert_range must be"),

@@ -183,9 +183,9 @@ def test_anti_quant_dtypes():
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"input": ones(64, dtype=torch.float64)}, "input must have dtype torch.float16, torch.bfloat16 or torch.f"),
-        ({"input": ones()}, "input must have rank 1 to 7, got shape ()"),
-        ({"input": ones(*[2] * 8)}, "input must have rank 1 to 7"),
+        ({"input": ones(64, dtype=torch.float64)}, "input dtype must be FLOAT16, BFLOAT16 or F"),
+        ({"input": ones()}, "input dim must be from 1 to 7, got shape []"),
+        ({"input": ones(*[2] * 8)}, "input dim must be from 1 to 7"),
         ({"input": ones(2, 33), "axis": 0}, "input must have an even last dimension for E2M1, got 33"),
         ({"axis": 2}, "axis must be from -2 to 1 for an input of rank 2, got 2"),
         ({"axis": -3}, "axis must be from -2 to 1"),
@@ -214,14 +214,14 @@ def test_quant_refusals(changes, message):
     ("changes", "status", "message"),
     [
         ({"mxscale": None}, 161001, "mxscale must be a tensor, got None"),
-        ({"x": ones(*[1] * 8, dtype=torch.float8_e4m3fn)}, 161002, "x must have rank 1 to 7"),
+        ({"x": ones(*[1] * 8, dtype=torch.float8_e4m3fn)}, 161002, "x dim must be from 1 to 7"),
         ({"axis": 0}, 161002, "axis must be -1 or 1 (the last), got 0"),
         ({"src_type": E5M2}, 161002, "x must have dtype torch.float8_e5m2 where src_type is E5M2, got torch.float8_e4"),
         ({"src_type": None}, 161002, "x must have dtype torch.uint8 where src_type is E2M1"),
         ({"src_type": 36}, 161002, "src_type must be float8_e5m2 (291)"),
         ({"dst_type": 7}, 161002, "dst_type must be float32 (256), float16 (257) or bfloat16 (283), got float64 (7)"),
-        ({"mxscale": ones(2, 1, 2)}, 161002, "mxscale must have dtype torch.uint8 or torch.float8_e8m0fnu"),
-        ({"mxscale": ones(2, 2, dtype=torch.uint8)}, 161002, "mxscale must have shape (2, 1, 2), got (2, 2)"),
+        ({"mxscale": ones(2, 1, 2)}, 161002, "mxscale dtype must be UINT8 or FLOAT8_E8M0FNU"),
+        ({"mxscale": ones(2, 2, dtype=torch.uint8)}, 161002, "mxscale shape must be [2, 1, 2], got [2, 2]"),
     ],
 )
 def test_anti_quant_refusals(changes, status, message):

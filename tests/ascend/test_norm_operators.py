@@ -5,8 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
+import uncann.ascend.operators.mx
 import uncann.ascend.operators.norm
-import uncann.ascend.operators.swiglu  # noqa: F401
+import uncann.ascend.operators.norm_quant
+import uncann.ascend.operators.swiglu_quant  # noqa: F401
 from tests.ascend.mx_oracle import (
     E1M2,
     E2M1,
@@ -141,13 +143,13 @@ def test_only_rms_norm_has_a_gradient():
 
 FUSED_FAULTS = [
     ({"x2": None}, 161001, "x2 must be a tensor, got None"),
-    ({"x1": ones(*[1] * 7, 64)}, 561002, "x1 must have rank 1 to 7, got shape (1, 1, 1, 1, 1, 1, 1, 64)"),
-    ({"x2": ones(1, 64)}, 561002, "x2 must have shape (2, 64), got (1, 64)"),
-    ({"gamma": ones(1, 64)}, 561002, "gamma must have shape (64,), got (1, 64)"),
-    ({"beta": ones(32)}, 561002, "beta must have shape (64,), got (32,)"),
-    ({"x1": ones(2, 64).float()}, 161002, "x1 must have dtype torch.float16 or torch.bfloat16, got torch.float32"),
-    ({"x2": ones(2, 64).half()}, 161002, "x2 must have dtype torch.bfloat16, got torch.float16"),
-    ({"gamma": ones(64).half()}, 161002, "gamma must have dtype torch.bfloat16 or torch.float32, got torch.float16"),
+    ({"x1": ones(*[1] * 7, 64)}, 561002, "x1 dim must be from 1 to 7, got shape [1, 1, 1, 1, 1, 1, 1, 64]"),
+    ({"x2": ones(1, 64)}, 561002, "x2 shape must be [2, 64], got [1, 64]"),
+    ({"gamma": ones(1, 64)}, 561002, "gamma shape must be [64], got [1, 64]"),
+    ({"beta": ones(32)}, 561002, "beta shape must be [64], got [32]"),
+    ({"x1": ones(2, 64).float()}, 161002, "x1 dtype must be FLOAT16 or BFLOAT16, got FLOAT32"),
+    ({"x2": ones(2, 64).half()}, 161002, "x2 dtype must be BFLOAT16, got FLOAT16"),
+    ({"gamma": ones(64).half()}, 161002, "gamma dtype must be BFLOAT16 or FLOAT32, got FLOAT16"),
     ({"beta": ones(64).float()}, 561002, "beta must have the dtype of gamma, torch.bfloat16, got torch.float32"),
     ({"dst_type": 40}, 161002, "dst_type must be float8_e5m2 (291)"),
     ({"round_mode": "ceil"}, 561002, "round_mode must be 'rint', 'round' or 'floor' for E2M1, got 'ceil'"),
@@ -166,24 +168,24 @@ def test_fused_checks_run_in_the_documented_order(first):
 @pytest.mark.parametrize(
     ("operator", "changes", "status", "message"),
     [
-        (fused, {"x": ones()}, 561002, "x must have rank 1 to 7, got shape ()"),
-        (fused, {"x": ones(2, 64).float()}, 161002, "x must have dtype torch.float16 or torch.bfloat16"),
+        (fused, {"x": ones()}, 561002, "x dim must be from 1 to 7, got shape []"),
+        (fused, {"x": ones(2, 64).float()}, 161002, "x dtype must be FLOAT16 or BFLOAT16"),
         (fused, {"x": ones(2, 3), "gamma": ones(3)}, 561002, "x must have an even last dimension for E2M1, got 3"),
         (fused, {"dst_type": E4M3, "round_mode": "round"}, 561002, "round_mode must be 'rint' for E4M3, got 'round'"),
         (fused, {"dst_type": E4M3, "scale_alg": 2}, 561002, "scale_alg must be 0 or 1 for E4M3, got 2"),
         (npu.npu_rms_norm, {"gamma": None}, 161001, "gamma must be a tensor, got None"),
-        (npu.npu_rms_norm, {"self": ones(*[1] * 8, 64)}, 561002, "self must have rank 1 to 8"),
-        (npu.npu_rms_norm, {"gamma": ones()}, 561002, "gamma must have rank 1 to 2, got shape ()"),
-        (npu.npu_rms_norm, {"gamma": ones(1, 64)}, 561002, "gamma must have shape (2, 64), got (1, 64)"),
-        (npu.npu_rms_norm, {"self": ones(2, 64).double()}, 161002, "self must have dtype torch.float16, torch.bf"),
-        (npu.npu_rms_norm, {"gamma": ones(64).half()}, 161002, "gamma must have dtype torch.bfloat16 or torch.float32"),
+        (npu.npu_rms_norm, {"self": ones(*[1] * 8, 64)}, 561002, "self dim must be from 1 to 8"),
+        (npu.npu_rms_norm, {"gamma": ones()}, 561002, "gamma dim must be 1 or 2, got shape []"),
+        (npu.npu_rms_norm, {"gamma": ones(1, 64)}, 561002, "gamma shape must be [2, 64], got [1, 64]"),
+        (npu.npu_rms_norm, {"self": ones(2, 64).double()}, 161002, "self dtype must be FLOAT16, BF"),
+        (npu.npu_rms_norm, {"gamma": ones(64).half()}, 161002, "gamma dtype must be BFLOAT16 or FLOAT32"),
         (npu.npu_add_rms_norm, {"x2": None}, 161001, "x2 must be a tensor, got None"),
-        (npu.npu_add_rms_norm, {"x1": ones()}, 561002, "x1 must have rank 1 to 8, got shape ()"),
-        (npu.npu_add_rms_norm, {"x2": ones(64)}, 561002, "x2 must have shape (2, 64), got (64,)"),
-        (npu.npu_add_rms_norm, {"gamma": ones(32)}, 561002, "gamma must have shape (64,), got (32,)"),
-        (npu.npu_add_rms_norm, {"x1": ones(2, 64).int()}, 161002, "x1 must have dtype torch.float16, torch.bf"),
-        (npu.npu_add_rms_norm, {"x2": ones(2, 64).half()}, 161002, "x2 must have dtype torch.bfloat16, got"),
-        (npu.npu_add_rms_norm, {"gamma": ones(64).float()}, 161002, "gamma must have dtype torch.bfloat16, got"),
+        (npu.npu_add_rms_norm, {"x1": ones()}, 561002, "x1 dim must be from 1 to 8, got shape []"),
+        (npu.npu_add_rms_norm, {"x2": ones(64)}, 561002, "x2 shape must be [2, 64], got [64]"),
+        (npu.npu_add_rms_norm, {"gamma": ones(32)}, 561002, "gamma shape must be [64], got [32]"),
+        (npu.npu_add_rms_norm, {"x1": ones(2, 64).int()}, 161002, "x1 dtype must be FLOAT16, BF"),
+        (npu.npu_add_rms_norm, {"x2": ones(2, 64).half()}, 161002, "x2 dtype must be BFLOAT16, got"),
+        (npu.npu_add_rms_norm, {"gamma": ones(64).float()}, 161002, "gamma dtype must be BFLOAT16, got"),
     ],
 )
 def test_refusals(operator, changes, status, message):

@@ -93,11 +93,11 @@ GROUPS = torch.tensor([1, 2], dtype=torch.int32)
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"input": torch.ones(2, 4)}, "input must have dtype"),
-        ({"input": randn(4)}, "input must have rank 2"),
-        ({"smooth_scales": randn(1, 4)}, "smooth_scales must have shape (4,)"),
-        ({"smooth_scales": randn(4), "group_index": GROUPS}, "smooth_scales must have shape (2, 4)"),
-        ({"smooth_scales": randn(2, 4), "group_index": GROUPS.long()}, "group_index must have dtype"),
+        ({"input": torch.ones(2, 4)}, "input dtype must be"),
+        ({"input": randn(4)}, "input dim must be from 2 to 8"),
+        ({"smooth_scales": randn(1, 4)}, "smooth_scales shape must be [4]"),
+        ({"smooth_scales": randn(4), "group_index": GROUPS}, "smooth_scales shape must be [2, 4]"),
+        ({"smooth_scales": randn(2, 4), "group_index": GROUPS.long()}, "group_index dtype must be"),
         ({"group_index": GROUPS}, "group_index must come with smooth_scales"),
         ({"dst_type": torch.quint4x2}, "multiple of 8"),
         ({"dst_type": torch.float16}, "dst_type must be int8"),
@@ -110,7 +110,7 @@ def test_dynamic_refusals(changes, message):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"self": GROUPS}, "self must have dtype"),
+        ({"self": GROUPS}, "self dtype must be"),
         ({"scales": torch.ones(2, 2)}, "scales must hold one value, or 4"),
         ({"zero_points": torch.ones(2)}, "zero_points must hold one value, or 4"),
         ({"axis": 2}, "axis must be from -2 to 1"),

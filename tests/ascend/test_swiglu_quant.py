@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-import uncann.ascend.operators.swiglu  # noqa: F401
+import uncann.ascend.operators.swiglu_quant  # noqa: F401
 from tests.ascend.mx_oracle import (
     E1M2,
     E2M1,
@@ -124,10 +124,10 @@ GROUPS = torch.tensor([1, 1])
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"x": ones(2, 64, dtype=torch.float32)}, "x must have dtype torch.float16 or torch.bfloat16, got torch.f"),
-        ({"x": ones(64)}, "x must have rank 2 to 7, got shape (64,)"),
-        ({"x": ones(*[1] * 7, 4)}, "x must have rank 2 to 7"),
-        ({"x": ones(0, 64)}, "x must not be empty, got shape (0, 64)"),
+        ({"x": ones(2, 64, dtype=torch.float32)}, "x dtype must be FLOAT16 or BFLOAT16, got F"),
+        ({"x": ones(64)}, "x dim must be from 2 to 7, got shape [64]"),
+        ({"x": ones(*[1] * 7, 4)}, "x dim must be from 2 to 7"),
+        ({"x": ones(0, 64)}, "x must not be empty, got shape [0, 64]"),
         ({"x": ones(2, 63)}, "x must have an even length along activate_dim=-1, got 63"),
         ({"x": ones(3, 64), "activate_dim": -2}, "x must have an even length along activate_dim=-2, got 3"),
         ({"x": ones(2, 62)}, "the activation of x must have an even last dimension for E2M1, got 31"),
@@ -142,8 +142,8 @@ GROUPS = torch.tensor([1, 1])
         ({"scale_alg": 2}, "scale_alg must be 0 for E2M1, got 2"),
         ({"scale_alg": 3, "dst_type": E4M3}, "scale_alg must be 0, 1 or 2 for E4M3, got 3"),
         ({"round_mode": "round", "dst_type": E4M3}, "round_mode must be 'rint' for E4M3, got 'round'"),
-        ({"group_index": GROUPS.float()}, "group_index must have dtype torch.int32 or torch.int64"),
-        ({"group_index": GROUPS[None]}, "group_index must have rank 1, got shape (1, 2)"),
+        ({"group_index": GROUPS.float()}, "group_index dtype must be INT32 or INT64"),
+        ({"group_index": GROUPS[None]}, "group_index dim must be 1, got shape [1, 2]"),
         *(({"group_index": GROUPS.new_zeros(n)}, f"group_index must have 1 to 256 entries, got {n}") for n in (0, 257)),
         ({"group_index": GROUPS, "axis": -2}, "x must have rank 2 where group_index is given"),
         ({"group_index": GROUPS, "activate_dim": -2}, "x must have rank 2 where group_index is given"),

@@ -62,6 +62,11 @@ _TORCH_NUMBERS = {
 _NAMES = {number: name for numbers in (CONSTANTS, _TORCH_NUMBERS) for name, number in numbers.items()}
 
 
+def torch_name(dtype: object) -> str:
+    """A `torch.dtype` as the tables here spell it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def dtype_name(number: int) -> str | None:
     """What a dtype argument of a torch_npu operator means: one of its constants from 256 on, and PyTorch's below."""
     return _NAMES.get(number)

@@ -1,6 +1,7 @@
 """Puts the device, the operators and the constants behind the vendor's names."""
 
 import importlib
+import pkgutil
 import sys
 from types import ModuleType
 from typing import Any
@@ -9,21 +10,17 @@ import torch
 
 from uncann import compiler
 from uncann.ascend import device, dtypes, missing
+from uncann.ascend import operators as adapters
 from uncann.ascend.compiling import bridge
 from uncann.ascend.operators.registry import OPERATORS, VendorOperator
 
-_OPERATOR_MODULES: tuple[str, ...] = ("mx", "norm", "swiglu", "mhc", "transformer", "vllm", "attention", "obfuscation")
-_OPERATOR_MODULES += ("quantize", "quant_matmul", "grouped_matmul")
-_OPERATOR_MODULES += ("activations", "rotary", "permute")
-_OPERATOR_MODULES += ("cross_entropy", "gating", "routing", "formats", "norm_backward")
-_OPERATOR_MODULES += ("attention_infer",)
 _UNLISTED = ("_npu_fused_infer_attention_score_get_max_workspace",)
 
 
 def operators() -> list[VendorOperator]:
     """All of the vendor's operators, registered."""
-    for name in _OPERATOR_MODULES:
-        importlib.import_module(f"uncann.ascend.operators.{name}")
+    for module in pkgutil.iter_modules(adapters.__path__, f"{adapters.__name__}."):
+        importlib.import_module(module.name)
     return OPERATORS
 
 

@@ -7,6 +7,8 @@ ASCEND_950, ASCEND_910B = "Ascend950", "Ascend910B"
 DEVICE_NAMES = {ASCEND_950: "Ascend950PR_9589", ASCEND_910B: "Ascend910B3"}
 """What each chip calls itself."""
 
+BOTH_CHIPS, ONLY_950 = tuple(DEVICE_NAMES), (ASCEND_950,)
+
 BACKINGS = ("cpu", "cuda")
 MAX_DEVICES = 64
 
@@ -18,7 +20,7 @@ def _choice(name: str, value: object, choices: tuple[str, ...]) -> str:
 
 
 def check_chip(name: str, value: object) -> str:
-    return _choice(name, value, tuple(DEVICE_NAMES))
+    return _choice(name, value, BOTH_CHIPS)
 
 
 def check_backing(name: str, value: object) -> str:

@@ -42,7 +42,7 @@ def inventory() -> dict[str, Any]:
 
 def as_markdown(found: dict[str, Any]) -> str:
     def chips(names: list[str]) -> str:
-        return "Both" if len(names) == len(settings.DEVICE_NAMES) else ", ".join(names)
+        return "Both" if len(names) == len(settings.BOTH_CHIPS) else ", ".join(names)
 
     lines = [
         "# What uncann supports of the vendor's interfaces",

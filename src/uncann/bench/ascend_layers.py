@@ -17,7 +17,7 @@ _Function: TypeAlias = Callable[..., Any]
 _Case: TypeAlias = tuple[_Function, _Function, Sequence[Tensor]]
 """Our call, PyTorch's, and the tensors that both take. PyTorch's may leave out results at the end."""
 
-_MODULES = ("activations", "cross_entropy", "formats", "gating", "norm_backward", "permute", "rotary", "routing")
+_MODULES = ("activations", "cross_entropy", "formats", "gating", "norm", "permute", "rotary", "routing")
 _TOKENS, _HIDDEN, _EXPERTS, _CHOICES = 1024, 2048, 64, 4
 npu = torch.ops.npu
 

@@ -25,7 +25,7 @@ _SMOLLM2_135M |= {"num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_
 
 
 def _vendors_fused_operator() -> Pair:
-    importlib.import_module("uncann.ascend.operators.norm")
+    importlib.import_module("uncann.ascend.operators.norm_quant")
     x, residual = (inputs.normal(4096, 7168, dtype=torch.bfloat16, seed=seed) for seed in (0, 1))
     tensors = (x, residual, inputs.norm_weight(7168, torch.bfloat16))
     theirs = partial(torch.ops.npu.npu_add_rms_norm_dynamic_mx_quant, *tensors, dst_type=torch.float8_e4m3fn)

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -44,7 +46,7 @@ def test_refusals(fd):
     cases += [(CALCULATE, name, calculate_arguments(fd, **{name: value})) for name, value in calculations.items()]
     for operator, name, given in [*cases, (SETUP, "fdToClose", setup_arguments(cmd=3))]:
         _, status, message = calls.plan(operator, given)
-        assert status == 161002 and f": {name} must" in message
+        assert status == 161002 and re.search(f": {name} (shape |dtype )?must", message)
     assert calls.plan(CALCULATE, calculate_arguments(fd, y=None))[1] == 161001
 
 

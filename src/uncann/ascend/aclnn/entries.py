@@ -9,6 +9,7 @@ from typing import Any
 from uncann.ascend.aclnn import messages
 from uncann.ascend.aclnn.signatures import TENSOR, Entry, Parameter, snake_case
 from uncann.ascend.aclnn.table import ENTRIES, RUNTIME_HEADER
+from uncann.ascend.rules import MAX_RANK
 from uncann.ascend.status import INVALID, NULL, Refusal, Status
 
 _MAX_LENGTH = 1 << 16
@@ -89,8 +90,8 @@ def _read(parameter: Parameter, given: dict[str, Any]) -> Any:
     value = given[parameter.name]
     if not parameter.length:
         return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
-    if (length := given[parameter.length]) > _MAX_LENGTH or (length > 8 and parameter.length.endswith("DimsNum")):
-        most = 8 if parameter.length.endswith("DimsNum") else _MAX_LENGTH
+    most = MAX_RANK if parameter.length.endswith("DimsNum") else _MAX_LENGTH
+    if (length := given[parameter.length]) > most:
         raise Refusal(INVALID, f"{parameter.length} must be at most {most}, got {length}")
     return ctypes.cast(value, ctypes.POINTER(ctypes.c_int64))[:length] if value else None if length else []
 

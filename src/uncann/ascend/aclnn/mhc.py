@@ -1,13 +1,13 @@
 """The mHC operators of the C interface. A V2 is its V1 with a few more arguments."""
 
-import re
 from collections.abc import Iterable
 from typing import Any
 
 from uncann.ascend import settings
 from uncann.ascend.aclnn.executors import NOTHING, Arguments, Plan, check_format
+from uncann.ascend.aclnn.signatures import snake_case
 from uncann.ascend.rules import mhc as rules
-from uncann.ascend.rules.mhc_operands import Operands
+from uncann.ascend.rules.operands import Operands
 from uncann.mhc import post as core_post
 from uncann.mhc import pre as core_pre
 from uncann.mhc import pre_backward as core_pre_backward
@@ -20,7 +20,7 @@ class _Call(Operands):
 
     def __init__(self, given: Arguments) -> None:
         self.given = given
-        super().__init__(given, **{_ROLES.get(name) or re.sub("(?=[A-Z])", "_", name).lower(): name for name in given})
+        super().__init__(given, **{_ROLES.get(name) or snake_case(name): name for name in given})
 
     def names(self, roles: Iterable[str]) -> list[str]:
         return [self.name(role) for role in roles]
@@ -35,7 +35,7 @@ def pre_sinkhorn(given: Arguments) -> Plan:
     call.require(
         *rules.SAVED, why=" (the five backward-only outputs must be valid tensors even when unused; empty ones will do)"
     )
-    outputs = list(rules.pre_sinkhorn(call, settings.chip()))
+    outputs = list(rules.plan_pre_sinkhorn(call, settings.chip()))
     check_format(given, *call.names([*inputs, *outputs]))
     if call["x"].empty:
         return NOTHING
@@ -62,7 +62,7 @@ def pre_sinkhorn_backward(given: Arguments) -> Plan:
     call.require(*upstream[:3], "x", *rules.PARAMETERS, *rules.SAVED, "grad_x", "grad_phi", "grad_alpha", "grad_bias")
     if call["pre_mix"] is not None and call["grad_h_pre"] is not None:
         call.require("grad_pre_mix")
-    outputs = list(rules.pre_sinkhorn_backward(call, settings.chip()))
+    outputs = list(rules.plan_pre_sinkhorn_backward(call, settings.chip()))
 
     def run() -> None:
         *tensors, grad_h_res, grad_h_pre = call.views(inputs)
@@ -84,7 +84,7 @@ def post(given: Arguments) -> Plan:
     call.require("out")
     rules.require_post(call, settings.chip())
     check_format(given, "x", "out")
-    rules.post(call, settings.chip())
+    rules.plan_post(call, settings.chip())
     if call["x"].empty:
         return NOTHING
     return Plan(
@@ -101,7 +101,7 @@ def post_backward(given: Arguments) -> Plan:
     rules.require_post(call, settings.chip())
     call.check_not_empty(*inputs)
     check_format(given, *call.names(inputs))
-    rules.post_backward(call, settings.chip())
+    rules.plan_post_backward(call, settings.chip())
     return Plan(
         call.names(inputs),
         call.names(outputs),

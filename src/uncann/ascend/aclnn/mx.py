@@ -4,14 +4,14 @@ import math
 
 import torch
 
-from uncann.ascend import settings
 from uncann.ascend.aclnn.executors import NOTHING, Arguments, Plan
 from uncann.ascend.aclnn.tensors import Descriptor
 from uncann.ascend.dtypes import GE_NUMBERS
-from uncann.ascend.rules import check_dtype, check_given, check_rank, check_shape
+from uncann.ascend.rules import check_chip, check_dtype, check_given, check_rank, check_shape
 from uncann.ascend.rules import norm as rules
 from uncann.ascend.rules.mx import MX_FORMATS, Quantizer
-from uncann.ascend.status import INVALID, NO_KERNEL, TILING, Refusal
+from uncann.ascend.settings import ONLY_950
+from uncann.ascend.status import INVALID, TILING, Refusal
 from uncann.mx import paired
 from uncann.mx.formats import FORMATS
 from uncann.mx.norm_quant import AddRMSNormMXQuantResult, add_rms_norm_mx_quant
@@ -39,10 +39,10 @@ def _check(given: Arguments, rstd: Descriptor | None) -> Quantizer:
     _as_in_c(y, scales, given["dstType"])
     if y.type_name not in MX_FORMATS:
         raise Refusal(INVALID, f"yOut must have one of the dtypes {', '.join(MX_FORMATS)}, got {y.type_name}")
-    check_dtype(INVALID, "xOut", total, (x.dtype,))
-    check_dtype(INVALID, "mxscaleOut", scales, (torch.float8_e8m0fnu,))
+    check_dtype("xOut", total, (x.dtype,))
+    check_dtype("mxscaleOut", scales, (torch.float8_e8m0fnu,))
     if rstd:
-        check_dtype(INVALID, "rstdOut", rstd, (torch.float32,))
+        check_dtype("rstdOut", rstd, (torch.float32,))
 
     round_mode = "rint" if given["roundMode"] is None else given["roundMode"]
     quantizer = Quantizer(MX_FORMATS[y.type_name], round_mode, given["scaleAlg"])  # type: ignore[arg-type]
@@ -54,20 +54,19 @@ def _check(given: Arguments, rstd: Descriptor | None) -> Quantizer:
     if given["dstType"] != (number := GE_NUMBERS[y.type_name]):
         raise Refusal(TILING, f"dstType must be the aclDataType of yOut, {number}, got {given['dstType']}")
 
-    check_rank(TILING, "mxscaleOut", scales, len(x.shape) + 1, len(x.shape) + 1)
-    check_shape(TILING, "mxscaleOut", scales, paired.paired_shape(x.shape, -1))
+    check_rank("mxscaleOut", scales, len(x.shape) + 1, status=TILING)
+    check_shape("mxscaleOut", scales, paired.paired_shape(x.shape, -1), status=TILING)
     if rstd:
-        check_shape(TILING, "rstdOut", rstd, rules.rstd_spec(x.shape).shape)
-    check_shape(TILING, "xOut", total, x.shape)
-    check_shape(TILING, "yOut", y, x.shape)
+        check_shape("rstdOut", rstd, rules.rstd_spec(x.shape).shape, status=TILING)
+    check_shape("xOut", total, x.shape, status=TILING)
+    check_shape("yOut", y, x.shape, status=TILING)
     return quantizer
 
 
 def add_rms_norm_dynamic_mx_quant(given: Arguments) -> Plan:
     inputs, outputs = ["x1", "x2", "gamma"], ["yOut", "xOut", "mxscaleOut", *["rstdOut"] * bool(given["outputRstd"])]
     check_given(**{name: given[name] for name in inputs + outputs})
-    if (chip := settings.chip()) != settings.ASCEND_950:
-        raise Refusal(NO_KERNEL, f"the operator needs {settings.ASCEND_950}, but the chip is {chip}")
+    check_chip("the operator", ONLY_950)
     if rules.has_no_rows(given["x1"]):
         return NOTHING
     rstd = given["rstdOut"] if given["outputRstd"] else None

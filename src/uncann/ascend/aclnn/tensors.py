@@ -11,11 +11,11 @@ from torch import Tensor
 
 from uncann.ascend.aclnn import enums, memory
 from uncann.ascend.aclnn.handles import Handles
-from uncann.ascend.dtypes import GE_NUMBERS
+from uncann.ascend.dtypes import GE_NUMBERS, torch_name
+from uncann.ascend.rules import MAX_RANK
 from uncann.ascend.status import INVALID, NULL, Refusal
 from uncann.runtime.aliasing import extent, overlaps_itself
-
-MAX_RANK = 8
+from uncann.runtime.transfer import check_stored
 
 _NAMES = {number: name for name, number in GE_NUMBERS.items()}
 _NARROW_BITS = {"int4": 4, "uint1": 1, "float6_e3m2": 6, "float6_e2m3": 6, "hifloat8": 8}
@@ -59,7 +59,7 @@ class Descriptor:
     def of(cls, name: str, tensor: Tensor) -> "Descriptor":
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_meta:
             raise Refusal(INVALID, f"{name} must be a dense tensor that holds data")
-        return cls(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor=tensor.detach())
+        return cls(tuple(tensor.shape), torch_name(tensor.dtype), tensor=tensor.detach())
 
     @property
     def dtype(self) -> Any:
@@ -89,10 +89,8 @@ class Descriptor:
         """The address of its first byte, and that after its last. They must be live, and it not empty."""
         if self.tensor is None:
             return self.address + self.offset * _bits(self.type_name) // 8, self.address + self._find(name).size
-        size, held = extent(self.tensor), self.tensor.untyped_storage().nbytes()
-        if (needed := int(self.tensor.storage_offset()) * self.tensor.itemsize + size) > held:
-            raise Refusal(INVALID, f"{name} must lie within its storage, which has {held} bytes, but takes {needed}")
-        return self.tensor.data_ptr(), self.tensor.data_ptr() + size
+        check_stored(name, self.tensor)
+        return self.tensor.data_ptr(), self.tensor.data_ptr() + extent(self.tensor)
 
     def footprint(self, name: str) -> Tensor:
         """A tensor over its bytes. Nibbles that are not packed into whole ones claim their whole span."""

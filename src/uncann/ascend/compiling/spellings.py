@@ -6,8 +6,7 @@ from typing import Any
 from torch.fx import Node
 
 from uncann.ascend import settings
-from uncann.ascend.rules import choose_dtype
-from uncann.ascend.rules.mx import MX_FORMATS, Quantizer
+from uncann.ascend.rules.mx import Quantizer
 from uncann.compiler import graph, spellings
 from uncann.compiler.graph import Builder, Decline, aten, value
 from uncann.compiler.spellings import Norm, Pre, Quantiser
@@ -15,8 +14,8 @@ from uncann.mx.formats import BLOCK, FORMATS
 
 
 def _dynamic_mx_quant(node: Node, given: dict[str, Any]) -> Quantiser:
-    x, fmt = given["input"], choose_dtype("dst_type", given["dst_type"], MX_FORMATS)
-    quantizer = Quantizer(fmt, given["round_mode"], given["scale_alg"] or 0)
+    quantizer = Quantizer.of(given["dst_type"], given["round_mode"], given["scale_alg"])
+    x, fmt = given["input"], quantizer.fmt
     spellings.require_last_axis(x, given["axis"])
     if given["block_size"] != BLOCK or quantizer.scale_alg == 2 or given["max_low_bound"]:
         raise Decline("the fused operators have no other block_size, no scale_alg=2 and no max_low_bound")

@@ -108,7 +108,7 @@ def everywhere(rename: Rename) -> None:
     _in_backward(rename)
 
 
-def install(module: Any, backing: str) -> Any:
+def install(module: Any, backing: str) -> None:
     def device_for(device: Any) -> Any:
         return "npu" if device is None else f"npu:{state.index_of(device)}" if isinstance(device, int) else device
 
@@ -124,4 +124,3 @@ def install(module: Any, backing: str) -> Any:
     for owner, name, value in members:
         setattr(owner, name, value)
     everywhere(Rename("npu", backing))
-    return module

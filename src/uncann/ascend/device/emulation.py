@@ -90,7 +90,7 @@ def _on_its_own_device(method: Callable[..., torch.Tensor]) -> Callable[..., tor
     return call
 
 
-def install(module: Any) -> Any:
+def install(module: Any) -> None:
     private.register_device(module)
     module._on_host = _on_host
     everything, aten = private.lasting_library("_", "IMPL"), private.lasting_library("aten", "IMPL")
@@ -105,4 +105,3 @@ def install(module: Any) -> Any:
     if state.count > 1:
         for name in ("new", "new_tensor"):
             setattr(torch.Tensor, name, _on_its_own_device(getattr(torch.Tensor, name)))
-    return module

@@ -8,17 +8,16 @@ from torch import Tensor
 
 from uncann.ascend import layers
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
-from uncann.ascend.rules import check_option
+from uncann.ascend.rules import check_matches, check_option, like
 from uncann.ascend.rules import layers as rules
-from uncann.ascend.status import INVALID
 from uncann.runtime.definition import Spec
 
 _GELU_FORMS = {0: "none", 1: "tanh"}
 
 
 def _plan_swiglu_backward(a: Arguments) -> list[Spec]:
-    rules.check_matches("grad_output", a.grad_output, rules.plan_gated(a.self, a.dim))
-    return [rules.like(a.self)]
+    check_matches("grad_output", a.grad_output, rules.plan_gated(a.self, a.dim))
+    return [like(a.self)]
 
 
 define(
@@ -36,7 +35,7 @@ define(
 
 def _plan_geglu(a: Arguments) -> list[Spec]:
     half = rules.plan_gated(a.self, a.dim)
-    check_option(INVALID, "approximate", a.approximate, _GELU_FORMS)
+    check_option("approximate", a.approximate, _GELU_FORMS)
     return [half, half]
 
 
@@ -52,8 +51,8 @@ def _geglu(a: Arguments) -> list[Tensor]:
 
 def _plan_geglu_backward(a: Arguments) -> list[Spec]:
     for name, spec in zip(("grad", "gelu"), _plan_geglu(a), strict=True):
-        rules.check_matches(name, getattr(a, name), spec)
-    return [rules.like(a.self)]
+        check_matches(name, getattr(a, name), spec)
+    return [like(a.self)]
 
 
 def _geglu_backward(a: Arguments) -> list[Tensor]:

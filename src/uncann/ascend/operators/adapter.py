@@ -1,6 +1,7 @@
 """Makes an operator's real, fake and autograd kernels from a plan, a function and a gradient."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
@@ -8,11 +9,14 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.operators.registry import register
+from uncann.runtime import staging
 from uncann.runtime.definition import Spec
 from uncann.runtime.transfer import check_stored
 
 Arguments: TypeAlias = SimpleNamespace
 """A call's arguments under the schema's names, with the defaults filled in."""
+
+_allocator = functools.lru_cache(1024)(staging.allocator)
 
 
 class Gradient(NamedTuple):
@@ -87,10 +91,22 @@ def check_tensors(arguments: Arguments, *, real: bool) -> Tensor:
     first, model = named[0]
     for name, tensor in named:
         if tensor.device != model.device:
-            raise RuntimeError(f"{name} must be on the same device as {first}, {model.device}, got {tensor.device}")
+            came = f"{first} is on {model.device} and {name} is on {tensor.device}"
+            raise RuntimeError(f"Expected all tensors to be on the same device, but {came}")
         if real:
             check_stored(name, tensor)
     return model
+
+
+def allocate(model: Tensor, specs: Iterable[Spec]) -> list[Tensor]:
+    """Uninitialised, on the device of `model`."""
+    return [_allocator(tuple(shape), dtype, model.device)() for shape, dtype in specs]
+
+
+def _standalone(result: Tensor) -> Tensor:
+    """Autograd forbids writing to a result that it takes for a view."""
+    result = result.contiguous()
+    return result.detach() if result._is_view() else result
 
 
 def taking(schema: str, kernel: Callable[[Arguments], Any]) -> Callable[..., Any]:
@@ -108,19 +124,21 @@ def define(
     namespace: str = "npu",
     **options: Any,
 ) -> None:
-    """`plan` makes every check and describes the results, and `run` computes them. `options` are `register`'s."""
+    """`plan` makes every check and describes the results. `run` finds that in `arguments.specs`, and computes them.
+
+    `options` are `register`'s. Its `autograd` is for where a `gradient` will not do.
+    """
     name = schema.partition("(")[0]
 
     def returned(results: Sequence[Any]) -> Any:
         return results[0] if len(results) == 1 else tuple(results)
 
     def real(arguments: Arguments) -> Any:
-        device = check_tensors(arguments, real=True).device
-        plan(arguments)
-        with torch.autocast(device.type, enabled=False):
+        check_tensors(arguments, real=True)
+        arguments.specs = plan(arguments)
+        with torch._C._DisableAutocast():
             results = run(arguments)
-        # Detached, since autograd forbids writing to a result that it takes for a view.
-        return returned([result.contiguous().detach() if isinstance(result, Tensor) else result for result in results])
+        return returned([_standalone(result) if isinstance(result, Tensor) else result for result in results])
 
     def fake(arguments: Arguments) -> Any:
         model = check_tensors(arguments, real=False)
@@ -131,5 +149,6 @@ def define(
     def call(arguments: Arguments) -> Any:
         return getattr(getattr(torch.ops, namespace), name).default(**vars(arguments))
 
-    autograd = taking(schema, _differentiating(name, call, gradient)) if gradient else None
-    register(schema, taking(schema, real), taking(schema, fake), namespace=namespace, autograd=autograd, **options)
+    if gradient:
+        options["autograd"] = taking(schema, _differentiating(name, call, gradient))
+    register(schema, taking(schema, real), taking(schema, fake), namespace=namespace, **options)

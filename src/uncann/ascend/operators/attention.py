@@ -13,8 +13,8 @@ from uncann.ascend.operators.adapter import Arguments, Gradient, define
 from uncann.ascend.operators.attention_calls import as_bnsd, attend, masking
 from uncann.ascend.operators.attention_problem import Problem, Softmax
 from uncann.ascend.rules import attention as rules
-from uncann.ascend.rules import check_unused, refuse_missing
-from uncann.ascend.rules.mhc_operands import Operands
+from uncann.ascend.rules import check_unused, like, refuse_missing
+from uncann.ascend.rules.operands import Operands
 from uncann.runtime.definition import Spec
 
 _MASKS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
@@ -30,7 +30,7 @@ _OFFSET_STEP = 0x9E3779B97F4A7C15
 
 
 def _check(operator: str, a: Arguments, *missing: str) -> tuple[Spec, Spec]:
-    specs = rules.fusion_attention(given := Operands(vars(a)))
+    specs = rules.plan_fusion_attention(given := Operands(vars(a)))
     check_unused(operator, a, "prefix", *missing)
     rules.check_mode(operator, given)
     return specs
@@ -83,7 +83,7 @@ def _plan(a: Arguments) -> list[Spec | int]:
 
 
 def _forward(a: Arguments) -> list[Any]:
-    out_spec, statistic = rules.fusion_attention(Operands(vars(a)))
+    out_spec, statistic, *_ = a.specs
     seed = a.seed
     if _draws_a_seed(a):
         if graphs.capturing:
@@ -108,9 +108,9 @@ def _gradient(a: Arguments, kept: Sequence[Any], grads: Sequence[Tensor]) -> dic
 def _plan_backward(a: Arguments) -> list[Spec]:
     if a.softmax_in is not None and a.softmax_in.numel():
         refuse_missing("npu_fusion_attention_grad", "softmax_in")
-    rules.fusion_attention_grad(Operands(vars(a)), *_check("npu_fusion_attention_grad", a))
+    rules.check_fusion_attention_grad(Operands(vars(a)), *_check("npu_fusion_attention_grad", a))
     tensors = (getattr(a, name) for name in _TRAINED)
-    return [Spec((0,), a.query.dtype) if t is None else Spec(t.shape, t.dtype) for t in tensors]
+    return [Spec((0,), a.query.dtype) if t is None else like(t) for t in tensors]
 
 
 def _backward(a: Arguments) -> list[Tensor]:
@@ -123,8 +123,8 @@ def _backward(a: Arguments) -> list[Tensor]:
     out, grad = (as_bnsd(tensor, a.input_layout, a.head_num, sequences) for tensor in (a.attention_in, a.dy))
     gradients = [tensor.new_zeros(tensor.shape) for tensor in (a.query, a.key, a.value)]
     query, key, value = (
-        as_bnsd(gradient, a.input_layout, like.shape[1], sequences)
-        for gradient, like in zip(gradients, p[:3], strict=True)
+        as_bnsd(gradient, a.input_layout, source.shape[1], sequences)
+        for gradient, source in zip(gradients, p[:3], strict=True)
     )
     pse = None if a.pse is None else a.pse.new_zeros(a.pse.shape, dtype=torch.float32)
     softmax = Softmax(*(tensor.expand(sequences, -1, -1, -1) for tensor in (largest, total)))

@@ -6,9 +6,9 @@ from torch import Tensor
 from uncann.ascend.layers import runs_kernels
 from uncann.ascend.operators import attention_tiles
 from uncann.ascend.operators.attention_problem import LOWEST, Problem, Softmax, Span
+from uncann.ascend.rules import may_read
 from uncann.ascend.rules.attention import Extent
-from uncann.ascend.rules.layers import may_read
-from uncann.ascend.rules.mhc_operands import Operands
+from uncann.ascend.rules.operands import Operands
 
 
 def as_bnsd(tensor: Tensor, layout: str, heads: int, sequences: int) -> Tensor:

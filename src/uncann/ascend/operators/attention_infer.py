@@ -9,10 +9,9 @@ from uncann.ascend.operators.adapter import Arguments, define
 from uncann.ascend.operators.attention_calls import as_bnsd, attend, masking
 from uncann.ascend.operators.attention_problem import Problem
 from uncann.ascend.rules import attention_infer as rules
-from uncann.ascend.rules import check_unused, refuse_missing
+from uncann.ascend.rules import check_matches, check_unused, may_read, refuse_missing
 from uncann.ascend.rules.attention import Extent, check_mode
-from uncann.ascend.rules.layers import may_read
-from uncann.ascend.rules.mhc_operands import Operands
+from uncann.ascend.rules.operands import Operands
 from uncann.runtime.definition import Spec
 
 _NAME = "npu_fused_infer_attention_score"
@@ -46,7 +45,7 @@ def _plan(a: Arguments) -> list[Spec]:
     if a.input_layout.upper() not in rules.LAYOUTS:
         refuse_missing(_NAME, f"input_layout={a.input_layout!r}")
     check_mode(_NAME, given := _given(a))
-    return rules.infer_attention(given)
+    return rules.plan_infer_attention(given)
 
 
 def _check_pages(a: Arguments, extents: list[Extent]) -> None:
@@ -69,7 +68,7 @@ def _run(a: Arguments) -> list[Tensor]:
     query = as_bnsd(a.query, a.input_layout, a.num_heads, len(extents))
     key, value = (as_bnsd(tensor, cache_layout, sizes[1].heads, len(extents)) for tensor in (a.key, a.value))
     spans, hidden = masking(given, extents)
-    out = a.query.new_zeros(rules.infer_attention(given)[0].shape)
+    out = a.query.new_zeros(a.specs[0].shape)
     largest, total = attend(
         Problem(query, key, value, a.scale, spans, hidden, pages=a.block_table), out, a.input_layout
     )
@@ -84,9 +83,7 @@ def _plan_out(a: Arguments) -> list[Spec]:
     if len(a.out) != 2:
         raise _given(a).refusal("out", "must hold two tensors, for the output and the log-sum-exp", len(a.out))
     for index in range(1 + a.softmax_lse_flag):
-        name, tensor = f"out[{index}]", a.out[index]
-        (given := Operands({name: tensor})).check_shape(name, specs[index].shape)
-        given.check_dtype((specs[index].dtype,), name)
+        check_matches(f"out[{index}]", a.out[index], specs[index])
     return specs
 
 

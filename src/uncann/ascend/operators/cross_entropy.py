@@ -12,7 +12,7 @@ from torch import Tensor
 
 from uncann.ascend import layers
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
-from uncann.ascend.rules import check_unused
+from uncann.ascend.rules import check_indices, check_matches, check_unused
 from uncann.ascend.rules import layers as rules
 from uncann.runtime.definition import Spec
 
@@ -27,7 +27,7 @@ def _targets(a: Arguments, classes: int) -> tuple[Tensor, Tensor, Tensor]:
     """Columns: whether each row is ignored, its class, and that class's weight. An ignored row has 0 for both."""
     ignored = a.target[:, None] == a.ignore_index
     target = a.target[:, None].masked_fill(ignored, 0)
-    rules.check_indices("target", target, classes)
+    check_indices("target", target, classes)
     return (
         ignored,
         target,
@@ -54,7 +54,7 @@ def _loss(a: Arguments) -> list[Tensor]:
 
 def _plan_backward(a: Arguments) -> list[Spec]:
     loss, log_prob = rules.plan_cross_entropy(a.log_prob, a.target, a.weight, a.reduction, a.label_smoothing)
-    rules.check_matches("grad", a.grad, loss)
+    check_matches("grad", a.grad, loss)
     return [log_prob]
 
 

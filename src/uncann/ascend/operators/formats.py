@@ -10,8 +10,7 @@ from torch import Tensor
 from uncann.ascend.aclnn.enums import FORMATS
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
 from uncann.ascend.operators.registry import register
-from uncann.ascend.rules import refuse_missing
-from uncann.ascend.rules.layers import like
+from uncann.ascend.rules import like, refuse_missing
 from uncann.runtime.checks import either
 from uncann.runtime.definition import Spec
 from uncann.runtime.transfer import as_bits

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.operators import products
-from uncann.ascend.operators.adapter import Arguments, check_tensors, taking
-from uncann.ascend.operators.mx import allocate, allocate_fake
+from uncann.ascend.operators.adapter import Arguments, allocate, check_tensors, taking
 from uncann.ascend.operators.registry import register
 from uncann.ascend.rules import FLOATS
 from uncann.ascend.rules import grouped_matmul as rules
@@ -74,7 +73,7 @@ def _fake(a: Arguments, listed: bool) -> list[Tensor]:
             counts = [span.stop - span.start for span in rules.spans(plan, a.group_list, a.group_list_type)]
         else:
             counts = [torch.library.get_ctx().new_dynamic_size() for _ in range(plan.groups)]
-    return list(allocate_fake(a.x[0], plan.results(counts)))
+    return [a.x[0].new_empty(shape, dtype=dtype) for shape, dtype in plan.results(counts)]
 
 
 def _allocate_gradients(a: Arguments) -> list[list[Tensor]]:
@@ -83,12 +82,12 @@ def _allocate_gradients(a: Arguments) -> list[list[Tensor]]:
     A transposed weight gets a transposed gradient, which autograd need not copy to give it to the parameter.
     """
 
-    def like(name: str, tensor: Tensor) -> Tensor:
+    def room_for(name: str, tensor: Tensor) -> Tensor:
         transposed = name == "weight" and tensor.mT.is_contiguous()
         return tensor.new_empty(tensor.mT.shape).mT.detach() if transposed else tensor.new_empty(tensor.shape)
 
     lists = zip(_DIFFERENTIABLE, a.wanted, strict=True)
-    return [[like(name, tensor) for tensor in getattr(a, name)] if wanted else [] for name, wanted in lists]
+    return [[room_for(name, tensor) for tensor in getattr(a, name)] if wanted else [] for name, wanted in lists]
 
 
 def _backward(a: Arguments, listed: bool) -> list[Tensor]:

@@ -10,12 +10,10 @@ from uncann.ascend.operators import mhc_steps
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
 from uncann.ascend.operators.mhc_post import define_post
 from uncann.ascend.rules import mhc as rules
-from uncann.ascend.rules.mhc_operands import Operands
-from uncann.ascend.settings import ASCEND_950
+from uncann.ascend.rules.operands import Operands
+from uncann.ascend.settings import ONLY_950
 from uncann.mhc import _unfused
 from uncann.mhc.sinkhorn import sinkhorn
-
-_CHIPS = (ASCEND_950,)
 
 
 def _flagged(results: Sequence[Any], always: int, out_flag: int) -> list[Any]:
@@ -64,34 +62,34 @@ def _sinkhorn_backward(a: Arguments) -> list[Tensor]:
 define(
     "npu_mhc_pre(Tensor x, Tensor phi, Tensor alpha, Tensor bias, *, Tensor? gamma=None, float norm_eps=1e-6, "
     "float hc_eps=1e-6, int out_flag=0, int inner_precise=0) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
-    lambda a: _flagged([*rules.pre(Operands(vars(a))).values()], 3, a.out_flag),
+    lambda a: _flagged([*rules.plan_pre(Operands(vars(a))).values()], 3, a.out_flag),
     _pre,
     Gradient(lambda a: 3, (1, 3, 4, 5), _pre_gradient),
-    chips=_CHIPS,
+    chips=ONLY_950,
     note="`inner_precise=1` with `gamma` runs in plain PyTorch. Backward needs `out_flag=1` and an `alpha` of 3",
 )
 define(
     "npu_mhc_pre_backward(Tensor x, Tensor phi, Tensor alpha, Tensor grad_h_in, Tensor grad_h_post, Tensor grad_h_res, "
     "Tensor inv_rms, Tensor h_mix, Tensor h_pre, Tensor h_post, Tensor? gamma=None, float hc_eps=1e-6, "
     "Tensor? grad_x_post=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
-    lambda a: [*rules.pre_backward(Operands(vars(a))).values()],
+    lambda a: [*rules.plan_pre_backward(Operands(vars(a))).values()],
     _pre_backward,
-    chips=_CHIPS,
+    chips=ONLY_950,
     note="Runs in plain PyTorch",
 )
 define(
     "npu_mhc_sinkhorn(Tensor x, *, float eps=1e-6, int num_iters=20, int out_flag=0) -> (Tensor, Tensor, Tensor)",
-    lambda a: _flagged([*rules.sinkhorn(Operands(vars(a))).values()], 1, a.out_flag),
+    lambda a: _flagged([*rules.plan_sinkhorn(Operands(vars(a))).values()], 1, a.out_flag),
     _sinkhorn,
     Gradient(lambda a: 1, (1, 2), _sinkhorn_gradient),
-    chips=_CHIPS,
+    chips=ONLY_950,
     note="Backward needs `out_flag=1`, whose saved steps are computed in plain PyTorch",
 )
 define(
     "npu_mhc_sinkhorn_backward(Tensor grad_y, Tensor norm, Tensor sum) -> Tensor",
-    lambda a: [*rules.sinkhorn_backward(Operands(vars(a), x="grad_y")).values()],
+    lambda a: [*rules.plan_sinkhorn_backward(Operands(vars(a), x="grad_y")).values()],
     _sinkhorn_backward,
-    chips=_CHIPS,
+    chips=ONLY_950,
     note="Runs in plain PyTorch",
 )
-define_post("npu", "npu_mhc_post", "npu_mhc_post_backward", chips=_CHIPS)
+define_post("npu", "npu_mhc_post", "npu_mhc_post_backward", chips=ONLY_950)

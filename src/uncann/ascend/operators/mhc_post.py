@@ -9,7 +9,7 @@ from torch import Tensor
 from uncann.ascend import settings
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
 from uncann.ascend.rules import mhc as rules
-from uncann.ascend.rules.mhc_operands import Operands
+from uncann.ascend.rules.operands import Operands
 from uncann.mhc.post import _backward, mhc_post
 
 
@@ -27,7 +27,7 @@ def define_post(namespace: str, name: str, backward_name: str, **options: Any) -
 
     define(
         f"{name}({tensors}) -> Tensor",
-        lambda a: [*rules.post(Operands(vars(a)), settings.chip()).values()],
+        lambda a: [*rules.plan_post(Operands(vars(a)), settings.chip()).values()],
         lambda a: post(a.x, a.h_res, a.h_out, a.h_post),
         Gradient(lambda a: 1, (), backward),
         namespace=namespace,
@@ -35,7 +35,7 @@ def define_post(namespace: str, name: str, backward_name: str, **options: Any) -
     )
     define(
         f"{backward_name}(Tensor grad_y, {tensors}) -> (Tensor, Tensor, Tensor, Tensor)",
-        lambda a: [*rules.post_backward(Operands(vars(a)), settings.chip()).values()],
+        lambda a: [*rules.plan_post_backward(Operands(vars(a)), settings.chip()).values()],
         lambda a: _backward((a.x, a.h_res, a.h_out, a.h_post, a.grad_y), ()),
         namespace=namespace,
         **options,

@@ -41,8 +41,7 @@ for _name, (_real, _fake) in operators.KERNELS.items():
     if _name == "obfuscation_initialize":
         _real, _fake = _on_npu(_real), _on_npu(_fake)
     operators.define(library("npu"), _name, _refusing(_real), _refusing(_fake))
-    _schema, _differentiable = _name + operators.SCHEMAS[_name], _name == "obfuscation_calculate"
-    OPERATORS.append(VendorOperator("npu", _name, _schema, tuple(settings.DEVICE_NAMES), _differentiable, _NOTE))
+    OPERATORS.append(VendorOperator("npu", _name, settings.BOTH_CHIPS, _name == "obfuscation_calculate", _NOTE))
 
 
 @functools.wraps(calls.obfuscation_initialize, ("__name__", "__doc__"))

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from uncann.ascend import layers
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
-from uncann.ascend.rules import check_unused, refuse_missing
+from uncann.ascend.rules import check_indices, check_matches, check_unused, like, refuse_missing
 from uncann.ascend.rules import moe as rules
-from uncann.ascend.rules.layers import check_indices, check_matches, like
 from uncann.runtime import staging
 from uncann.runtime.definition import Spec
 

@@ -5,8 +5,7 @@ import itertools
 from torch import Tensor
 
 from uncann.ascend.operators import products
-from uncann.ascend.operators.adapter import Arguments, define
-from uncann.ascend.operators.mx import allocate
+from uncann.ascend.operators.adapter import Arguments, allocate, define
 from uncann.ascend.rules import check_unused
 from uncann.ascend.rules.matmul import Factor, Layout, plan_quant_matmul
 from uncann.runtime.definition import Spec
@@ -20,10 +19,10 @@ def _factors(a: Arguments) -> tuple[Factor, Factor]:
 
 
 def _plan(a: Arguments) -> list[Spec]:
-    """It leaves the layouts in `a.planned`, for `_run`."""
+    """It leaves the layouts in `a`, for `_run`."""
     check_unused("npu_quant_matmul", a, "offset", "y_scale")
-    a.planned = plan_quant_matmul(*_factors(a), a.bias, a.output_dtype, a.group_sizes)
-    return [a.planned[-1]]
+    *a.layouts, spec = plan_quant_matmul(*_factors(a), a.bias, a.output_dtype, a.group_sizes)
+    return [spec]
 
 
 def _of_batch(weight: Factor, layout: Layout, index: tuple[int, ...]) -> Factor:
@@ -35,8 +34,8 @@ def _of_batch(weight: Factor, layout: Layout, index: tuple[int, ...]) -> Factor:
 
 
 def _run(a: Arguments) -> list[Tensor]:
-    (x1, x2), (left, right, spec) = _factors(a), a.planned
-    (out,) = allocate(a.x1, [spec])
+    (x1, x2), (left, right) = _factors(a), a.layouts
+    (out,) = allocate(a.x1, a.specs)
     batches = out.shape[:-2]
     x = products.activations(x1, left).expand(*batches, left.size, left.depth)
     bias_varies = a.bias is not None and a.bias.ndim == 3

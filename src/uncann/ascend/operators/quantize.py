@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.operators.adapter import Arguments, define
-from uncann.ascend.rules import check_given, check_unused, refuse_missing
+from uncann.ascend.rules import check_unused, refuse_missing
 from uncann.ascend.rules import quantize as rules
 from uncann.runtime.definition import Spec
 
@@ -45,7 +45,6 @@ def _pack_int4(values: Tensor) -> Tensor:
 
 
 def _plan_dynamic(a: Arguments) -> list[Spec]:
-    check_given(input=a.input)
     check_unused("npu_dynamic_quant", a, "dst_type_max")
     if a.quant_mode != "pertoken":
         refuse_missing("npu_dynamic_quant", f"quant_mode={a.quant_mode!r}")
@@ -55,7 +54,7 @@ def _plan_dynamic(a: Arguments) -> list[Spec]:
 def _dynamic(a: Arguments) -> list[Tensor]:
     kind, rows = rules.dynamic_type(a.dst_type), a.input.shape[:-1]
     if not a.input.numel():
-        return [a.input.new_zeros(shape, dtype=dtype) for shape, dtype in _plan_dynamic(a)]
+        return [a.input.new_zeros(shape, dtype=dtype) for shape, dtype in a.specs]
     x = a.input.to(torch.float32, memory_format=torch.contiguous_format)
     if a.group_index is not None:
         counts = rules.group_counts(a.group_index.tolist(), rows.numel())
@@ -77,7 +76,6 @@ define(
 
 
 def _plan_static(a: Arguments) -> list[Spec]:
-    check_given(self=a.self, scales=a.scales)
     return [rules.plan_quantize(a.self, a.scales, a.zero_points, rules.static_type(a.dtype), a.axis)]
 
 

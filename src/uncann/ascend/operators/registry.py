@@ -6,15 +6,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from uncann.ascend import settings
 from uncann.ascend.device.private import hide_code_from_dynamo, lasting_library
-from uncann.ascend.status import NO_KERNEL, Refusal
+from uncann.ascend.rules import check_chip
+from uncann.ascend.settings import BOTH_CHIPS
 
 
 class VendorOperator(NamedTuple):
     namespace: str
     name: str
-    schema: str
     chips: Collection[str]
     differentiable: bool
     note: str
@@ -36,7 +35,7 @@ def register(
     fake: Callable[..., Any],
     *,
     namespace: str = "npu",
-    chips: Collection[str] = tuple(settings.DEVICE_NAMES),
+    chips: Collection[str] = BOTH_CHIPS,
     autograd: Callable[..., Any] | None = None,
     differentiable: bool | None = None,
     note: str = "",
@@ -52,8 +51,7 @@ def register(
 
     def on_its_chips(function: Callable[..., Any]) -> Callable[..., Any]:
         def checked(*args: Any, **kwargs: Any) -> Any:
-            if (chip := settings.chip()) not in chips:
-                raise Refusal(NO_KERNEL, f"{name} needs {' or '.join(chips)}, but the chip is {chip}")
+            check_chip(name, chips)
             return function(*args, **kwargs)
 
         hide_code_from_dynamo(checked.__code__)
@@ -67,4 +65,4 @@ def register(
     lib.impl(name, on_its_chips(autograd) if autograd else torch.library.fallthrough_kernel, "Autograd")
     if not name.startswith("_") and "." not in name:
         differentiable = autograd is not None if differentiable is None else differentiable
-        OPERATORS.append(VendorOperator(namespace, name, schema, chips, differentiable, note))
+        OPERATORS.append(VendorOperator(namespace, name, chips, differentiable, note))

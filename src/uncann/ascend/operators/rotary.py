@@ -9,7 +9,9 @@ from torch import Tensor
 from uncann.ascend import layers, settings
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
 from uncann.ascend.operators.registry import OPERATORS, VendorOperator, library
+from uncann.ascend.rules import FLOATS, check_matches, check_operand, like
 from uncann.ascend.rules import layers as rules
+from uncann.ascend.settings import BOTH_CHIPS
 from uncann.ascend.status import INVALID, Refusal
 from uncann.runtime.definition import Spec
 
@@ -32,8 +34,8 @@ def _rotary_mul(a: Arguments) -> list[Tensor]:
 
 def _plan_backward(a: Arguments) -> list[Spec]:
     dx = rules.plan_rotary_mul(a.self, a.r1, a.r2, a.rotary_mode, getattr(a, "rotate", None))
-    rules.check_matches("grad", a.grad, dx)
-    return [dx, rules.like(a.r1), rules.like(a.r2)]
+    check_matches("grad", a.grad, dx)
+    return [dx, like(a.r1), like(a.r2)]
 
 
 def _backward(a: Arguments) -> list[Tensor]:
@@ -84,15 +86,15 @@ define(
 define(
     f"_npu_rotary_matrix_backward(Tensor grad, {_OPERANDS}, str rotary_mode, Tensor rotate) "
     "-> (Tensor, Tensor, Tensor, Tensor)",
-    lambda a: [*_plan_backward(a), rules.like(a.rotate)],
+    lambda a: [*_plan_backward(a), like(a.rotate)],
     _matrix_backward,
 )
 
 
 def _plan_interleave_rope(a: Arguments) -> list[Spec]:
-    rules.check_floats("x", a.x, 4, 4)
+    check_operand("x", a.x, FLOATS, 4)
     rules.check_rotation("x", a.x, 2, cos=a.cos, sin=a.sin)
-    return [rules.like(a.x)]
+    return [like(a.x)]
 
 
 define(
@@ -124,14 +126,7 @@ define(
     lambda a: [_rotate(x, a.cos, a.sin, a.rotary_mode) for x in (a.query, a.key)],
     Gradient(lambda a: 2, (), _no_gradient, unread=("query", "key")),
 )
-_APPLY = VendorOperator(
-    namespace="npu",
-    name="npu_apply_rotary_pos_emb",
-    schema=f"npu_apply_rotary_pos_emb{_PAIR} -> (Tensor, Tensor)",
-    chips=tuple(settings.DEVICE_NAMES),
-    differentiable=False,
-    note="In place. The 910B has only BSND, TND and `half`",
-)
-library("npu").define(_APPLY.schema, tags=[torch.Tag.pt2_compliant_tag])
-library("npu").impl(_APPLY.name, _apply_in_place, "CompositeImplicitAutograd")
-OPERATORS.append(_APPLY)
+_APPLY = "npu_apply_rotary_pos_emb"
+library("npu").define(f"{_APPLY}{_PAIR} -> (Tensor, Tensor)", tags=[torch.Tag.pt2_compliant_tag])
+library("npu").impl(_APPLY, _apply_in_place, "CompositeImplicitAutograd")
+OPERATORS.append(VendorOperator("npu", _APPLY, BOTH_CHIPS, False, "In place. The 910B has only BSND, TND and `half`"))

@@ -9,17 +9,27 @@ from uncann.ascend.dtypes import CONSTANTS
 from uncann.ascend.operators.adapter import Arguments, define
 from uncann.ascend.operators.permute import gather_rows, inverse
 from uncann.ascend.operators.quantize import quantize_rows, saturate
-from uncann.ascend.rules import HALVES, check_950, check_dtype, check_option, check_unused, choose_dtype, refuse_missing
+from uncann.ascend.rules import (
+    FLOATS,
+    HALVES,
+    check_chip,
+    check_dtype,
+    check_matches,
+    check_operand,
+    check_option,
+    check_unused,
+    refuse_missing,
+)
 from uncann.ascend.rules import moe as rules
-from uncann.ascend.rules.layers import check_floats, check_matches
 from uncann.ascend.rules.mx import MX_FORMATS, check_packs, quantized_specs
+from uncann.ascend.settings import ONLY_950
 from uncann.ascend.status import INVALID, Refusal
 from uncann.runtime.definition import Spec
 from uncann.runtime.transfer import as_bits
 
 _NAME = "npu_moe_init_routing_v2"
 _NONE, _STATIC, _DYNAMIC = -1, 0, 1
-_MX_TYPES = {2: CONSTANTS["float8_e5m2"], 3: CONSTANTS["float8_e4m3fn"], 9: CONSTANTS["float4_e2m1fn_x2"]}
+_MX_TYPES = {2: "float8_e5m2", 3: "float8_e4m3fn", 9: "float4_e2m1fn_x2"}
 
 
 def _refuse_missing(a: Arguments, copies: int) -> None:
@@ -45,21 +55,21 @@ def _plan_rows(a: Arguments, copies: int) -> Sequence[Spec]:
             check_matches(name, getattr(a, name), Spec((1,), torch.float32))
     if a.quant_mode not in _MX_TYPES:
         return Spec(shape, a.x.dtype if a.quant_mode == _NONE else torch.int8), Spec((copies,), torch.float32)
-    check_950(f"quant_mode={a.quant_mode}")
-    fmt = choose_dtype("quant_mode", _MX_TYPES[a.quant_mode], MX_FORMATS)
-    check_dtype(INVALID, "x", a.x, HALVES)
-    check_packs(INVALID, "x", shape[1], fmt)
+    check_chip(f"quant_mode={a.quant_mode}", ONLY_950)
+    fmt = MX_FORMATS[_MX_TYPES[a.quant_mode]]
+    check_dtype("x", a.x, HALVES)
+    check_packs("x", shape[1], fmt)
     return quantized_specs(shape, fmt)
 
 
 def _plan(a: Arguments) -> list[Spec]:
-    check_floats("x", a.x, 2, 2)
+    check_operand("x", a.x, FLOATS, 2)
     if a.x.shape[1] == 0:
         raise Refusal(INVALID, f"x must have at least one column, got shape {tuple(a.x.shape)}")
-    rules.check_ids("expert_idx", a.expert_idx, 2, 2)
+    check_operand("expert_idx", a.expert_idx, rules.ID_DTYPES, 2)
     copies = rules.count_copies("expert_idx", a.expert_idx, a.x)
     _refuse_missing(a, copies)
-    check_option(INVALID, "row_idx_type", a.row_idx_type, (0, 1))
+    check_option("row_idx_type", a.row_idx_type, (0, 1))
     experts = rules.active_experts(a.expert_num, a.active_expert_range)
     counts = rules.plan_counts(experts, a.expert_num, a.expert_tokens_num_type, a.expert_tokens_num_flag)
     rows, scales = _plan_rows(a, copies)
@@ -69,7 +79,7 @@ def _plan(a: Arguments) -> list[Spec]:
 def _quantized(a: Arguments) -> Sequence[Tensor]:
     """Each token's row, and its scales if the mode has any."""
     if a.quant_mode in _MX_TYPES:
-        return torch.ops.npu.npu_dynamic_mx_quant(a.x, dst_type=_MX_TYPES[a.quant_mode])
+        return torch.ops.npu.npu_dynamic_mx_quant(a.x, dst_type=CONSTANTS[_MX_TYPES[a.quant_mode]])
     if a.quant_mode == _NONE:
         return [a.x]
     if a.quant_mode == _STATIC:

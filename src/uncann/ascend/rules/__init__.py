@@ -1,6 +1,7 @@
 """What the vendor's operators refuse, from shapes, dtypes and options alone, so that every interface can share it.
 
 A `check_*` function raises a `Refusal`. A `plan_*` function describes the outputs too. Sizes may be symbolic.
+Every rule is made of the checks here, which word a dtype, a rank and a shape as the vendor's own tests expect.
 """
 
 from collections.abc import Collection, Mapping, Sequence
@@ -9,12 +10,15 @@ from typing import Any, NoReturn, Protocol, TypeVar
 import torch
 
 from uncann.ascend import settings
-from uncann.ascend.dtypes import CONSTANTS, dtype_name
+from uncann.ascend.dtypes import CONSTANTS, dtype_name, torch_name
 from uncann.ascend.status import INVALID, NO_KERNEL, NULL, Refusal, Status
 from uncann.runtime.checks import either
+from uncann.runtime.definition import Spec
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
+MAX_RANK = 8
+"""Of any tensor on the chip."""
 
 _Meaning = TypeVar("_Meaning")
 
@@ -29,6 +33,10 @@ class Operand(Protocol):
     def dtype(self) -> torch.dtype: ...
 
 
+def like(operand: Operand) -> Spec:
+    return Spec(operand.shape, operand.dtype)
+
+
 def refuse_missing(operator: str, what: str) -> NoReturn:
     """For what the vendor has, and uncann lacks."""
     raise NotImplementedError(f"uncann's {operator} does not support {what}")
@@ -41,38 +49,90 @@ def check_unused(operator: str, arguments: object, *names: str) -> None:
             refuse_missing(operator, f"{name}={value}" if isinstance(value, int | float) else name)
 
 
-def check_950(what: str) -> None:
-    if (chip := settings.chip()) != settings.ASCEND_950:
-        raise Refusal(NO_KERNEL, f"{what} needs {settings.ASCEND_950}, but the chip is {chip}")
+def check_chip(what: str, chips: Collection[str]) -> None:
+    if (chip := settings.chip()) not in chips:
+        raise Refusal(NO_KERNEL, f"{what} needs {either(chips)}, but the chip is {chip}")
 
 
-def check_given(**operands: object) -> None:
+def check_given(why: str = "", /, **operands: object) -> None:
     for name, operand in operands.items():
         if operand is None:
-            raise Refusal(NULL, f"{name} must be a tensor, got None")
+            raise Refusal(NULL, f"{name} must be a tensor{why}, got None")
 
 
-def check_rank(status: Status, name: str, operand: Operand, least: int, most: int) -> None:
-    if not least <= len(operand.shape) <= most:
-        expected = least if least == most else f"{least} to {most}"
-        raise Refusal(status, f"{name} must have rank {expected}, got shape {tuple(operand.shape)}")
+def check_not_empty(name: str, operand: Operand) -> None:
+    if 0 in operand.shape:
+        raise Refusal(INVALID, f"{name} must not be empty, got shape {list(operand.shape)}")
 
 
-def check_shape(status: Status, name: str, operand: Operand, shape: Sequence[int]) -> None:
-    if len(operand.shape) != len(shape) or tuple(operand.shape) != tuple(shape):
-        raise Refusal(status, f"{name} must have shape {tuple(shape)}, got {tuple(operand.shape)}")
-
-
-def check_dtype(status: Status, name: str, operand: Operand, dtypes: Collection[torch.dtype]) -> None:
+def check_dtype(name: str, operand: Operand, dtypes: Collection[torch.dtype]) -> None:
     if operand.dtype not in dtypes:
-        expected = either(map(str, dict.fromkeys(dtypes)))
-        raise Refusal(status, f"{name} must have dtype {expected}, got {operand.dtype}")
+        expected = either(torch_name(dtype).upper() for dtype in dict.fromkeys(dtypes))
+        raise Refusal(INVALID, f"{name} dtype must be {expected}, got {torch_name(operand.dtype).upper()}")
 
 
-def check_option(status: Status, name: str, value: Any, choices: Collection[Any], case: str = "") -> None:
+def check_rank(name: str, operand: Operand, least: int, most: int | None = None, *, status: Status = INVALID) -> None:
+    """Without `most`, it must be exactly `least`."""
+    most = least if most is None else most
+    if not least <= len(operand.shape) <= most:
+        raise Refusal(status, f"{name} dim must be {_one_of(range(least, most + 1))}, got shape {list(operand.shape)}")
+
+
+def has_shape(operand: Operand, shape: Sequence[int]) -> bool:
+    """Ranks first: comparing sizes of unrelated dimensions would make `torch.compile` guard on them."""
+    return len(operand.shape) == len(shape) and tuple(operand.shape) == tuple(shape)
+
+
+def check_shape(name: str, operand: Operand, *shapes: Sequence[int], status: Status = INVALID) -> None:
+    """Any of `shapes` will do."""
+    if not any(has_shape(operand, shape) for shape in shapes):
+        raise Refusal(status, f"{name} shape must be {either(map(list, shapes))}, got {list(operand.shape)}")
+
+
+def check_operand(name: str, operand: Operand, dtypes: Collection[torch.dtype], *ranks: int) -> None:
+    """`ranks` are `check_rank`'s."""
+    check_given(**{name: operand})
+    check_dtype(name, operand, dtypes)
+    check_rank(name, operand, *ranks)
+
+
+def check_matches(name: str, operand: Operand, spec: Spec) -> None:
+    check_given(**{name: operand})
+    check_dtype(name, operand, (spec.dtype,))
+    check_shape(name, operand, spec.shape)
+
+
+def _one_of(choices: Collection[Any]) -> str:
+    is_long_range = isinstance(choices, range) and len(choices) > 2
+    return f"from {min(choices)} to {max(choices)}" if is_long_range else either(map(repr, choices))
+
+
+def check_option(name: str, value: Any, choices: Collection[Any], case: str = "", *, status: Status = INVALID) -> None:
     """`case` says when these are the choices, as in "for FP8"."""
     if value not in choices:
-        raise Refusal(status, f"{name} must be {either(map(repr, choices))}{case and ' '}{case}, got {value!r}")
+        raise Refusal(status, f"{name} must be {_one_of(choices)}{case and ' '}{case}, got {value!r}")
+
+
+def check_between(name: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:
+        raise Refusal(INVALID, f"{name} must be from {least} to {most}, got {value}")
+
+
+def check_axis(name: str, axis: int, operand: Operand) -> None:
+    if not -(rank := len(operand.shape)) <= axis < rank:
+        raise Refusal(INVALID, f"{name} must be from {-rank} to {rank - 1} for an input of rank {rank}, got {axis}")
+
+
+def may_read(tensor: torch.Tensor) -> bool:
+    """Whether a check may wait for its values, which a CUDA graph's capture forbids."""
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def check_indices(name: str, indices: torch.Tensor, count: int) -> None:
+    """This one reads values, as a bad index would cost a GPU its context."""
+    if indices.numel() and may_read(indices):
+        for extreme in torch.stack(indices.aminmax()).tolist():
+            check_between(name, extreme, 0, count - 1)
 
 
 def choose_dtype(name: str, number: int, choices: Mapping[str, _Meaning]) -> _Meaning:

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from uncann.ascend.rules import refuse_missing
-from uncann.ascend.rules.mhc_operands import Operands
+from uncann.ascend.rules import FLOATS, refuse_missing
+from uncann.ascend.rules.operands import Operands
 from uncann.runtime.checks import either
 from uncann.runtime.definition import Spec
 
@@ -111,9 +111,9 @@ def longest(sequences: Sequence[Extent]) -> tuple[int, int, int]:
 
 def check_operands(given: Operands, mask_dtypes: Sequence[torch.dtype]) -> None:
     given.require("query", "key", "value")
-    given.check_choice("sparse_mode", range(9))
-    given.check_choice("inner_precise", range(4))
-    given.check_dtype((torch.float16, torch.bfloat16, torch.float32), "query")
+    given.check_option("sparse_mode", range(9))
+    given.check_option("inner_precise", range(4))
+    given.check_dtype(FLOATS, "query")
     given.check_dtype((given["query"].dtype,), "key", "value", "pse", "dy", "attention_in")
     given.check_dtype(mask_dtypes, "atten_mask")
 
@@ -143,7 +143,7 @@ def _check_options(given: Operands) -> None:
     layout = given["input_layout"]
     if layout.upper() not in LAYOUTS:
         raise given.refusal("input_layout", f"must be {either(LAYOUTS)}", repr(layout))
-    given.check_choice("softmax_layout", ("", "TND") if layout.upper() == "TND" else ("",))
+    given.check_option("softmax_layout", ("", "TND") if layout.upper() == "TND" else ("",))
     if not 0 < given["keep_prob"] <= 1:
         raise given.refusal("keep_prob", "must be above 0 and at most 1", given["keep_prob"])
     if given["padding_mask"] is not None:
@@ -153,7 +153,7 @@ def _check_options(given: Operands) -> None:
             raise given.refusal(role, "must be None unless the layout is TND", given[role])
 
 
-def fusion_attention(given: Operands) -> tuple[Spec, Spec]:
+def plan_fusion_attention(given: Operands) -> tuple[Spec, Spec]:
     """The output, and each of the two statistics."""
     check_operands(given, (torch.bool, torch.uint8))
     _check_options(given)
@@ -171,8 +171,8 @@ def fusion_attention(given: Operands) -> tuple[Spec, Spec]:
     return out, Spec((*rows, REPEATS), torch.float32)
 
 
-def fusion_attention_grad(given: Operands, out: Spec, statistic: Spec) -> None:
-    """What it checks beyond `fusion_attention`, which described these results."""
+def check_fusion_attention_grad(given: Operands, out: Spec, statistic: Spec) -> None:
+    """What it checks beyond `plan_fusion_attention`, which described these results."""
     given.require("dy")
     given.require("softmax_max", "softmax_sum", "attention_in", why=", from the forward pass")
     given.check_dtype((statistic.dtype,), "softmax_max", "softmax_sum")

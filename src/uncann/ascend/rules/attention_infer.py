@@ -6,7 +6,7 @@ import torch
 
 from uncann.ascend.rules import attention
 from uncann.ascend.rules.attention import Extent, Sizes
-from uncann.ascend.rules.mhc_operands import Operands
+from uncann.ascend.rules.operands import Operands
 from uncann.runtime.definition import Spec
 
 LAYOUTS = ("BSH", "BSND", "BNSD", "TND")
@@ -72,7 +72,7 @@ def _check_paging(given: Operands, layout: str) -> None:
         raise given.refusal("actual_seq_kvlen", "must list the lengths for a paged cache", given["actual_seq_kvlen"])
 
 
-def infer_attention(given: Operands) -> list[Spec]:
+def plan_infer_attention(given: Operands) -> list[Spec]:
     """The output and the log-sum-exp."""
     attention.check_operands(given, (torch.bool, torch.int8, torch.uint8))
     layout, paged = given["input_layout"].upper(), given["block_table"] is not None

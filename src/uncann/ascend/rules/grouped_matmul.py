@@ -11,6 +11,7 @@ from torch import Tensor
 from uncann.ascend.rules import (
     FLOATS,
     check_dtype,
+    check_operand,
     check_option,
     check_rank,
     check_shape,
@@ -18,7 +19,7 @@ from uncann.ascend.rules import (
     matmul,
     refuse_missing,
 )
-from uncann.ascend.rules.matmul import MAX_RANK, Factor, Layout
+from uncann.ascend.rules.matmul import MAX_MATMUL_RANK, Factor, Layout
 from uncann.ascend.status import INVALID, Refusal
 from uncann.runtime.definition import Spec
 
@@ -77,18 +78,18 @@ def _factors(a: Any, name: str, scale_name: str, k_dim: int) -> list[Factor]:
     if not tensors:
         raise Refusal(INVALID, f"{name} must hold at least one tensor, got an empty list")
     for tensor in tensors:
-        check_dtype(INVALID, f"every tensor in {name}", tensor, (tensors[0].dtype,))
+        check_dtype(f"every tensor in {name}", tensor, (tensors[0].dtype,))
     scales = _each(scale_name, getattr(a, scale_name), name, len(tensors))
     pairs = zip(tensors, scales, strict=True)
     return [Factor(name, tensor, options[0], scale_name, scale, options[1], k_dim) for tensor, scale in pairs]
 
 
 def _plan_floats(x: Factor, weight: Factor, output_dtype: int | None) -> tuple[Layout, Layout, torch.dtype]:
-    check_dtype(INVALID, "x", x.values, FLOATS)
+    check_dtype("x", x.values, FLOATS)
     matmul.check_undisguised(NAME, x, weight)
     if weight.values.dtype.itemsize == 1 or weight.values.dtype == torch.int32:
         refuse_missing(NAME, f"weight of {weight.values.dtype} with a float x")
-    check_dtype(INVALID, "weight", weight.values, (x.values.dtype,))
+    check_dtype("weight", weight.values, (x.values.dtype,))
     for factor in (weight, x):
         if factor.scale is not None:
             raise Refusal(INVALID, f"{factor.scale_name} must be None for float operands, got a tensor")
@@ -110,11 +111,11 @@ def _plan_product(
     else:
         left, right, dtype = matmul.plan_int8(NAME, x, weight, output_dtype)
         assert weight.scale is not None
-        check_shape(INVALID, "scale", weight.scale, (*weight.values.shape[:-2], right.size))
+        check_shape("scale", weight.scale, (*weight.values.shape[:-2], right.size))
         bias_dtypes = (torch.int32, *FLOATS)
     if bias is not None:
-        check_dtype(INVALID, "bias", bias, bias_dtypes)
-        check_shape(INVALID, "bias", bias, (*weight.values.shape[:-2], right.size))
+        check_dtype("bias", bias, bias_dtypes)
+        check_shape("bias", bias, (*weight.values.shape[:-2], right.size))
     return left, right, dtype
 
 
@@ -123,10 +124,9 @@ def _count_entries(group_list: Tensor | Sequence[int] | None, kind: int) -> int 
         if group_list and kind == _PAIRS:
             raise Refusal(INVALID, "group_list must be a tensor of pairs for group_list_type=2, got a list of ints")
         return len(group_list) if group_list else None
-    check_dtype(INVALID, "group_list", group_list, (torch.int64,))
-    check_rank(INVALID, "group_list", group_list, *[1 + (kind == _PAIRS)] * 2)
+    check_operand("group_list", group_list, (torch.int64,), 2 if kind == _PAIRS else 1)
     if kind == _PAIRS:
-        check_shape(INVALID, "group_list", group_list, (group_list.shape[0], 2))
+        check_shape("group_list", group_list, (group_list.shape[0], 2))
     return group_list.shape[0]
 
 
@@ -134,7 +134,7 @@ def _choose_cut(a: Any, entries: int | None, listed: bool) -> int:
     group_type = a.group_type
     if listed and group_type is None:
         group_type = ROWS
-    check_option(INVALID, "group_type", group_type, (UNCUT, ROWS, DEPTH))
+    check_option("group_type", group_type, (UNCUT, ROWS, DEPTH))
     if group_type != DEPTH:
         return ROWS if group_type == ROWS and len(a.x) == 1 and entries is not None else UNCUT
     if len(a.x) > 1 or len(a.weight) > 1:
@@ -150,16 +150,16 @@ def plan(a: Any, *, listed: bool) -> Plan:
     """`a` has the arguments as attributes. `listed` is the overload whose `group_list` is a list of ints."""
     check_unused(NAME, a, *MISSING, "act_type")
     split_item, kind = a.split_item or 0, a.group_list_type or _TOTALS
-    check_option(INVALID, "split_item", split_item, range(4))
-    check_option(INVALID, "group_list_type", kind, (_TOTALS, _COUNTS, _PAIRS))
+    check_option("split_item", split_item, range(4))
+    check_option("group_list_type", kind, (_TOTALS, _COUNTS, _PAIRS))
     xs, weights = _factors(a, "x", "per_token_scale", -1), _factors(a, "weight", "scale", -2)
     entries, joined = _count_entries(a.group_list, kind), split_item >= 2
     cut = _choose_cut(a, entries, listed)
 
     for x in xs:
-        check_rank(INVALID, "x", x.values, 2, MAX_RANK if cut == UNCUT and not joined else 2)
+        check_rank("x", x.values, 2, MAX_MATMUL_RANK if cut == UNCUT and not joined else 2)
     for weight in weights:
-        check_rank(INVALID, "weight", weight.values, 2, 3 if len(weights) == 1 and cut != DEPTH else 2)
+        check_rank("weight", weight.values, 2, 3 if len(weights) == 1 and cut != DEPTH else 2)
     groups = a.weight[0].shape[0] if a.weight[0].ndim == 3 else len(weights)
     groups = entries if cut == DEPTH and entries is not None else groups
     if groups == 0:

@@ -1,10 +1,20 @@
 """The rules of the gated activations, the rotary embeddings and cross entropy."""
 
 import torch
-from torch import Tensor
 
-from uncann.ascend.rules import FLOATS, Operand, check_dtype, check_given, check_option, check_rank, check_shape
-from uncann.ascend.rules.norm import MAX_PLAIN_RANK
+from uncann.ascend.rules import (
+    FLOATS,
+    MAX_RANK,
+    Operand,
+    check_axis,
+    check_between,
+    check_dtype,
+    check_matches,
+    check_operand,
+    check_option,
+    check_shape,
+    like,
+)
 from uncann.ascend.settings import ASCEND_910B
 from uncann.ascend.status import INVALID, Refusal
 from uncann.runtime.definition import Spec
@@ -12,45 +22,11 @@ from uncann.runtime.definition import Spec
 _LAYOUTS = ("BSND", "TND", "BNSD", "SBND")
 
 
-def like(operand: Operand) -> Spec:
-    return Spec(operand.shape, operand.dtype)
-
-
-def check_floats(name: str, operand: Operand, least: int = 1, most: int = MAX_PLAIN_RANK) -> None:
-    """`least` and `most` bound the rank."""
-    check_given(**{name: operand})
-    check_dtype(INVALID, name, operand, FLOATS)
-    check_rank(INVALID, name, operand, least, most)
-
-
-def check_matches(name: str, operand: Operand, spec: Spec) -> None:
-    check_given(**{name: operand})
-    check_dtype(INVALID, name, operand, (spec.dtype,))
-    check_shape(INVALID, name, operand, spec.shape)
-
-
-def check_between(name: str, value: float, least: float, most: float) -> None:
-    if not least <= value <= most:
-        raise Refusal(INVALID, f"{name} must be from {least} to {most}, got {value}")
-
-
-def may_read(tensor: Tensor) -> bool:
-    """Whether a check may wait for its values, which a CUDA graph's capture forbids."""
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
-
-
-def check_indices(name: str, indices: Tensor, count: int) -> None:
-    """Reads them, as a bad one would cost a GPU its context."""
-    if indices.numel() and may_read(indices):
-        for extreme in torch.stack(indices.aminmax()).tolist():
-            check_between(name, extreme, 0, count - 1)
-
-
 def plan_gated(x: Operand, dim: int) -> Spec:
     """Either half of `x`."""
-    check_floats("self", x)
+    check_operand("self", x, FLOATS, 1, MAX_RANK)
+    check_axis("dim", dim, x)
     shape = list(x.shape)
-    check_between("dim", dim, -len(shape), len(shape) - 1)
     if shape[dim] % 2:
         raise Refusal(INVALID, f"self must have an even size along dim {dim}, got shape {tuple(shape)}")
     shape[dim] //= 2
@@ -63,14 +39,14 @@ def check_rotation(name: str, x: Operand, parts: int, **tables: Operand) -> None
     if shape[-1] % parts:
         raise Refusal(INVALID, f"{name}'s last dimension must be a multiple of {parts}, got shape {shape}")
     for key, table in tables.items():
-        check_floats(key, table, 1, len(shape))
+        check_operand(key, table, FLOATS, 1, len(shape))
         if any(size != full and size != 1 for size, full in zip(table.shape[::-1], shape[::-1], strict=False)):
             raise Refusal(INVALID, f"{key} must broadcast to {name}'s shape, {shape}, got {tuple(table.shape)}")
 
 
 def plan_rotary_mul(x: Operand, r1: Operand, r2: Operand, mode: str, rotate: Operand | None = None) -> Spec:
-    check_floats("self", x)
-    check_option(INVALID, "rotary_mode", mode, ("half", "interleave"))
+    check_operand("self", x, FLOATS, 1, MAX_RANK)
+    check_option("rotary_mode", mode, ("half", "interleave"))
     check_rotation("self", x, 2 if rotate is None else 1, r1=r1, r2=r2)
     if rotate is not None:
         check_matches("rotate", rotate, Spec((x.shape[-1],) * 2, x.dtype))
@@ -82,10 +58,10 @@ def plan_rotary_pair(
 ) -> list[Spec]:
     modes = ("half", "interleave", "quarter")
     layouts, modes_here = (_LAYOUTS[:2], modes[:1]) if chip == ASCEND_910B else (_LAYOUTS, modes)
-    check_option(INVALID, "layout", layout, layouts, f"on the {chip}")
-    check_option(INVALID, "rotary_mode", mode, modes_here, f"on the {chip}")
+    check_option("layout", layout, layouts, f"on the {chip}")
+    check_option("rotary_mode", mode, modes_here, f"on the {chip}")
     for name, operand in {"query": query, "key": key, "cos": cos, "sin": sin}.items():
-        check_floats(name, operand, len(layout), len(layout))
+        check_operand(name, operand, FLOATS, len(layout))
     heads = layout.index("N")
     shape = [*query.shape[:heads], key.shape[heads], *query.shape[heads + 1 :]]
     check_matches("key", key, Spec(shape, query.dtype))
@@ -98,14 +74,14 @@ def plan_cross_entropy(
     logits: Operand, target: Operand, weight: Operand | None, reduction: str, smoothing: float
 ) -> list[Spec]:
     """The loss and the log-softmax."""
-    check_floats("input", logits, 2, 2)
+    check_operand("input", logits, FLOATS, 2)
     rows, classes = logits.shape
     if classes == 0:
         raise Refusal(INVALID, f"input must have at least one class, got shape {tuple(logits.shape)}")
     check_matches("target", target, Spec((rows,), torch.int64))
     if weight is not None:
-        check_floats("weight", weight)
-        check_shape(INVALID, "weight", weight, (classes,))
-    check_option(INVALID, "reduction", reduction, ("mean", "sum", "none"))
+        check_dtype("weight", weight, FLOATS)
+        check_shape("weight", weight, (classes,))
+    check_option("reduction", reduction, ("mean", "sum", "none"))
     check_between("label_smoothing", smoothing, 0, 1)
     return [Spec((rows if reduction == "none" else 1,), logits.dtype), like(logits)]

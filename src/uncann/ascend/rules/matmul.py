@@ -6,11 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from uncann.ascend.dtypes import CONSTANTS, dtype_name
+from uncann.ascend.dtypes import CONSTANTS, dtype_name, torch_name
 from uncann.ascend.rules import (
     FLOATS,
     HALVES,
-    check_950,
+    check_chip,
     check_dtype,
     check_given,
     check_rank,
@@ -18,18 +18,18 @@ from uncann.ascend.rules import (
     choose_dtype,
     refuse_missing,
 )
-from uncann.ascend.rules.mx import MX_FORMATS
+from uncann.ascend.rules.mx import MX_FORMATS, SCALE_DTYPES
+from uncann.ascend.settings import ONLY_950
 from uncann.ascend.status import INVALID, Refusal
 from uncann.mx.formats import BLOCK, FORMATS, FormatName
 from uncann.mx.paired import paired_shape
 from uncann.runtime.checks import either
 from uncann.runtime.definition import Spec
 
-MAX_RANK = 6
+MAX_MATMUL_RANK = 6
 
 _E8M0 = "float8_e8m0fnu"
 _MX_OPERANDS = {name: fmt for name, fmt in MX_FORMATS.items() if fmt != "e1m2"}
-_SCALE_BYTES = (torch.uint8, torch.float8_e8m0fnu)
 _GROUP_SIZES = ([1, 1, BLOCK], [0, 0, BLOCK])
 
 
@@ -59,18 +59,14 @@ class Layout(NamedTuple):
     """Whether neighbours in memory, and so the two FP4 codes of a byte, are neighbours along K."""
 
 
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _declared(tensor: Tensor, number: int | None) -> str:
-    return _name_of(tensor.dtype) if number is None else dtype_name(number) or str(number)
+    return torch_name(tensor.dtype) if number is None else dtype_name(number) or str(number)
 
 
 def is_mx(*factors: Factor) -> bool:
     """E8M0 scales select the mode. Bytes that were not declared so count too, so that the refusal can say it."""
     return any(
-        (factor.scale is not None and factor.scale.dtype in _SCALE_BYTES)
+        (factor.scale is not None and factor.scale.dtype in SCALE_DTYPES)
         or (factor.scale_dtype is not None and dtype_name(factor.scale_dtype) == _E8M0)
         for factor in factors
     )
@@ -78,22 +74,22 @@ def is_mx(*factors: Factor) -> bool:
 
 def choose_output(number: int | None, default: torch.dtype, choices: Collection[torch.dtype], case: str) -> torch.dtype:
     if number is not None:
-        return choose_dtype(f"output_dtype, {case},", number, {_name_of(dtype): dtype for dtype in choices})
+        return choose_dtype(f"output_dtype, {case},", number, {torch_name(dtype): dtype for dtype in choices})
     if default not in choices:
-        expected = either(map(_name_of, choices))
-        raise Refusal(INVALID, f"output_dtype, {case}, must be {expected}, got None, which means {_name_of(default)}")
+        expected = either(map(torch_name, choices))
+        raise Refusal(INVALID, f"output_dtype, {case}, must be {expected}, got None, which means {torch_name(default)}")
     return default
 
 
 def _mx_format(factor: Factor) -> FormatName:
     name, values = factor.name, factor.values
     if factor.dtype is None:
-        if _name_of(values.dtype) not in _MX_OPERANDS:
+        if torch_name(values.dtype) not in _MX_OPERANDS:
             expected = f"be FP8, or uint8 with {name}_dtype={CONSTANTS['float4_e2m1fn_x2']} for FP4"
             raise Refusal(INVALID, f"{name} must {expected}, got {values.dtype} and {name}_dtype=None")
-        return _MX_OPERANDS[_name_of(values.dtype)]
+        return _MX_OPERANDS[torch_name(values.dtype)]
     fmt = choose_dtype(f"{name}_dtype", factor.dtype, _MX_OPERANDS)
-    check_dtype(INVALID, name, values, (getattr(torch, _declared(values, factor.dtype)), torch.uint8))
+    check_dtype(name, values, (getattr(torch, _declared(values, factor.dtype)), torch.uint8))
     return fmt
 
 
@@ -110,11 +106,11 @@ def mx_layout(factor: Factor) -> Layout:
     fmt, size_dim = _mx_format(factor), -3 - k_dim
     check_given(**{scale_name: scale})
     assert scale is not None
-    check_dtype(INVALID, scale_name, scale, _SCALE_BYTES)
+    check_dtype(scale_name, scale, SCALE_DTYPES)
     if _declared(scale, scale_dtype) != _E8M0:
         expected = f"{_E8M0} ({CONSTANTS[_E8M0]}) for MX scales"
         raise Refusal(INVALID, f"{scale_name}_dtype must be {expected}, got {scale_dtype}")
-    check_rank(INVALID, scale_name, scale, values.ndim + 1, values.ndim + 1)
+    check_rank(scale_name, scale, values.ndim + 1)
 
     size, depth, transposed = values.shape[size_dim], values.shape[k_dim], _is_transposed(values, -2)
     # Strides say nothing of a single row or column. Then the scales tell whether FP4 halved K or the other size.
@@ -122,7 +118,7 @@ def mx_layout(factor: Factor) -> Layout:
     per_byte = 8 // FORMATS[fmt].bits
     size, depth = (size, depth * per_byte) if along_k else (size * per_byte, depth)
     matrix = (size, depth) if k_dim == -1 else (depth, size)
-    check_shape(INVALID, scale_name, scale, (*values.shape[:-2], *paired_shape(matrix, k_dim)))
+    check_shape(scale_name, scale, (*values.shape[:-2], *paired_shape(matrix, k_dim)))
     if {transposed, _is_transposed(scale, -3)} == {True, False}:
         came = f"strides {values.stride()} and {scale.stride()}"
         raise Refusal(INVALID, f"{name} and {scale_name} must be both transposed views or both not, got {came}")
@@ -146,7 +142,7 @@ def is_mixed(left: Layout, right: Layout) -> bool:
 
 
 def plan_mx(operator: str, x: Factor, weight: Factor, output_dtype: int | None) -> tuple[Layout, Layout, torch.dtype]:
-    check_950(f"{operator} with MX operands")
+    check_chip(f"{operator} with MX operands", ONLY_950)
     left, right = mx_layout(x), mx_layout(weight)
     names, mixed = f"{x.name} and {weight.name}", is_mixed(left, right)
     if mixed and left.fmt != "e4m3":
@@ -168,7 +164,7 @@ def check_undisguised(operator: str, *factors: Factor) -> None:
     """Outside MX, a dtype argument may only repeat its tensor's dtype."""
     for name, values, dtype, scale_name, scale, scale_dtype, _ in factors:
         for argument, tensor, number in ((name, values, dtype), (scale_name, scale, scale_dtype)):
-            if tensor is not None and (declared := _declared(tensor, number)) != _name_of(tensor.dtype):
+            if tensor is not None and (declared := _declared(tensor, number)) != torch_name(tensor.dtype):
                 refuse_missing(operator, f"{argument}_dtype={declared} on {tensor.dtype} without MX scales")
 
 
@@ -178,23 +174,18 @@ def plan_int8(operator: str, x: Factor, weight: Factor, output_dtype: int | None
     for name, values, *_ in (x, weight):
         if values.dtype in (torch.int32, torch.float8_e4m3fn, torch.float8_e5m2):  # int32 holds int4
             refuse_missing(operator, f"{name} of {values.dtype} without MX scales")
-        check_dtype(INVALID, name, values, (torch.int8,))
+        check_dtype(name, values, (torch.int8,))
     if output_dtype is not None and dtype_name(output_dtype) == "int32":
         refuse_missing(operator, "output_dtype=int32")
     left, right = plain_layout(x), plain_layout(weight)
     check_depths(x, weight, left, right)
     check_given(**{weight.scale_name: weight.scale})
     assert weight.scale is not None
-    check_dtype(INVALID, weight.scale_name, weight.scale, (torch.float32, torch.bfloat16, torch.int64, torch.uint64))
+    check_dtype(weight.scale_name, weight.scale, (torch.float32, torch.bfloat16, torch.int64, torch.uint64))
     if x.scale is not None:
-        check_dtype(INVALID, x.scale_name, x.scale, (torch.float32,))
-        check_shape(INVALID, x.scale_name, x.scale, (left.size,))
+        check_dtype(x.scale_name, x.scale, (torch.float32,))
+        check_shape(x.scale_name, x.scale, (left.size,))
     return left, right, choose_output(output_dtype, torch.int8, (torch.int8, *FLOATS), "for int8 operands")
-
-
-def check_shapes(name: str, tensor: Tensor, shapes: Sequence[tuple[int, ...]]) -> None:
-    if not any(tensor.ndim == len(shape) and tuple(tensor.shape) == shape for shape in shapes):
-        raise Refusal(INVALID, f"{name} must have shape {either(shapes)}, got {tuple(tensor.shape)}")
 
 
 def _batches(x1: Tensor, x2: Tensor) -> Sequence[int]:
@@ -211,7 +202,7 @@ def plan_quant_matmul(
     check_given(x1=x1.values, x2=x2.values, scale=x2.scale)
     assert x2.scale is not None
     for factor in (x1, x2):
-        check_rank(INVALID, factor.name, factor.values, 2, MAX_RANK)
+        check_rank(factor.name, factor.values, 2, MAX_MATMUL_RANK)
     if mx := is_mx(x1, x2):
         left, right, dtype = plan_mx(operator, x1, x2, output_dtype)
         if group_sizes and list(group_sizes) not in _GROUP_SIZES:
@@ -220,16 +211,16 @@ def plan_quant_matmul(
         left, right, dtype = plan_int8(operator, x1, x2, output_dtype)
         if group_sizes and any(group_sizes):
             refuse_missing(operator, f"group_sizes={group_sizes} without MX scales")
-        check_shapes("scale", x2.scale, [(right.size,), (1,)])
+        check_shape("scale", x2.scale, (right.size,), (1,))
 
     batches = _batches(x1.values, x2.values)
     bias_dtypes: Sequence[torch.dtype] = (torch.float32,) if mx else (torch.int32, *FLOATS)
     bias_shapes = [(right.size,), *[(*batches, 1, right.size)] * (len(batches) == 1)]
     if is_mixed(left, right):
         for factor in (x1, x2):
-            check_rank(INVALID, f"{factor.name}, for E4M3 with E2M1,", factor.values, 2, 2)
+            check_rank(f"{factor.name}, for E4M3 with E2M1,", factor.values, 2)
         bias_dtypes, bias_shapes = (dtype,), [(1, right.size)]
     if bias is not None:
-        check_dtype(INVALID, "bias", bias, bias_dtypes)
-        check_shapes("bias", bias, bias_shapes)
+        check_dtype("bias", bias, bias_dtypes)
+        check_shape("bias", bias, *bias_shapes)
     return left, right, Spec((*batches, left.size, right.size), dtype)

@@ -9,14 +9,14 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-from uncann.ascend.rules.mhc_operands import Operands
+from uncann.ascend.rules import HALVES, like
+from uncann.ascend.rules.operands import Operands
 from uncann.ascend.settings import ASCEND_910B
 from uncann.ascend.status import Status
 from uncann.mhc.shapes import MAX_ITERS, MAX_STREAMS, logit_count
 from uncann.runtime.checks import either
 from uncann.runtime.definition import Spec
 
-HALF = (torch.float16, torch.bfloat16)
 FLOAT32 = (torch.float32,)
 RANKS = (3, 4)
 """TND and BSND."""
@@ -35,10 +35,6 @@ SAVED = ("h_pre", "hc_before_norm", "inv_rms", "sum_out", "norm_out")
 
 def _floats(*shape: int) -> Spec:
     return Spec(shape, torch.float32)
-
-
-def _like(given: Operands, role: str) -> Spec:
-    return Spec(given[role].shape, given[role].dtype)
 
 
 def _check_specs(given: Operands, specs: Mapping[str, Spec], *roles: str) -> None:
@@ -62,7 +58,7 @@ def _fused_tensors(given: Operands, iters: int) -> dict[str, Spec]:
     """Every tensor of pre + Sinkhorn."""
     *leading, n, hidden = given["x"].shape
     return {
-        "x": _like(given, "x"),
+        "x": like(given["x"]),
         "phi": _floats(logit_count(n), n * hidden),
         "alpha": _floats(3),
         "bias": _floats(logit_count(n)),
@@ -83,16 +79,16 @@ def _check_pre_mix(given: Operands, chip: str) -> None:
         raise given.refusal("pre_mix", f"must be None on the {chip}: only the {ASCEND_910B} takes it", "a tensor")
 
 
-def pre_sinkhorn(given: Operands, chip: str) -> dict[str, Spec]:
+def plan_pre_sinkhorn(given: Operands, chip: str) -> dict[str, Spec]:
     """MhcPreSinkhorn and its V2. Outputs that are not written are left out."""
     saved = SAVED if given["need_backward"] else SAVED[: given["pre_mix"] is not None]
     given.require("x", *PARAMETERS)
-    given.check_dtype(HALF, "x", "h_in")
+    given.check_dtype(HALVES, "x", "h_in")
     given.check_dtype(FLOAT32, *PARAMETERS, "pre_mix", "h_post", "h_res", *saved)
     given.check_rank(RANKS, "x")
-    given.check_choice("hc_mult", (4,))
+    given.check_option("hc_mult", (4,))
     _check_streams(given, (4,))
-    given.check_choice("num_iters", (FUSED_ITERS,))
+    given.check_option("num_iters", (FUSED_ITERS,))
     if chip == ASCEND_910B:
         _check_hidden(given, 128)
     _check_pre_mix(given, chip)
@@ -101,7 +97,7 @@ def pre_sinkhorn(given: Operands, chip: str) -> dict[str, Spec]:
     return {role: specs[role] for role in ("h_in", "h_post", "h_res", *saved)}
 
 
-def pre_sinkhorn_backward(given: Operands, chip: str) -> dict[str, Spec]:
+def plan_pre_sinkhorn_backward(given: Operands, chip: str) -> dict[str, Spec]:
     """MhcPreSinkhornBackward and its V2."""
     given.require("grad_h_in", "grad_h_post", "grad_h_res", "x", *PARAMETERS, *SAVED)
     mixed = given["pre_mix"] is not None or given["grad_h_pre"] is not None
@@ -117,7 +113,7 @@ def pre_sinkhorn_backward(given: Operands, chip: str) -> dict[str, Spec]:
     upstream = {f"grad_{role}": specs[role] for role in ("h_in", "h_post", "h_pre")}
     given.check_shape("grad_h_res", (*leading, n * n), (*leading, n, n))
     _check_specs(given, specs | upstream | outputs, *upstream, *sources, *SAVED, *outputs)
-    given.check_dtype(HALF, "x")
+    given.check_dtype(HALVES, "x")
     given.check_dtype((given["x"].dtype,), "grad_h_in", "grad_x")
     given.check_dtype(FLOAT32, "grad_h_post", "grad_h_res", "grad_h_pre", *sources[1:], *SAVED, *list(outputs)[1:])
     _check_streams(given, (4,) if chip == ASCEND_910B else range(1, MAX_STREAMS + 1))
@@ -136,14 +132,14 @@ def require_post(given: Operands, chip: str) -> None:
 
 def _check_post_tensors(given: Operands, ranks: Sequence[int]) -> dict[str, Spec]:
     """The dtypes and shapes of post and of its backward pass. Returns those of the gradients."""
-    given.check_dtype(HALF, "x")
+    given.check_dtype(HALVES, "x")
     given.check_dtype(FLOAT32, "h_post", "h_res", "grad_h_post", "grad_h_res")
     given.check_dtype((given["x"].dtype,), "h_out", "out", "grad_y", "grad_x", "grad_h_out")
     given.check_rank(ranks, "x")
     given.check_same_shape("x", "out", "grad_y")
     *leading, n, hidden = given["x"].shape
     specs = {
-        "x": _like(given, "x"),
+        "x": like(given["x"]),
         "h_res": _floats(*leading, n, n),
         "h_out": Spec((*leading, hidden), given["x"].dtype),
         "h_post": _floats(*leading, n),
@@ -159,16 +155,16 @@ def _check_post_limits(given: Operands, chip: str, streams_on_950: Sequence[int]
         _check_hidden(given, 128, MAX_HIDDEN)
 
 
-def post(given: Operands, chip: str, ranks: Sequence[int] = RANKS) -> dict[str, Spec]:
+def plan_post(given: Operands, chip: str, ranks: Sequence[int] = RANKS) -> dict[str, Spec]:
     """MhcPost. No limits are established for the 950, so it has those of our kernels."""
     require_post(given, chip)
     _check_post_tensors(given, ranks)
     if 0 not in given["x"].shape:
         _check_post_limits(given, chip, range(1, MAX_STREAMS + 1))
-    return {"out": _like(given, "x")}
+    return {"out": like(given["x"])}
 
 
-def post_backward(given: Operands, chip: str) -> dict[str, Spec]:
+def plan_post_backward(given: Operands, chip: str) -> dict[str, Spec]:
     """MhcPostBackward."""
     given.require("grad_y")
     require_post(given, chip)
@@ -178,15 +174,15 @@ def post_backward(given: Operands, chip: str) -> dict[str, Spec]:
     return gradients
 
 
-def vllm_pre(given: Operands) -> dict[str, Spec]:
+def plan_vllm_pre(given: Operands) -> dict[str, Spec]:
     """vllm-ascend's own pre + Sinkhorn."""
     given.require("x", *PARAMETERS)
     given.check_dtype((torch.bfloat16,), "x")
     given.check_dtype(FLOAT32, *PARAMETERS)
     given.check_rank(RANKS, "x")
-    given.check_choice("hc_mult", (4,))
+    given.check_option("hc_mult", (4,))
     _check_streams(given, (4,))
-    given.check_choice("num_iters", range(1, MAX_ITERS + 1))
+    given.check_option("num_iters", range(1, MAX_ITERS + 1))
     *leading, n, hidden = given["x"].shape
     if hidden not in (4096, 7168):
         raise given.refusal("x", "must have a hidden size of 4096 or 7168", hidden)
@@ -197,7 +193,7 @@ def vllm_pre(given: Operands) -> dict[str, Spec]:
 
 def _check_unfused_pre(given: Operands, *, residual: bool) -> dict[str, Spec]:
     """What `npu_mhc_pre` and its backward pass share. Returns the former's outputs."""
-    given.check_dtype(HALF, "x")
+    given.check_dtype(HALVES, "x")
     given.check_dtype(FLOAT32, *PARAMETERS, "gamma")
     _check_streams(given, UNFUSED_STREAMS)
     _check_hidden(given, 16, 16384)
@@ -214,18 +210,18 @@ def _check_unfused_pre(given: Operands, *, residual: bool) -> dict[str, Spec]:
     }
 
 
-def pre(given: Operands) -> dict[str, Spec]:
+def plan_pre(given: Operands) -> dict[str, Spec]:
     """`npu_mhc_pre`."""
     given.require("x", *PARAMETERS)
     given.check_not_empty("x", "phi", "bias")
     given.check_shape("alpha", (3,), (2,))
     given.check_rank(RANKS, "x")
-    given.check_choice("out_flag", (0, 1))
-    given.check_choice("inner_precise", (0, 1))
+    given.check_option("out_flag", (0, 1))
+    given.check_option("inner_precise", (0, 1))
     return _check_unfused_pre(given, residual=given["alpha"].shape[0] == 3)
 
 
-def pre_backward(given: Operands) -> dict[str, Spec]:
+def plan_pre_backward(given: Operands) -> dict[str, Spec]:
     """`npu_mhc_pre_backward`."""
     inputs, upstream = ("x", "phi", "alpha"), ("grad_h_in", "grad_h_post", "grad_h_res")
     saved = ("inv_rms", "h_mix", "h_pre", "h_post")
@@ -239,7 +235,7 @@ def pre_backward(given: Operands) -> dict[str, Spec]:
     given.check_dtype(FLOAT32, *upstream[1:], *saved)
     _check_specs(given, specs | {f"grad_{role}": spec for role, spec in specs.items()}, *upstream, *saved)
     given.check_same_shape("x", "grad_x_post")
-    gradients = {f"grad_{role}": _like(given, role) for role in inputs}
+    gradients = {f"grad_{role}": like(given[role]) for role in inputs}
     return gradients | {"grad_bias": _floats(given["phi"].shape[0]), "grad_gamma": _floats(*given["x"].shape[-2:])}
 
 
@@ -257,16 +253,16 @@ def _sinkhorn_steps(given: Operands, iters: int) -> dict[str, Spec]:
     return {"norm": _floats(sums * n), "sum": _floats(sums)}
 
 
-def sinkhorn(given: Operands) -> dict[str, Spec]:
+def plan_sinkhorn(given: Operands) -> dict[str, Spec]:
     """`npu_mhc_sinkhorn`."""
     _check_matrices(given)
-    given.check_choice("num_iters", SINKHORN_ITERS)
+    given.check_option("num_iters", SINKHORN_ITERS)
     given.check_dtype(FLOAT32, "x")
     given.check_not_empty("x")
-    return {"y": _like(given, "x")} | _sinkhorn_steps(given, given["num_iters"])
+    return {"y": like(given["x"])} | _sinkhorn_steps(given, given["num_iters"])
 
 
-def sinkhorn_backward(given: Operands) -> dict[str, Spec]:
+def plan_sinkhorn_backward(given: Operands) -> dict[str, Spec]:
     """`npu_mhc_sinkhorn_backward`, whose `grad_y` has the role "x"."""
     given.require("norm", "sum", why=", which npu_mhc_sinkhorn returns with out_flag=1")
     _check_matrices(given)
@@ -277,4 +273,4 @@ def sinkhorn_backward(given: Operands) -> dict[str, Spec]:
     if size % each or size > SINKHORN_ITERS[-1] * each:
         raise given.refusal("sum", f"must hold {each} floats for each of 1 to {SINKHORN_ITERS[-1]} iterations", size)
     given.check_shape("norm", (size * given["x"].shape[-1],))
-    return {"grad_x": _like(given, "x")}
+    return {"grad_x": like(given["x"])}

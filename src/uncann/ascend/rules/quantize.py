@@ -11,20 +11,23 @@ from uncann.ascend.dtypes import CONSTANTS, dtype_name
 from uncann.ascend.rules import (
     FLOATS,
     HALVES,
+    MAX_RANK,
     Operand,
-    check_950,
+    check_axis,
+    check_chip,
     check_dtype,
-    check_rank,
+    check_given,
+    check_operand,
     check_shape,
     choose_dtype,
     refuse_missing,
 )
+from uncann.ascend.settings import ONLY_950
 from uncann.ascend.status import INVALID, Refusal
 from uncann.runtime.definition import Spec
 
 INT4_PER_WORD = 8
 
-_MAX_RANK = 8
 _FP8 = ("float8_e4m3fn", "float8_e5m2")
 
 # By PyTorch's numbers for qint8, quint8, qint32 and quint4x2. The vendor reads the last as signed.
@@ -37,7 +40,7 @@ def _choose(operator: str, name: str, number: int, choices: Collection[str], mis
         refuse_missing(operator, f"{name}={dtype_name(number)}")
     chosen = choose_dtype(name, number, {choice: choice for choice in (*choices, *_FP8)})
     if chosen in _FP8:
-        check_950(f"{operator} with {name}={chosen}")
+        check_chip(f"{operator} with {name}={chosen}", ONLY_950)
     return chosen
 
 
@@ -52,19 +55,17 @@ def static_type(dtype: int) -> str:
 
 
 def plan_dynamic_quant(x: Operand, smooth_scales: Operand | None, group_index: Operand | None, kind: str) -> list[Spec]:
-    check_dtype(INVALID, "input", x, HALVES)
-    check_rank(INVALID, "input", x, 2, _MAX_RANK)
+    check_operand("input", x, HALVES, 2, MAX_RANK)
     *rows, width = x.shape
     groups: Sequence[int] = ()
     if group_index is not None:
-        check_dtype(INVALID, "group_index", group_index, (torch.int32,))
-        check_rank(INVALID, "group_index", group_index, 1, 1)
+        check_operand("group_index", group_index, (torch.int32,), 1)
         if smooth_scales is None:
             raise Refusal(INVALID, "group_index must come with smooth_scales, got smooth_scales=None")
         groups = group_index.shape
     if smooth_scales is not None:
-        check_dtype(INVALID, "smooth_scales", smooth_scales, FLOATS)
-        check_shape(INVALID, "smooth_scales", smooth_scales, (*groups, width))
+        check_dtype("smooth_scales", smooth_scales, FLOATS)
+        check_shape("smooth_scales", smooth_scales, (*groups, width))
     if kind != "int4":
         return [Spec(x.shape, getattr(torch, kind)), Spec(rows, torch.float32)]
     if width % INT4_PER_WORD:
@@ -82,17 +83,16 @@ def group_counts(totals: Sequence[int], rows: int) -> list[int]:
 
 
 def plan_quantize(x: Operand, scales: Operand, zero_points: Operand | None, kind: str, axis: int) -> Spec:
-    check_dtype(INVALID, "self", x, FLOATS)
-    rank = len(x.shape)
+    check_given(self=x, scales=scales)
+    check_dtype("self", x, FLOATS)
     zero_dtypes = (*FLOATS, torch.int8, torch.uint8, torch.int32)
     for name, operand, dtypes in (("scales", scales, FLOATS), ("zero_points", zero_points, zero_dtypes)):
         if operand is None:
             continue
-        check_dtype(INVALID, name, operand, dtypes)
+        check_dtype(name, operand, dtypes)
         if (count := math.prod(operand.shape)) == 1:
             continue
-        if not -rank <= axis < rank:
-            raise Refusal(INVALID, f"axis must be from {-rank} to {rank - 1} for an input of rank {rank}, got {axis}")
+        check_axis("axis", axis, x)
         if count != x.shape[axis] or not any(size == count for size in operand.shape):
             expected = f"one value, or {x.shape[axis]} along one dimension for axis={axis}"
             raise Refusal(INVALID, f"{name} must hold {expected}, got shape {tuple(operand.shape)}")

@@ -14,11 +14,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from uncann.runtime.transfer import as_bits
+
 _LOOPBACK = "127.0.0.1"
 _CALL_BYTES = 96  # room for the longest description of a call
 _REDUCED_AS_THEY_ARE = {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 _REDUCED_AS_THEY_ARE |= {torch.int8, torch.uint8, torch.int32, torch.int64}
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 # Gloo matches messages by a tag of 31 bits. Its lowest two say which kind of message this is.
 _COLLECTIVE, _ENVELOPE, _CONTENTS = range(3)
@@ -35,15 +36,9 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _bits(tensor: Tensor) -> Tensor:
-    """As a dtype that PyTorch can copy in any layout, which packed FP4 is not."""
-    lazy = tensor.is_conj() or tensor.is_neg()
-    return tensor if lazy else tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
-
-
 def _bytes(tensor: Tensor) -> Tensor:
     """A view where it is dense, or else a copy."""
-    dense = _bits(tensor.resolve_conj().resolve_neg()).contiguous()
+    dense = as_bits(tensor.resolve_conj().resolve_neg()).contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
@@ -53,7 +48,7 @@ def _room_for(tensor: Tensor) -> Tensor:
 
 def _fill(tensor: Tensor, data: Tensor) -> None:
     if data.data_ptr() != tensor.data_ptr() or not _is_dense(tensor):
-        bits = _bits(tensor)
+        bits = as_bits(tensor)
         bits.copy_(data.view(bits.dtype).view(bits.shape))
 
 

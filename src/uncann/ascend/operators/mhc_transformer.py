@@ -9,7 +9,7 @@ from uncann.ascend import settings
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
 from uncann.ascend.operators.mhc_post import define_post
 from uncann.ascend.rules import mhc as rules
-from uncann.ascend.rules.mhc_operands import Operands
+from uncann.ascend.rules.operands import Operands
 from uncann.ascend.status import INVALID, Refusal
 from uncann.mhc.pre import MHCPreTraceResult, mhc_pre_sinkhorn_mixed, mhc_pre_sinkhorn_trace
 from uncann.mhc.pre_backward import pre_gradients
@@ -34,7 +34,7 @@ _BACKWARD_ARGUMENTS = (
 
 
 def _plan(a: Arguments) -> list[Spec]:
-    written = rules.pre_sinkhorn(Operands(vars(a), **_FORWARD_NAMES), settings.chip())
+    written = rules.plan_pre_sinkhorn(Operands(vars(a), **_FORWARD_NAMES), settings.chip())
     return [written.get(role, Spec((0,), torch.float32)) for role in MHCPreTraceResult._fields]
 
 
@@ -59,7 +59,7 @@ def _gradient(a: Arguments, kept: Sequence[Tensor], grads: Sequence[Tensor]) -> 
 
 
 def _plan_backward(a: Arguments) -> list[Spec]:
-    return [*rules.pre_sinkhorn_backward(Operands(vars(a), **_BACKWARD_NAMES), settings.chip()).values()]
+    return [*rules.plan_pre_sinkhorn_backward(Operands(vars(a), **_BACKWARD_NAMES), settings.chip()).values()]
 
 
 def _backward(a: Arguments, pre_mix: Tensor | None = None, grad_h_pre: Tensor | None = None) -> Sequence[Tensor]:
