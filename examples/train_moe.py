@@ -27,7 +27,7 @@ def grouped_matmul(x: Tensor, weight: Tensor, ends: Tensor, group_type: int) -> 
 
 
 class GroupedLinear(torch.autograd.Function):
-    """Each expert's rows times its weight. The operator has no gradient of its own."""
+    """Each expert's rows times its weight. On an NPU, the operator has no gradient of its own."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
