@@ -38,12 +38,29 @@ def in_an_extension_module():
         raise ImportError("initialization failed") from None
 
 
-@pytest.mark.parametrize("interrupt", [in_a_finaliser, in_an_extension_module])
+def in_a_file_that_is_then_blamed():
+    try:
+        signal.raise_signal(signal.SIGINT)
+    except KeyboardInterrupt:
+        raise ValueError("cannot load it") from None
+
+
+def in_an_optional_import():
+    with contextlib.suppress(KeyboardInterrupt):
+        signal.raise_signal(signal.SIGINT)
+    with contextlib.suppress(ImportError):
+        __import__("the_next_module")
+
+
+@pytest.mark.parametrize(
+    "interrupt", [in_a_finaliser, in_an_extension_module, in_a_file_that_is_then_blamed, in_an_optional_import]
+)
 def test_an_interrupt_is_neither_lost_nor_disguised(interrupt, run, monkeypatch):  # noqa: F811
     monkeypatch.setattr(keys, "registered", lambda: interrupt() or [])
-    hook = sys.unraisablehook
+    hook, finders = sys.unraisablehook, list(sys.meta_path)
     assert run("key", "list") == (130, "", "")
     assert (signal.getsignal(signal.SIGINT), sys.unraisablehook) == (signal.default_int_handler, hook)
+    assert sys.meta_path == finders
 
 
 WHILE_IMPORTING = """

@@ -10,7 +10,6 @@ def main(args: list[str] | None = None) -> int:
 
         with heeding_interrupts():
             from uncann.cli.commands import dispatch
-
-            return dispatch(sys.argv[1:] if args is None else args)
+        return dispatch(sys.argv[1:] if args is None else args)
     except KeyboardInterrupt:
         return 130

@@ -10,6 +10,7 @@ import uncann
 from uncann.cli.bench import bench
 from uncann.cli.check import check
 from uncann.cli.eval import evaluate
+from uncann.cli.interrupts import heeding_interrupts
 from uncann.cli.key import key
 from uncann.cli.obfuscate import obfuscate
 from uncann.cli.quantize import quantize
@@ -58,7 +59,8 @@ def dispatch(args: list[str]) -> int:
     """A user's mistake is one line on standard error, and the exit status 2."""
     logging.disable(logging.WARNING)  # torchao and transformers report on their own start-up
     try:
-        return app(args or ["--help"], prog_name="uncann", standalone_mode=False) or 0
+        with heeding_interrupts():
+            return app(args or ["--help"], prog_name="uncann", standalone_mode=False) or 0
     except typer.TyperException as error:
         message = error.format_message()
     except (ValueError, OSError) as error:
