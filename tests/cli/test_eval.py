@@ -97,6 +97,8 @@ def pickle_weights(path):
     [
         (edit_config(model_type="gpt2"), "'gpt2'"),
         (edit_config(quantization_config={"quant_method": "gptq"}), "quantised already"),
+        (edit_config(hidden_act="SILU"), "config.json: 'SILU' is unknown"),
+        (edit_config(vocab_size="260"), "config.json: "),
         (edit_config(num_hidden_layers=4), "lacks 9 of its tensors"),
         (edit_config(intermediate_size=96), "mlp.down_proj.weight"),
         (lambda path: (path / "config.json").write_text("{"), "config.json must be JSON"),

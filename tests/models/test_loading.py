@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from tests.models.obfuscated import BOTH, KEYS, PROSE, edit_json, greedy, make_store, save_plain
+from tests.models.quantised import MOE, save_even
 from tests.models.tiny import ARCHITECTURES
 from uncann.models import Recipe, load, patch, vocabulary
 from uncann.models.obfuscating import obfuscate
@@ -198,6 +199,10 @@ def test_gradients_pass_both_calls(root):
 def test_dtypes(root, plain):
     assert plain[0].dtype == torch.float32 and not plain[0].training
     assert load(root / "both", dtype=torch.bfloat16)[0](IDS).logits.dtype == torch.bfloat16
+
+
+def test_a_mixture_of_experts_keeps_the_checkpoints_dtype(tmp_path):
+    assert load(save_even(tmp_path, "qwen3_moe", num_hidden_layers=1, **MOE))[0].dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(

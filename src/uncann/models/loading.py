@@ -38,7 +38,7 @@ def describe(name: str | Path, among: Mapping[str, str] = ARCHITECTURES) -> Desc
     layout = layouts.find_layout(folder)
     check_architecture(settings.get("model_type"), str(name), among)
     settings.pop("quantization_config", None)
-    with blaming(name):
+    with blaming(folder / CONFIG):
         config = transformers.AutoConfig.for_model(**settings)
     if manifest := manifests.read_manifest(folder):
         manifest.check_fits(config)
@@ -67,9 +67,9 @@ def _read_model(name: str | Path, shards: Shards, config: Any, dtype: torch.dtyp
     shards.check_unquantised()
     if shards.indexed and "metadata" not in read_json(shards.folder / INDEX):
         raise ValueError(f'{shards.folder / INDEX} must have "metadata", which transformers needs: {{}} will do')
+    skeleton = make_skeleton(shards.folder, config)  # which blames the config for a setting that cannot be built
     if config.model_type not in DENSE:  # transformers would fail to stack the experts, and name none of them
-        skeleton = experts.as_stored(make_skeleton(shards.folder, config), shards.entries)
-        shards.require(stored_shapes(skeleton, shards.entries))
+        shards.require(stored_shapes(experts.as_stored(skeleton, shards.entries), shards.entries))
     with _opening(name, shards.folder):
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
             shards.folder,

@@ -1,5 +1,6 @@
 """A model without its weights, which tells what a checkpoint must hold."""
 
+import copy
 from collections.abc import Container
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from uncann.models.reading import CONFIG, blaming
 
 
 def make_skeleton(folder: Path, config: Any, dtype: torch.dtype = torch.float32) -> Any:
+    config = copy.deepcopy(config)  # transformers writes `dtype` into it
     with blaming(folder / CONFIG), torch.device("meta"):
         return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, trust_remote_code=False)
 
