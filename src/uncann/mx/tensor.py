@@ -149,7 +149,7 @@ def _assemble(parts: Iterable[Tensor], context: Any) -> MXTensor:
 def wrap(codes: Tensor, scales: Tensor, fmt: FormatName, axis: int = -1) -> MXTensor:
     """The `MXTensor` of an operator's uint8 outputs."""
     dtype = FORMATS[fmt].dtype
-    return _assemble((codes if dtype == torch.uint8 else codes.view(dtype), scales), (fmt, axis))
+    return _assemble((codes if dtype is torch.uint8 else codes.view(dtype), scales), (fmt, axis))
 
 
 def unwrap(name: str, value: Any, fmt: str, axis: int = -1) -> tuple[Tensor, Tensor]:
@@ -160,7 +160,8 @@ def unwrap(name: str, value: Any, fmt: str, axis: int = -1) -> tuple[Tensor, Ten
         raise ValueError(f"{name} must have the format that fmt asks for, {fmt!r}, got {value.fmt!r}")
     if value.axis != axis and (value.axis - check_axis("axis", axis, value.codes.ndim)) % value.codes.ndim:
         raise ValueError(f"{name} must be quantised along axis {axis}, got axis {value.axis}")
-    return value.codes.view(torch.uint8) if value.codes.itemsize == 1 else value.codes, value.scales
+    codes = value.codes
+    return codes if codes.dtype is torch.uint8 or codes.itemsize != 1 else codes.view(torch.uint8), value.scales
 
 
 _pytree.register_pytree_node(

@@ -1,6 +1,7 @@
 """`Call`: an operator, checked and prepared once for one layout of its arguments, and then cheap to repeat."""
 
 import math
+import operator
 import pkgutil
 from collections.abc import Sequence
 from typing import Any
@@ -54,7 +55,7 @@ class Call:
 
         self._definition = definition
         self._names = [name for name, _ in named]
-        self._extents = [0 if tensor.is_meta else aliasing.extent(tensor) for _, tensor in named]
+        self._extents = [(index, aliasing.extent(t)) for index, (_, t) in enumerate(named) if t.numel() and not t.is_meta]
         self._allocators = [allocator(*spec, device) for spec in specs] if out is None else []
         backend = choose_backend(forced, device)
         if not any(math.prod(spec.shape) for spec in specs):
@@ -72,15 +73,14 @@ class Call:
         """`given` is the inputs, followed by `out` if there is one."""
         present = [tensor for tensor in given if tensor is not None]
         spans = []
-        for index, extent in enumerate(self._extents):
-            if extent:
-                # A tensor can outlive its memory: FSDP, for one, resizes storages to nothing.
-                start, storage = present[index].data_ptr(), present[index].untyped_storage()
-                if not start or start + extent > storage.data_ptr() + storage.nbytes():
-                    raise ValueError(f"{self._names[index]} must lie within its storage, which was freed or shrunk")
-                spans.append((start, start + extent, index))
+        for index, extent in self._extents:
+            # A tensor can outlive its memory: FSDP, for one, resizes storages to nothing.
+            start, storage = present[index].data_ptr(), present[index].untyped_storage()
+            if not start or start + extent > storage.data_ptr() + storage.nbytes():
+                raise ValueError(f"{self._names[index]} must lie within its storage, which was freed or shrunk")
+            spans.append((start, start + extent, index))
         if out is None:
-            results = [allocate() for allocate in self._allocators]
+            results = list(map(operator.call, self._allocators))
             self._run(*present, *results)
             return results
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from uncann.runtime.call import Call
-from uncann.runtime.definition import Definition, Tensors
+from uncann.runtime.definition import Definition, Gradient, Tensors
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _MAX_PREPARED_CALLS = 1024
@@ -49,16 +49,23 @@ class Operator:
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._functional = self._register_functional()
         self._mutating = self._register_mutating()
+        self._record: Any = definition.gradient and self._autograd_function(definition.gradient).apply
 
     def __call__(self, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None = None) -> Sequence[Tensor]:
         """Call the operator. Where nothing could tell, this skips the dispatcher, which costs more than a row does."""
         if not torch.compiler.is_compiling() and not observed():
-            recording = torch.is_grad_enabled()
+            enabled, recorded = torch.is_grad_enabled(), False
             for t in tensors if out is None else tensors + out:
-                if t is not None and (type(t) not in PLAIN_TENSORS or (recording and t.requires_grad)):
+                if type(t) in PLAIN_TENSORS:
+                    if enabled and t.requires_grad:
+                        recorded = True
+                elif t is not None:
                     break
             else:
-                return self._run(tensors, options, out)
+                if not recorded or (out is None and not self._record):
+                    return self._run(tensors, options, out)
+                if out is None:
+                    return self._record(*tensors, *options)
         for t in tensors if out is None else tensors + out:
             if t is not None and type(t) not in PLAIN_TENSORS and hasattr(t, "device_mesh"):
                 from uncann.runtime import sharding
@@ -117,6 +124,18 @@ class Operator:
             for name, tensor in self.definition.named(tensors, None):
                 if name in gradient.inputs and forward_ad.unpack_dual(tensor).tangent is not None:
                     raise NotImplementedError(f"{self.definition.name} has no forward-mode derivative for {name}")
+
+    def _autograd_function(self, gradient: Gradient) -> Any:
+        """What `register_autograd` makes, without its two trips through the dispatcher."""
+        count = len(self.definition.inputs)
+
+        def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+            results = tuple(self._run(args[:count], args[count:], None))
+            gradient.setup_context(ctx, args, results[0] if len(results) == 1 else results)
+            return results
+
+        methods = {"forward": staticmethod(forward), "backward": staticmethod(gradient.backward)}
+        return type(self.definition.name, (torch.autograd.Function,), methods)  # `grad_fn` shows this name
 
     def _register_functional(self) -> Any:
         definition, count = self.definition, len(self.definition.inputs)
