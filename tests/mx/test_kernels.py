@@ -109,6 +109,7 @@ def test_any_thread_count_gives_the_same_bytes(op, set_threads):
 @pytest.mark.parametrize("fmt", ["e4m3", "e2m1"])
 def test_streaming_stores_at_any_alignment(op, fmt, monkeypatch):
     monkeypatch.setattr(kernel, "_STREAMING_BYTES", 0)
+    monkeypatch.setattr(kernel, "_STREAMING_THREADS", 1)
     tensors = op.arguments((66, 1062))  # a shape that no other test prepares; its rows start at every alignment
     tensors[0].copy_(inputs.hard_rows(66, 1062, torch.bfloat16))
     guard = Guarded(0x5A)

@@ -13,7 +13,7 @@ from uncann.mhc.cpu.operands import (
     stream_count,
 )
 from uncann.runtime.cpu.arrays import Vecs, vectors
-from uncann.runtime.cpu.blocks import LANES, Block, blockwise, register
+from uncann.runtime.cpu.blocks import SPAN, Block, Span, blockwise, register, spanwise
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.lanes import accumulate_products, reduce_sum
 from uncann.runtime.cpu.pointer import Ptr, prefetch, present, seek
@@ -25,13 +25,13 @@ _MAX_SUMS = MAX_MATRIX + MAX_STREAMS
 _AHEAD = 256  # elements. Five rows a power of two apart are more than the hardware prefetches well.
 
 
-@blockwise
-def _mix(at: Block, x: Streams, h_res: Ptr, h_out: Ptr, h_post: Ptr, out: Streams, n: int) -> None:
+@spanwise
+def _mix(at: Span, x: Streams, h_res: Ptr, h_out: Ptr, h_post: Ptr, out: Streams, n: int) -> None:
     sources = vectors(x.first[at], MAX_STREAMS)  # all are read before any is written: out may be x
     for i in range(n):
-        prefetch(stream(x, i), at.start + _AHEAD, LANES)
+        prefetch(stream(x, i), at.start + _AHEAD, SPAN)
         sources[i] = stream(x, i)[at]
-    prefetch(h_out, at.start + _AHEAD, LANES)
+    prefetch(h_out, at.start + _AHEAD, SPAN)
     update = ordered_like(h_out[at], sources[0])
     for j in range(n):
         # out[j] = h_post[j] * h_out + sum_i h_res[i, j] * x[i], from left to right, with each product rounded

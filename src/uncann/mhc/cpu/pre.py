@@ -13,7 +13,7 @@ from uncann.mhc.cpu.planes import GROUP, gather, plane, scatter
 from uncann.mhc.cpu.projection import TILE_TOKENS, project
 from uncann.mhc.cpu.sinkhorn import MAX_SLICE, history_size, iterate, sinkhorn_flops
 from uncann.runtime.cpu.arrays import Vecs, as_vectors, vectors
-from uncann.runtime.cpu.blocks import Block, blockwise
+from uncann.runtime.cpu.blocks import Span, spanwise
 from uncann.runtime.cpu.elementary import sigmoid, sqrt
 from uncann.runtime.cpu.inlining import inline, keep_out_of_line
 from uncann.runtime.cpu.job import Scratch
@@ -114,8 +114,8 @@ def find_coefficients(
             scatter(history + (k * stride + n * n), n, out.sums, k * s.tokens + first, count)
 
 
-@blockwise
-def collapse(at: Block, x: Streams, n: int, mix: Vecs, token: int, h_in: Ptr) -> None:
+@spanwise
+def collapse(at: Span, x: Streams, n: int, mix: Vecs, token: int, h_in: Ptr) -> None:
     # h_in = sum_i mix[i] * x[i], in ascending order, with each product rounded
     total = x.first[at] * mix[0, token]
     for i in range(1, n):

@@ -124,6 +124,9 @@ def _gates_backward(
             own[s.logits + kind] = reduce_sum(grad_alpha[kind])
         mix[n] = dot * r[0] / (n * s.width)
         scatter(dz, s.logits + n + 1, terms, first, count)
+        if first + count == s.tokens:  # tiles read on into these rows, and leftover bits would be slow subnormals
+            for index in range((TILE_ROWS + 1) * (s.logits + n + 1)):
+                seek(terms, s.tokens, 0)[index] = 0.0
 
 
 def mhc_pre_backward(*args: Any) -> Run:

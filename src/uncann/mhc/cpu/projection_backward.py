@@ -7,7 +7,8 @@ Each token's *terms* are its w, mix and shrink. An item is a *panel* of columns,
 of phi, and keeps its part of grad_phi in the cache as the tokens go by, a *batch* at a time. So the order of the
 additions depends on the shape alone.
 
-Scratch is laid out as `[block][row]`, in the lane order that x loads in. The products never look across lanes.
+A batch goes through the panel a span at a time, which keeps its widened x and its totals in the first cache level.
+Scratch is laid out as `[span][row]`, in the lane order that x loads in. The products never look across lanes.
 """
 
 from typing import NamedTuple
@@ -16,22 +17,23 @@ import numpy as np
 
 from uncann.mhc.cpu.operands import Streams, stream
 from uncann.runtime.cpu.arrays import Vecs, as_vectors, vectors
-from uncann.runtime.cpu.blocks import LANES, Block, blockwise, zeros
-from uncann.runtime.cpu.inlining import inline, keep_order, keep_out_of_line
+from uncann.runtime.cpu.blocks import SPAN, Span, span_at, spanwise
+from uncann.runtime.cpu.inlining import inline, keep_order, keep_out_of_line, unrolled
 from uncann.runtime.cpu.job import Scratch
 from uncann.runtime.cpu.kernel import Kernel
-from uncann.runtime.cpu.pointer import Ptr, cached, prefetch, present, seek
-from uncann.runtime.cpu.target import REGISTER_LANES
+from uncann.runtime.cpu.pointer import Ptr, cached, fetching, prefetch, present, seek, stack
+from uncann.runtime.cpu.target import REGISTER_LANES, REGISTERS
 from uncann.runtime.cpu.vector import Vec, muladd, splat
 
-# Six rows of two registers: twelve accumulators, with eight loads for twelve multiply-adds.
+# The accumulators of six rows take three quarters of the registers.
 TILE_ROWS = 6
-_TILE_LANES = 2 * REGISTER_LANES
-_TILES_PER_BLOCK = LANES // _TILE_LANES
+_TILE_LANES = REGISTERS // 8 * REGISTER_LANES
+_TILES_PER_SPAN = SPAN // _TILE_LANES
 
-# With four streams, scratch is 2 * (24 + 24) rows of 2 KiB: 192 KiB, well inside the second cache level.
+# With four streams, scratch is 2 * 24 rows of 2 KiB, well inside the second cache level.
 _PANEL = 512
 _BATCH = 4 * TILE_ROWS
+_BATCH_VALUES = _BATCH * SPAN
 _ITEMS = 32  # enough for most machines' threads. Each further run of tokens costs a copy of grad_phi.
 _LEAST_RUN = 4 * _BATCH
 
@@ -50,7 +52,7 @@ class Tiling(NamedTuple):
 
     @property
     def scratch(self) -> Scratch:
-        return Scratch(2 * (self.padded + _BATCH) * _PANEL)
+        return Scratch(2 * self.padded * _PANEL)
 
 
 def tiling_for(tokens: int, n: int, width: int, logits: int) -> Tiling:
@@ -64,54 +66,44 @@ def _strip() -> Vec:
     return splat(0.0, np.float32, _TILE_LANES)
 
 
+@unrolled(TILE_ROWS)
+def _step(row: int, sums: Vecs, v: Vec, factors: Ptr, between: int) -> None:
+    sums[row] = muladd(v, factors[row * between], sums[row])
+    keep_order()
+
+
 @inline
-def _multiply(c: Ptr, count: int, a: Ptr, between: int, along: int, b: Ptr, depth: int) -> None:
-    """c[row] += sum_k a[row * between + k * along] * b[k], on blocks, for `count` rows rounded up to whole tiles."""
+def _multiply(c: Ptr, a: Ptr, between: int, along: int, b: Ptr, depth: int) -> None:
+    """c[row] += sum_k a[row * between + k * along] * b[k], on spans, for the rows of a tile."""
     keep_out_of_line()
     sums = vectors(_strip(), TILE_ROWS)
-    for first in range(0, count, TILE_ROWS):
-        for tile in range(_TILES_PER_BLOCK):
-            for row in range(TILE_ROWS):
-                sums[row] = _strip()
-            factors, sources, k = seek(a, 0, first * between), as_vectors(b, _strip()) + tile, 0
-            while k < depth:
-                v = sources[0]
-                for row in range(TILE_ROWS):
-                    sums[row] = muladd(v, factors[row * between], sums[row])
-                keep_order()
-                factors, sources, k = seek(factors, 0, along), sources + _TILES_PER_BLOCK, k + 1
-            targets = as_vectors(c, _strip()) + (first * _TILES_PER_BLOCK + tile)
-            for row in range(TILE_ROWS):
-                targets[row * _TILES_PER_BLOCK] += sums[row]
+    for tile in range(_TILES_PER_SPAN):
+        for row in range(TILE_ROWS):
+            sums[row] = _strip()
+        factors, sources, k = a, as_vectors(b, _strip()) + tile, 0
+        while k < depth:
+            _step(sums, sources[0], factors, between)
+            factors, sources, k = seek(factors, 0, along), sources + _TILES_PER_SPAN, k + 1
+        targets = as_vectors(c, _strip()) + tile
+        for row in range(TILE_ROWS):
+            targets[row * _TILES_PER_SPAN] += sums[row]
 
 
-@blockwise
-def _pack(at: Block, source: Ptr, packed: Vecs, stride: int) -> None:
-    packed[(at.start >> 5) * stride] = source[at]
+@spanwise
+def _pack(at: Span, source: Ptr, packed: Vecs, stride: int) -> None:
+    prefetch(seek(source, 1, 0), at.start, SPAN)
+    packed[at.start // SPAN * stride] = source[at]
 
 
-@blockwise
-def _unpack(at: Block, packed: Vecs, stride: int, target: Ptr) -> None:
-    target[at] = packed[(at.start >> 5) * stride]
+@spanwise
+def _unpack(at: Span, packed: Vecs, stride: int, target: Ptr) -> None:
+    target[at] = packed[at.start // SPAN * stride]
 
 
-@blockwise
-def _begin(
-    at: Block,
-    x: Ptr,
-    grad_h_in: Ptr,
-    mix: float,
-    shrink: float,
-    carried: Ptr,
-    carries: bool,
-    values: Vecs,
-    totals: Vecs,
-) -> None:
-    v = x[at]
-    total = muladd(v, -shrink, grad_h_in[at] * mix)
-    if carries:
-        total += carried[at]
-    values[(at.start >> 5) * _BATCH], totals[(at.start >> 5) * _BATCH] = v, total
+@inline
+def _prefetch_tile(p: Ptr, first: int, column: int) -> None:
+    for row in range(first, first + TILE_ROWS):
+        prefetch(seek(p, row, column), 0, SPAN)
 
 
 @Kernel
@@ -134,46 +126,45 @@ def projection_backward(
 
     `terms` has rows of `stride`, which are read on into whole tiles in both directions.
     """
-    packed_phi = scratch
-    grad_phi = seek(packed_phi, 0, t.padded * _PANEL)
-    values = seek(grad_phi, 0, t.padded * _PANEL)
-    totals = seek(values, 0, _BATCH * _PANEL)
-    model = x.first[Block(0, 1)]
+    packed_phi, grad_phi = scratch, seek(scratch, 0, t.padded * _PANEL)
+    values, totals = stack("float32", _BATCH_VALUES), stack("float32", _BATCH_VALUES)
+    model, nothing = x.first[Span(0, 1)], splat(0.0, np.float32, SPAN)
     for item in range(start, stop):
         run, i, column = item // (n * t.panels), item // t.panels % n, item % t.panels * _PANEL
         size = min(_PANEL, t.width - column)
-        blocks = (size + LANES - 1) >> 5
         source, target = seek(stream(x, i), 0, column), seek(stream(grad_x, i), 0, column)
         upstream, extra = seek(grad_h_in, 0, column), seek(stream(carried, i), 0, column)
         for row in range(t.logits):
             _pack(size, seek(phi, row, i * t.width + column), as_vectors(packed_phi, model) + row, t.padded)
-        for index in range(blocks * t.padded):
-            as_vectors(grad_phi, model)[index] = zeros()
+        for index in range((size + SPAN - 1) // SPAN * t.padded):
+            as_vectors(grad_phi, model)[index] = nothing
 
         end = min((run + 1) * t.run, t.tokens)
         for first in range(run * t.run, end, _BATCH):
             count, w = min(_BATCH, end - first), seek(terms, first, 0)
-            for row in range(count):
-                token, own = first + row, seek(w, row, t.logits)
-                inputs = (seek(source, token, 0), seek(upstream, token, 0), own[i], own[n], seek(extra, token, 0))
-                _begin(
-                    size,
-                    *inputs,
-                    present(carried.first),
-                    as_vectors(values, model) + row,
-                    as_vectors(totals, model) + row,
-                )
-            for block in range(blocks):
-                batch, logits = block * _BATCH * LANES, block * t.padded * LANES
-                for row in range(block * _BATCH // blocks, (block + 1) * _BATCH // blocks):
-                    prefetch(seek(source, first + _BATCH + row, 0), 0, _PANEL)
-                    prefetch(seek(upstream, first + _BATCH + row, 0), 0, _PANEL)
-                _multiply(seek(totals, 0, batch), count, w, stride, 1, seek(packed_phi, 0, logits), t.logits)
-                if present(partials):
-                    _multiply(seek(grad_phi, 0, logits), t.logits, w, 1, stride, seek(values, 0, batch), count)
-            for row in range(count):
-                _unpack(size, as_vectors(totals, model) + row, _BATCH, seek(target, first + row, 0))
+            for offset in range(0, size, SPAN):
+                at = span_at(offset, size)
+                next_first, next_offset = (first, offset + SPAN) if offset + SPAN < size else (first + _BATCH, 0)
+                results = fetching(target, next_first - first, next_offset - offset)
+                for tile in range(0, count, TILE_ROWS):
+                    rows, sums = min(TILE_ROWS, count - tile), as_vectors(totals, model)
+                    for row in range(rows):
+                        token, own = first + tile + row, seek(w, tile + row, t.logits)
+                        as_vectors(values, model)[tile + row] = v = seek(source, token, 0)[at]
+                        sums[row] = muladd(v, -own[n], seek(upstream, token, 0)[at] * own[i])
+                        if present(carried.first):
+                            sums[row] += seek(extra, token, 0)[at]
+                    for row in range(rows, TILE_ROWS):
+                        sums[row] = nothing
+                    _prefetch_tile(source, next_first + tile, next_offset)
+                    _multiply(totals, seek(w, tile, 0), stride, 1, seek(packed_phi, 0, offset * t.padded), t.logits)
+                    for row in range(rows):
+                        seek(results, first + tile + row, 0)[at] = sums[row]
+                for tile in range(0, t.logits if present(partials) else 0, TILE_ROWS):
+                    _prefetch_tile(upstream, next_first + tile, next_offset)
+                    gradients = seek(grad_phi, 0, offset * t.padded + tile * SPAN)
+                    _multiply(gradients, seek(w, 0, tile), 1, stride, values, count)
 
         for row in range(t.logits if present(partials) else 0):
-            partial = cached(seek(partials, run * t.logits + row, i * t.width + column))
+            partial = fetching(cached(seek(partials, run * t.logits + row, i * t.width + column)), 1, 0)
             _unpack(size, as_vectors(grad_phi, model) + row, t.padded, partial)

@@ -18,11 +18,12 @@ from uncann.runtime.cpu.arrays import vectors
 from uncann.runtime.cpu.blocks import Weights
 from uncann.runtime.cpu.job import Absent, Scratch
 from uncann.runtime.cpu.kernel import Kernel
-from uncann.runtime.cpu.pointer import Ptr, cached, present, retype, seek, stack
+from uncann.runtime.cpu.pointer import Ptr, cached, fetching, present, retype, seek, stack
 from uncann.runtime.definition import Run
 from uncann.runtime.staging import dense, rows, staged, streams
 
 _post, _norm = post_tokens.body, norm_rows.body
+_AHEAD = 512  # elements
 
 
 @Kernel
@@ -53,7 +54,7 @@ def _step(
     z = vectors(plane(0.0), MAX_LOGITS)
     h_in = cached(h_in) if present(h_in) else retype(scratch, h_in)
     rstd = rstd if present(rstd) else stack("float32", 1)
-    mixed, scalars = Streams(cached(mixed.first), mixed.step), (s.width, inverse_width, eps)
+    mixed, scalars = Streams(fetching(cached(mixed.first), 0, _AHEAD), mixed.step), (s.width, inverse_width, eps)
     for first in range(start * s.group, stop * s.group, s.group):
         count = min(s.group, s.tokens - first)
         _post(first, first + count, x, h_res, h_out, h_post, mixed, n, s.width)

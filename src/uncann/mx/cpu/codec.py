@@ -62,8 +62,8 @@ def seek_codes(codes: Ptr, row: int, column: int, codec: Codec) -> Ptr:
 
 @inline
 def store_nibbles(codes: Ptr, at: Block, v: Vec) -> None:
-    # (even + 256 * odd) * 0x110 has even in bits 8 to 11, and odd above it.
-    store(codes, at.start >> 1, at.size >> 1, cast((view(v, np.uint16) * 0x110) >> 8, np.uint8))
+    pairs = view(v, np.uint16)
+    store(codes, at.start >> 1, at.size >> 1, cast(pairs | (pairs >> 4), np.uint8))
 
 
 @inline

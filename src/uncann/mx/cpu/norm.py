@@ -12,7 +12,7 @@ from torch import Tensor
 from uncann.mx.cpu.codec import Codec, make_codec
 from uncann.mx.cpu.row_sum import row_sum
 from uncann.mx.cpu.tile import TILE, quantize_tile
-from uncann.runtime.cpu.blocks import LANES, Block, Weights, blockwise, load_weights
+from uncann.runtime.cpu.blocks import SPAN, Block, Span, Weights, load_weights, spanwise
 from uncann.runtime.cpu.elementary import sqrt
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.kernel import Kernel
@@ -23,7 +23,7 @@ from uncann.runtime.definition import Run
 
 
 @inline
-def load_sum(x: Ptr, residual: Ptr | None, at: Block) -> Vec:
+def load_sum(x: Ptr, residual: Ptr | None, at: Block | Span) -> Vec:
     """s = x + residual, unrounded"""
     if residual is None:
         return x[at]
@@ -36,9 +36,9 @@ def _sum_of_squares(at: Block, x: Ptr, residual: Ptr | None) -> Vec:
     return s * s
 
 
-@blockwise
+@spanwise
 def _normalise(
-    at: Block,
+    at: Span,
     x: Ptr,
     residual: Ptr | None,
     rstd: float,
@@ -49,8 +49,8 @@ def _normalise(
     total: Ptr | None,
     upcoming: tuple[Ptr, Ptr | None],
 ) -> None:
-    prefetch(upcoming[0], at.start, LANES)
-    prefetch(upcoming[1], at.start, LANES)
+    prefetch(upcoming[0], at.start, SPAN)
+    prefetch(upcoming[1], at.start, SPAN)
     s = load_sum(x, residual, at)
     if total is not None:
         total[at] = s

@@ -5,7 +5,7 @@ from torch import Tensor
 from uncann.mx.cpu.axis import count_tiles, locate_tile
 from uncann.mx.cpu.codec import Codec, make_codec, mx_operands
 from uncann.mx.cpu.tile import TILE, quantize_tile
-from uncann.runtime.cpu.blocks import LANES, Block, blockwise
+from uncann.runtime.cpu.blocks import SPAN, Span, spanwise
 from uncann.runtime.cpu.elementary import exp
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.pointer import Ptr, prefetch, seek, stack
@@ -13,9 +13,9 @@ from uncann.runtime.cpu.slabs import Operand, in_slabs
 from uncann.runtime.definition import Run
 
 
-@blockwise
-def _activate(at: Block, gate: Ptr, up: Ptr, y: Ptr, upcoming: Ptr) -> None:
-    prefetch(upcoming, at.start, LANES)
+@spanwise
+def _activate(at: Span, gate: Ptr, up: Ptr, y: Ptr, upcoming: Ptr) -> None:
+    prefetch(upcoming, at.start, SPAN)
     a = gate[at]
     y[at] = a / (1.0 + exp(0.0 - a)) * up[at]
 

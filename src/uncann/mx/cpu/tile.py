@@ -8,15 +8,15 @@ import numpy as np
 
 from uncann.mx.cpu.codec import Codec, seek_codes, store_codes, store_nibbles
 from uncann.mx.cpu.encode import choose_scales, doubts, encode_exact, encode_fp4, encode_fp8, load_keys, magnitude_bits
-from uncann.runtime.cpu.blocks import LANES, Block, block_at, blockwise, zeros
+from uncann.runtime.cpu.blocks import LANES, SPAN, Block, Span, block_at, blockwise, zeros
 from uncann.runtime.cpu.inlining import inline, keep_out_of_line
-from uncann.runtime.cpu.lanes import any_set, concatenate, reduce_max
-from uncann.runtime.cpu.pointer import Ptr, cached, prefetch, retype, seek, stack, store
+from uncann.runtime.cpu.lanes import any_set, cast, concatenate, reduce_max, view
+from uncann.runtime.cpu.pointer import Ptr, cached, prefetch, retype, seek, stack
 from uncann.runtime.cpu.shuffles import row_maxima
-from uncann.runtime.cpu.target import BYTE_LANES
 from uncann.runtime.cpu.vector import Vec, splat
 
 TILE = LANES * LANES
+_PAIRS, _HALF_SPAN, _QUARTER = LANES // 2, SPAN // 2, TILE // 4
 
 
 @blockwise
@@ -26,49 +26,51 @@ def _find_maxima(at: Block, x: Ptr, maxima: Ptr) -> None:
 
 
 @inline
-def _load_block(x: Ptr, at: Block, offsets: Ptr, limits: Ptr) -> tuple[Vec, Vec, Vec]:
-    """The keys, and each one's offset and limit."""
-    block = at.start >> 5
-    return load_keys(x, at), splat(offsets[block], np.uint16, LANES), splat(limits[block], np.uint16, LANES)
+def _twice(words: Vec) -> Vec:
+    """Each word in both halves of 32 bits. A load can repeat 32 bits by itself, but needs a shuffle to repeat 16."""
+    wide = cast(words, np.uint32)
+    return wide | (wide << 16)
 
 
 @inline
-def _load_two_blocks(x: Ptr, at: Block, offsets: Ptr, limits: Ptr) -> tuple[Vec, Vec, Vec]:
-    a = _load_block(x, Block(at.start, LANES), offsets, limits)
-    b = _load_block(x, Block(at.start + LANES, LANES), offsets, limits)
-    return concatenate(a[0], b[0]), concatenate(a[1], b[1]), concatenate(a[2], b[2])
+def _of_block(pairs: Ptr, start: int) -> Vec:
+    """The word of the block at `start`, in each of its lanes."""
+    return view(splat(pairs[start >> 5], np.uint32, _PAIRS), np.uint16)
 
 
-# Codes are bytes, so with AVX-512 it takes two blocks to fill a register.
-_SPAN, _load_span = (2 * LANES, _load_two_blocks) if BYTE_LANES > LANES else (LANES, _load_block)
+@inline
+def _of_two_blocks(pairs: Ptr, start: int) -> Vec:
+    return concatenate(_of_block(pairs, start), _of_block(pairs, start + LANES))
+
+
+_of_span = _of_two_blocks if SPAN > LANES else _of_block
 
 
 @inline
 def _encode(size: int, x: Ptr, offsets: Ptr, limits: Ptr, codes: Ptr, codec: Codec, upcoming: Ptr) -> bool:
     """Returns whether any code is in doubt."""
     keep_out_of_line()
-    start, doubt = 0, splat(0, np.uint16, _SPAN)
-    while codec.bits == 8 and start < size & -_SPAN:
-        prefetch(upcoming, start, _SPAN)
-        keys, offset, limit = _load_span(x, Block(start, _SPAN), offsets, limits)
-        doubt |= doubts(keys, limit)
-        store(codes, start, _SPAN, encode_fp8(x, keys, offset, codec))
-        start += _SPAN
-    while codec.bits == 4 and start < size & -_SPAN:
-        prefetch(upcoming, start, _SPAN)
-        keys, offset, _ = _load_span(x, Block(start, _SPAN), offsets, limits)
-        store_nibbles(codes, Block(start, _SPAN), encode_fp4(x, keys, offset, codec))
-        start += _SPAN
-    in_doubt = any_set(doubt) if codec.bits == 8 else any_set(limits[Block(0, LANES)])  # all or nothing, for FP4
-    for first in range(start, size, LANES):
-        at = block_at(first, size)
-        last, its_offset, its_limit = _load_block(x, at, offsets, limits)
-        in_doubt |= any_set(doubts(last, its_limit))
+    start, doubt = 0, splat(0, np.uint16, SPAN)
+    while codec.bits == 8 and start < size & -SPAN:
+        prefetch(upcoming, start >> 1, _HALF_SPAN)
+        keys = load_keys(x, Span(start, SPAN))
+        doubt |= doubts(keys, _of_span(limits, start))
+        codes[Span(start, SPAN)] = encode_fp8(x, keys, _of_span(offsets, start), codec)
+        start += SPAN
+    while codec.bits == 4 and start < size & -SPAN:
+        prefetch(upcoming, start >> 1, _HALF_SPAN)
+        keys = load_keys(x, Span(start, SPAN))
+        store_nibbles(codes, Span(start, SPAN), encode_fp4(x, keys, _of_span(offsets, start), codec))
+        start += SPAN
+    if start < size:
+        at = Span(start, size - start)
+        keys, offset = load_keys(x, at), _of_span(offsets, start)
+        doubt |= doubts(keys, _of_span(limits, start))
         if codec.bits == 8:
-            codes[at] = encode_fp8(x, last, its_offset, codec)
+            codes[at] = encode_fp8(x, keys, offset, codec)
         else:
-            store_nibbles(codes, at, encode_fp4(x, last, its_offset, codec))
-    return in_doubt
+            store_nibbles(codes, at, encode_fp4(x, keys, offset, codec))
+    return any_set(doubt) if codec.bits == 8 else any_set(limits[Block(0, LANES)])  # all or nothing, for FP4
 
 
 @inline
@@ -76,7 +78,7 @@ def _redo_exactly(size: int, x: Ptr, scales: Ptr, limits: Ptr, codes: Ptr, codec
     keep_out_of_line()
     for start in range(0, size, LANES):
         at = block_at(start, size)
-        if any_set(doubts(load_keys(x, at), limits[start >> 5])):
+        if any_set(doubts(load_keys(x, at), _of_block(limits, start))):
             store_codes(codes, at, encode_exact(x, at, splat(scales[start >> 5], np.int32, LANES), codec), codec)
 
 
@@ -85,16 +87,20 @@ def quantize_tile(
     x: Ptr, size: int, codes: Ptr, scales: Ptr, row: int, column: int, codec: Codec, upcoming: Ptr
 ) -> None:
     """Quantise `size` values at `x` into this row and column of the output, and prefetch as many `upcoming`."""
-    maxima, offsets, limits = stack(x, LANES), stack("uint16", LANES), stack("uint16", LANES)
+    maxima, offsets, limits = stack(x, LANES), stack("uint32", LANES), stack("uint32", LANES)
     codes, scales = seek_codes(codes, row, column, codec), cached(seek(scales, row, column >> 5))
     every, used = Block(0, LANES), Block(0, (size + LANES - 1) >> 5)
 
-    if size == TILE:
+    # Each of the three steps fetches a part, so that memory is never idle.
+    prefetch(upcoming, 0, _QUARTER)
+    if size == TILE:  # all 32 blocks at once, in a fifth of the instructions
         bits, mask = magnitude_bits(x)
         retype(maxima, bits)[every] = row_maxima(bits, mask)
     else:
         maxima[every] = zeros()
         _find_maxima(size, x, maxima)
-    scales[used], offsets[every], limits[every] = choose_scales(x, maxima[every], codec)
-    if _encode(size, x, offsets, limits, codes, codec, upcoming):
+    prefetch(upcoming, _QUARTER, _QUARTER)
+    scales[used], offset, limit = choose_scales(x, maxima[every], codec)
+    offsets[every], limits[every] = _twice(offset), _twice(limit)
+    if _encode(size, x, offsets, limits, codes, codec, seek(upcoming, 0, 2 * _QUARTER)):
         _redo_exactly(size, x, scales, limits, codes, codec)

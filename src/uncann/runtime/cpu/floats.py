@@ -12,6 +12,8 @@ from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.lanes import cast, interleave, view
 from uncann.runtime.cpu.vector import Vec, VectorType, add_saturating, maximum, minimum, shuffle, sub_saturating, where
 
+_MASKS = target.BYTE_LANES == 64  # AVX-512 can add under a mask
+
 
 @intrinsic
 def split_words(typing: Any, v: Any) -> Any:
@@ -52,10 +54,13 @@ def from_bfloat16_in_order(bits: Vec) -> Vec:
 def to_bfloat16(v: Vec) -> Vec:
     """Round to nearest even. A quiet NaN, which is what arithmetic gives, stays NaN."""
     high, low = split_words(v)
-    # Up if low > 0x8000, or if low == 0x8000 and high is odd: take 1 from low where high is even, and read its top bit.
-    up = sub_saturating(low, (high ^ 1) & 1) >> 15
+    # Up if low > 0x8000, or if low == 0x8000 and high is odd.
+    if _MASKS:  # three instructions, where the other way takes four
+        rounded = where((low | (high & 1)) > 0x8000, add_saturating(high, 1), high)
+    else:  # take 1 from low where high is even, and read its top bit
+        rounded = add_saturating(high, sub_saturating(low, (high ^ 1) & 1) >> 15)
     # Only the NaNs 0xFFFF and 0x7FFF can wrap. Unsigned saturation holds the first, the signed maximum the second.
-    return view(maximum(view(add_saturating(high, up), np.int16), view(high, np.int16)), np.uint16)
+    return view(maximum(view(rounded, np.int16), view(high, np.int16)), np.uint16)
 
 
 @intrinsic

@@ -16,12 +16,12 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 from uncann.runtime.cpu.blocks import WEIGHT_KINDS, Weights
-from uncann.runtime.cpu.pointer import CACHE_LINE, PointerType, make_pointer
+from uncann.runtime.cpu.pointer import CACHE_LINE, PLAIN, PointerType, make_pointer
 from uncann.runtime.cpu.slabs import row_stride
 
-# The header: the first item that no thread has taken, the items in a part, the items in all, whether to stream, and the
-# first scratch that no thread has taken.
-NEXT, PART, ITEMS, STREAMING, SCRATCH = range(5)
+# The header: the first item that no thread has taken, the items in a part, the items in all, the manner of stores, and
+# the first scratch that no thread has taken.
+NEXT, PART, ITEMS, MANNER, SCRATCH = range(5)
 HEADER_WORDS = 5
 
 _WEIGHTS = types.NamedTuple((PointerType("uint8"), types.int64), Weights)
@@ -112,7 +112,7 @@ def unpacker(parameters: tuple[types.Type, ...]) -> Any:
 
         def pointer(stride: ir.Value) -> ir.Value:
             address = builder.inttoptr(word(next(addresses)), cgutils.voidptr_t)
-            return make_pointer(builder, address, stride, builder.trunc(word(STREAMING), cgutils.bool_t))
+            return make_pointer(builder, address, stride, word(MANNER))
 
         def read(kind: types.Type) -> ir.Value:
             if kind == types.none:
@@ -126,7 +126,7 @@ def unpacker(parameters: tuple[types.Type, ...]) -> Any:
             value = word(next(constants))
             if kind == _SCRATCH:
                 own = builder.atomic_rmw("add", builder.gep(args[0], [_I64(SCRATCH)]), value, "monotonic")
-                return make_pointer(builder, builder.inttoptr(own, cgutils.voidptr_t), _I64(0), cgutils.false_bit)
+                return make_pointer(builder, builder.inttoptr(own, cgutils.voidptr_t), _I64(0), _I64(PLAIN))
             if isinstance(kind, PointerType):
                 return pointer(value)
             if kind == types.float32:

@@ -10,9 +10,10 @@ import torch
 from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from uncann.runtime.cpu import cache, entry, job, pages
+from uncann.runtime.cpu import cache, entry, job, pages, target
 from uncann.runtime.cpu.blocks import Weights
 from uncann.runtime.cpu.inlining import inline
+from uncann.runtime.cpu.pointer import FETCHING, STREAMING
 from uncann.runtime.cpu.threads import run_parallel
 from uncann.runtime.definition import Run
 from uncann.runtime.interrupts import deferring_interrupts
@@ -25,6 +26,9 @@ _FLOPS_PER_BYTE = 8
 _PARTS_PER_THREAD = 8
 # A job of this size would flush its own outputs from the last cache level, so its stores may as well bypass it.
 _STREAMING_BYTES = 32 << 20
+# A core of a Skylake server streams a line in 11.4 ns, but fetches and stores one in 7.5. Streaming then only pays once
+# memory is the limit: about 100 GB/s, of which a core that fetches takes 12.
+_STREAMING_THREADS = 8 if target.CPU in ("skylake-avx512", "cascadelake", "cooperlake") else 1
 
 # A fork waits for any thread that is compiling, or the child would inherit a lock that nobody releases.
 if os.name == "posix":
@@ -64,7 +68,7 @@ class Kernel:
             traffic = sum(value.nbytes for value in values if isinstance(value, torch.Tensor))
         scratch_bytes = sum(value.nbytes for value in values if isinstance(value, job.Scratch))
         useful_threads = max(1, min(items, (traffic + flops // _FLOPS_PER_BYTE) // _BYTES_PER_THREAD))
-        streaming = traffic >= _STREAMING_BYTES
+        large = traffic >= _STREAMING_BYTES
         layout = job.layout(arguments, constants)
         pack, new_job = layout.pack, (ctypes.c_int64 * (layout.size // 8)).from_buffer_copy
         address = torch.Tensor.data_ptr
@@ -73,7 +77,8 @@ class Kernel:
             threads = 1 if useful_threads == 1 else min(useful_threads, torch.get_num_threads())
             scratch = pages.empty_bytes(threads * scratch_bytes) if scratch_bytes else None
             part = items if threads == 1 else -(-items // min(useful_threads, threads * _PARTS_PER_THREAD))
-            header = (0, part, items, streaming, 0 if scratch is None else address(scratch))
+            manner = STREAMING if large and threads >= _STREAMING_THREADS else FETCHING
+            header = (0, part, items, manner, 0 if scratch is None else address(scratch))
             words = new_job(pack(*header, *map(address, tensors), constants))
             if threads == 1:
                 function(words)

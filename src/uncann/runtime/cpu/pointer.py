@@ -14,11 +14,15 @@ Ptr: TypeAlias = Any
 
 CACHE_LINE = 64
 
+# A pointer's *manner* says what its stores do about the caches. Above zero, each also fetches the line that lies so many
+# bytes on, or else it would wait for that line when its turn came. 2 KiB is twice what a core writes in one latency.
+STREAMING, PLAIN, FETCHING = -1, 0, 2048
+
 _BYTES, _I32, _I64 = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)
 
 
 class PointerType(types.Type):
-    """`element` names a torch dtype. At run time: an address, a row stride, and whether stores bypass the caches."""
+    """`element` names a torch dtype. At run time: an address, a row stride, and the manner of its stores."""
 
     def __init__(self, element: str) -> None:
         self.element = element
@@ -30,12 +34,12 @@ class PointerType(types.Type):
 @register_model(PointerType)
 class _PointerModel(models.StructModel):
     def __init__(self, manager: Any, pointer: PointerType) -> None:
-        fields = [("address", types.voidptr), ("stride", types.int64), ("streaming", types.boolean)]
+        fields = [("address", types.voidptr), ("stride", types.int64), ("manner", types.int64)]
         super().__init__(manager, pointer, fields)
 
 
-def make_pointer(builder: ir.IRBuilder, address: ir.Value, stride: ir.Value, streaming: ir.Value) -> ir.Value:
-    return cgutils.make_anonymous_struct(builder, [builder.bitcast(address, _BYTES), stride, streaming])
+def make_pointer(builder: ir.IRBuilder, address: ir.Value, stride: ir.Value, manner: ir.Value) -> ir.Value:
+    return cgutils.make_anonymous_struct(builder, [builder.bitcast(address, _BYTES), stride, manner])
 
 
 def _address(builder: ir.IRBuilder, pointer: PointerType, value: ir.Value, index: ir.Value) -> ir.Value:
@@ -58,7 +62,20 @@ def seek(typing: Any, p: Any, row: Any, column: Any) -> Any:
 @intrinsic
 def cached(typing: Any, p: Any) -> Any:
     """`p`, for data that the kernel reads back: its stores stay in the cache, however large the job is."""
-    return p(p), lambda context, builder, _, args: builder.insert_value(args[0], cgutils.false_bit, 2)
+    return p(p), lambda context, builder, _, args: builder.insert_value(args[0], _I64(PLAIN), 2)
+
+
+@intrinsic
+def fetching(typing: Any, p: Any, rows: Any, columns: Any) -> Any:
+    """`p`, whose stores, unless they stream, fetch the place that lies so many rows and elements on."""
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        index = builder.add(builder.mul(args[1], builder.extract_value(args[0], 1)), args[2])
+        streams = builder.icmp_signed("==", builder.extract_value(args[0], 2), _I64(STREAMING))
+        manner = builder.select(streams, _I64(STREAMING), builder.mul(index, _I64(p.itemsize)))
+        return builder.insert_value(args[0], manner, 2)
+
+    return p(p, types.int64, types.int64), emit
 
 
 @intrinsic
@@ -88,7 +105,7 @@ def stack(typing: Any, element: Any, count: Any) -> Any:
         with builder.goto_entry_block():
             scratch = builder.alloca(ir.ArrayType(ir.IntType(8), count.literal_value * pointer.itemsize))
         scratch.align = CACHE_LINE
-        return make_pointer(builder, scratch, _I64(0), cgutils.false_bit)
+        return make_pointer(builder, scratch, _I64(0), _I64(PLAIN))
 
     return pointer(element, count), emit
 
@@ -119,12 +136,33 @@ def load(typing: Any, p: Any, start: Any, count: Any, lanes: Any) -> Any:
     return vector(p, types.int64, types.int64, lanes), emit
 
 
+def _fetch(builder: ir.IRBuilder, address: ir.Value, size: int, *, to_write: bool) -> None:
+    for offset in range(0, size, CACHE_LINE):
+        hints = (int(to_write), 2, 1)  # into the second cache level, and as data
+        call_llvm(builder, "prefetch.p0", ir.VoidType(), builder.gep(address, [_I64(offset)]), *map(_I32, hints))
+
+
+def _store_whole(builder: ir.IRBuilder, value: ir.Value, size: int, target: ir.Value, manner: ir.Value) -> None:
+    alignment = min(size, CACHE_LINE)  # which a streaming store must have
+    misfit = builder.and_(builder.ptrtoint(target, _I64), _I64(alignment - 1))
+    streams = builder.and_(builder.icmp_signed("==", manner, _I64(STREAMING)), cgutils.is_null(builder, misfit))
+    with builder.if_else(streams) as (streaming, cached):
+        with streaming:
+            hint = builder.module.add_metadata([_I32(1)])
+            builder.store(value, target, align=alignment).set_metadata("nontemporal", hint)
+            # LLVM would merge the two branches' stores and drop the hint. It moves nothing across this.
+            builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
+        with cached:
+            with builder.if_then(builder.icmp_signed(">", manner, _I64(PLAIN))):
+                _fetch(builder, builder.gep(builder.bitcast(target, _BYTES), [manner]), size, to_write=True)
+            builder.store(value, target, align=1)
+
+
 @intrinsic
 def store(typing: Any, p: Any, start: Any, count: Any, v: Any) -> Any:
     """Write the first `count` lanes of `v` from `p[start]` on. Nothing past them is written."""
     if v.lane != p.lane:
         return None
-    size = v.lanes * p.itemsize
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
         value = coerce(context, builder, v, v.natural, args[3])
@@ -135,17 +173,7 @@ def store(typing: Any, p: Any, start: Any, count: Any, v: Any) -> Any:
                 builder.store(value, padded)
                 cgutils.raw_memcpy(builder, target, padded, args[2], p.itemsize)
             with whole:
-                alignment = min(size, CACHE_LINE)  # which a streaming store must have
-                misfit = builder.and_(builder.ptrtoint(target, _I64), _I64(alignment - 1))
-                streams = builder.and_(builder.extract_value(args[0], 2), builder.icmp_unsigned("==", misfit, _I64(0)))
-                with builder.if_else(streams) as (streaming, cached):
-                    with streaming:
-                        hint = builder.module.add_metadata([_I32(1)])
-                        builder.store(value, target, align=alignment).set_metadata("nontemporal", hint)
-                        # LLVM would merge the two branches' stores and drop the hint. It moves nothing across this.
-                        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-                    with cached:
-                        builder.store(value, target, align=1)
+                _store_whole(builder, value, v.lanes * p.itemsize, target, builder.extract_value(args[0], 2))
 
     return types.none(p, types.int64, types.int64, v), emit
 
@@ -156,10 +184,7 @@ def prefetch(typing: Any, p: Any, start: Any, count: Any) -> Any:
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
         if p != types.none:
-            for offset in range(0, count.literal_value * p.itemsize, CACHE_LINE):
-                line = builder.gep(_address(builder, p, args[0], args[1]), [_I64(offset)])
-                read, second_level, data = _I32(0), _I32(2), _I32(1)
-                call_llvm(builder, "prefetch.p0", ir.VoidType(), line, read, second_level, data)
+            _fetch(builder, _address(builder, p, args[0], args[1]), count.literal_value * p.itemsize, to_write=False)
 
     return types.none(p, types.int64, count), emit
 

@@ -81,11 +81,20 @@ def suffix(vector: ir.VectorType) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
+def _reorder(builder: ir.IRBuilder, indices: list[int], value: ir.Value) -> ir.Value:
+    """Bytes that move in eights go as 64-bit lanes: one instruction with AVX-512, where LLVM would take three."""
+    eights = [first // 8 for first in indices[::8]]
+    if value.type.element != ir.IntType(8) or indices != [8 * eight + byte for eight in eights for byte in range(8)]:
+        return shuffle(builder, indices, value)
+    wide = builder.bitcast(value, ir.VectorType(ir.IntType(64), len(eights)))
+    return builder.bitcast(shuffle(builder, eights, wide), value.type)
+
+
 @lower_cast(VectorType, VectorType)
 def coerce(context: Any, builder: ir.IRBuilder, source: types.Type, target: VectorType, value: ir.Value) -> ir.Value:
     """Emit `value` as a `target`: a scalar repeated, or a vector in the target's physical order."""
     if isinstance(source, VectorType):
-        return value if source == target else shuffle(builder, map(source.order.index, target.order), value)
+        return value if source == target else _reorder(builder, list(map(source.order.index, target.order)), value)
     scalar = context.cast(builder, value, source, target.lane)
     first = builder.insert_element(ir.Constant(target.llvm, None), scalar, ir.IntType(32)(0))
     return shuffle(builder, [0] * target.lanes, first)
