@@ -64,7 +64,7 @@ def test_pre(leading, gates_only, inner_precise, with_gamma):
     ("n", "dtype", "with_gamma"), [(4, BF16, False), (4, BF16, True), (6, torch.float16, True), (8, BF16, False)]
 )
 def test_pre_gradients(leading, n, dtype, with_gamma, monkeypatch):
-    monkeypatch.setattr("uncann.mhc._unfused._CPU_CHUNK", 2 * n * 32)
+    monkeypatch.setattr("uncann.mhc.vendor_modes._CPU_CHUNK", 2 * n * 32)
     if n != 4:
         monkeypatch.setenv("UNCANN_BACKEND", "reference")
     tensors = oracle.leaves_of(*oracle.pre_operands(leading, n, 32, dtype), gamma_for(n, 32) if with_gamma else None)

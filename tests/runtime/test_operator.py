@@ -78,3 +78,16 @@ def test_prepared_calls_are_bounded_and_keep_no_tensor(layout, monkeypatch):
     gc.collect()
     assert len(norm._add_rms_norm._calls) <= 4
     assert not any(reference() is not None for reference in watched)
+
+
+def test_a_direct_call_has_the_gradients_of_the_dispatchers():
+    x, residual, gamma = (torch.randn(shape, requires_grad=True) for shape in ((3, 70), (3, 70), (70,)))
+    direct = uncann.add_rms_norm(x, residual, gamma)
+    dispatched = torch.ops.uncann.add_rms_norm(x, residual, gamma, 1e-6)
+    assert type(direct.y.grad_fn) is not type(dispatched[0].grad_fn)
+    assert [t.requires_grad for t in direct] == [t.requires_grad for t in dispatched] == [True, True, False]
+    upstream = torch.randn(2, 3, 70).unbind()
+    ours, theirs = (
+        torch.autograd.grad(results[:2], (x, residual, gamma), upstream) for results in (direct, dispatched)
+    )
+    assert all(map(torch.equal, ours, theirs))

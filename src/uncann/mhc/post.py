@@ -24,7 +24,7 @@ def _plan_backward(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tenso
     return [like(x), per_token(x, x.shape[-2], x.shape[-2]), like(h_out), like(h_post)]
 
 
-_backward = Operator(
+backward_raw = Operator(
     Definition(
         name="mhc_post_backward",
         tensors=f"{POST_TENSORS}, Tensor grad",
@@ -40,7 +40,7 @@ _backward = Operator(
 def post_gradients(
     x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor, grad: Tensor
 ) -> tuple[Tensor | None, ...]:
-    grad_x, grad_h_res, grad_h_out, grad_h_post = _backward.differentiable((x, h_res, h_out, h_post, grad), ())
+    grad_x, grad_h_res, grad_h_out, grad_h_post = backward_raw.differentiable((x, h_res, h_out, h_post, grad), ())
     return grad_x, None if h_res is None else grad_h_res, grad_h_out, grad_h_post
 
 

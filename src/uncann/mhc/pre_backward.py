@@ -38,7 +38,7 @@ def _plan(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, pre_mix: Tensor |
 
 
 # `carried` is another gradient of x, which is added before the rounding. Without `with_phi`, half the work is skipped.
-_backward = Operator(
+backward_raw = Operator(
     Definition(
         name="mhc_pre_backward",
         tensors="Tensor x, Tensor phi, Tensor alpha, Tensor bias, Tensor? pre_mix, Tensor hc_before_norm, "
@@ -67,7 +67,7 @@ def pre_gradients(
         statistics = reference.statistics(x, phi, norm_eps)
     grad_h_in = x.new_zeros(collapsed(x).shape) if grads["h_in"] is None else grads["h_in"]
     upstream = (grad_h_in, *(grads.get(name) for name in ("h_post", "h_res", "h_pre", "carried")))
-    grad_x, grad_phi, grad_alpha, grad_bias, grad_mix = _backward.differentiable(
+    grad_x, grad_phi, grad_alpha, grad_bias, grad_mix = backward_raw.differentiable(
         (*inputs, *statistics, *upstream), (iters, hc_eps, with_phi)
     )
     return grad_x, grad_phi if with_phi else None, grad_alpha, grad_bias, None if pre_mix is None else grad_mix

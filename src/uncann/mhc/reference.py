@@ -18,7 +18,7 @@ def _contract(equation: str, a: Tensor, b: Tensor) -> Tensor:
     return torch.einsum(equation, a.double(), b.double()).float()
 
 
-def _steps(logits: Tensor, iters: int, eps: float) -> Iterator[tuple[Tensor, Tensor, int]]:
+def sinkhorn_trace(logits: Tensor, iters: int, eps: float) -> Iterator[tuple[Tensor, Tensor, int]]:
     """For each step k: the matrix N[k], its divisors S[k], and the dimension that they sum over."""
     e = (logits - logits.amax(-1, keepdim=True)).exp()
     sums = e.sum(-1, keepdim=True)
@@ -32,11 +32,11 @@ def _steps(logits: Tensor, iters: int, eps: float) -> Iterator[tuple[Tensor, Ten
 
 
 def sinkhorn(logits: Tensor, iters: int, eps: float) -> tuple[Tensor]:
-    return (deque(_steps(logits.float(), iters, eps), maxlen=1)[0][0],)
+    return (deque(sinkhorn_trace(logits.float(), iters, eps), maxlen=1)[0][0],)
 
 
 def sinkhorn_backward(logits: Tensor, grad: Tensor, iters: int, eps: float) -> tuple[Tensor]:
-    for matrix, sums, dim in reversed(list(_steps(logits.float(), iters, eps))[1:]):
+    for matrix, sums, dim in reversed(list(sinkhorn_trace(logits.float(), iters, eps))[1:]):
         grad = (grad - (grad * matrix).sum(dim, keepdim=True)) / sums
     p = logits.float().softmax(-1)
     return ((p * (grad - (grad * p).sum(-1, keepdim=True))).to(logits.dtype),)
@@ -49,7 +49,7 @@ def statistics(x: Tensor, phi: Tensor, norm_eps: float) -> tuple[Tensor, Tensor]
     return _contract("...k,mk->...m", v, phi), 1 / (mean + norm_eps).sqrt()
 
 
-def _scales(alpha: Tensor, n: int) -> Tensor:
+def alpha_by_logit(alpha: Tensor, n: int) -> Tensor:
     """alpha, for each logit."""
     return torch.cat([a.expand(count) for a, count in zip(alpha.float(), (n, n, n * n), strict=False)])
 
@@ -73,7 +73,7 @@ def pre(
     """The `wanted` outputs of pre + Sinkhorn, or of the head."""
     n = x.shape[-2]
     m, r = statistics(x, phi, norm_eps)
-    z = m * r * _scales(alpha, n) + bias.float()
+    z = m * r * alpha_by_logit(alpha, n) + bias.float()
     h_pre = z[..., :n].sigmoid() + hc_eps
     out = {
         "h_in": collapse(x, h_pre if pre_mix is None else pre_mix),
@@ -85,7 +85,7 @@ def pre(
         logits = z[..., 2 * n :].unflatten(-1, (n, n))
         out |= {"h_post": 2 * z[..., n : 2 * n].sigmoid(), "h_res": sinkhorn(logits, iters, hc_eps)[0]}
     if "norm_out" in wanted:
-        steps = list(_steps(logits, iters, hc_eps))
+        steps = list(sinkhorn_trace(logits, iters, hc_eps))
         out["norm_out"] = torch.stack([matrix for matrix, _, _ in steps])
         out["sum_out"] = torch.stack([sums.squeeze(dim) for _, sums, dim in steps])
     return [out[name] for name in wanted]
@@ -109,7 +109,7 @@ def pre_backward(
     with_phi: bool,
 ) -> tuple[Tensor, ...]:
     """The gradients of x (with `carried` added), phi, alpha, bias, and whichever weights collapsed the streams."""
-    n, v, scales = x.shape[-2], x.flatten(-2).float(), _scales(alpha, x.shape[-2])
+    n, v, scales = x.shape[-2], x.flatten(-2).float(), alpha_by_logit(alpha, x.shape[-2])
     z = m * r * scales + bias.float()
     slope = z.sigmoid() * (-z).sigmoid()
     grad_mix = _contract("...id,...d->...i", x, grad_h_in)

@@ -15,8 +15,7 @@ from uncann.models.ranks import ALONE, Ranks
 from uncann.models.recipe import Recipe, quantize_weight
 from uncann.models.selection import Selection
 from uncann.models.shards import Shards
-
-_NAN_SCALE = 255
+from uncann.mx.formats import NAN_SCALE
 
 
 class Quantisation(NamedTuple):
@@ -54,7 +53,7 @@ class _Job(NamedTuple):
                 yield from ((key, value.clone()) for key, value in self.convert(file, expert, matrix))
         elif layer in self.chosen.quantised and part == "weight":
             weight = quantize_weight(tensor.to(self.device), self.chosen.recipe).to("cpu")
-            if (weight.scales == _NAN_SCALE).any():
+            if (weight.scales == NAN_SCALE).any():
                 raise ValueError(f"cannot quantise {self.shards.folder / file}: {name} holds a NaN or an Inf")
             yield f"{layer}.{self.layout.codes[weight.fmt]}", weight.codes
             yield f"{layer}.{SCALES}", weight.scales

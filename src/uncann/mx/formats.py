@@ -18,6 +18,9 @@ ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
 BLOCK = 32
 """How many consecutive values share a scale."""
 
+NAN_SCALE = 255
+"""The scale byte of a block that held a NaN or an Inf."""
+
 
 class Format(NamedTuple):
     """A sign, an exponent field and a mantissa, with subnormals where the exponent field is 0."""

@@ -49,7 +49,7 @@ def _plan_backward(
     return [y, Spec(gamma.shape, gamma.dtype)]
 
 
-_backward = Operator(
+backward_raw = Operator(
     Definition(
         name="rms_norm_backward",
         tensors="Tensor x, Tensor? residual, Tensor gamma, Tensor rstd, Tensor grad_y, Tensor? grad_residual",
@@ -73,7 +73,7 @@ def rms_norm_gradients(
     x: Tensor, residual: Tensor | None, gamma: Tensor, rstd: Tensor, eps: float, *grads: Any
 ) -> Sequence[Tensor]:
     if not torch.is_grad_enabled():
-        return _backward((x, residual, gamma, rstd, *grads), ())
+        return backward_raw((x, residual, gamma, rstd, *grads), ())
     # `create_graph=True`: the reference is plain PyTorch, so autograd can differentiate it again.
     _, rstd = reference.rms_norm(x if residual is None else x.float() + residual.float(), gamma, eps)
     return reference.rms_norm_backward(x, residual, gamma, rstd, *grads)

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uncann.mx.formats import BLOCK, FORMATS, Format
+from uncann.mx.formats import BLOCK, FORMATS, NAN_SCALE, Format
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:
@@ -71,7 +71,7 @@ def quantize_blocks(
     codes = _round(p, form, rounding).flatten(-2)[..., :length].movedim(-1, axis)
     if form.bits == 4:
         codes = codes[..., 0::2] + 16 * codes[..., 1::2]
-    scales = torch.where(finite, scales, 255).squeeze(-1).movedim(-1, axis)
+    scales = torch.where(finite, scales, NAN_SCALE).squeeze(-1).movedim(-1, axis)
     return codes.to(torch.uint8), scales.to(torch.uint8)
 
 
@@ -91,7 +91,7 @@ def mx_dequantize(codes: Tensor, scales: Tensor, fmt: str, axis: int, dtype: tor
     if form.bits == 4:
         index = torch.stack([index % 16, index // 16], -1).flatten(-2)
     magnitudes = _magnitudes(form, 2 ** (form.bits - 1), codes.device)
-    scale = torch.where(scales == 255, math.nan, _power_of_two(scales.int().clamp(max=254) - 127))
+    scale = torch.where(scales == NAN_SCALE, math.nan, _power_of_two(scales.int().clamp(max=254) - 127))
     y = torch.cat([magnitudes, -magnitudes])[index] * scale.repeat_interleave(BLOCK, axis).narrow(
         axis, 0, index.shape[axis]
     )

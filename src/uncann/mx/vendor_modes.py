@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uncann.mx import reference
-from uncann.mx.formats import BLOCK, FORMATS, FormatName, Rounding, ScaleRule
+from uncann.mx.formats import BLOCK, FORMATS, NAN_SCALE, FormatName, Rounding, ScaleRule
 from uncann.mx.quantize import mx_quantize
 from uncann.mx.swiglu import swiglu_mx_quant
 from uncann.mx.tensor import MXTensor
@@ -35,7 +35,7 @@ def quantize_with_least_amax(x: Tensor, fmt: str, axis: int, size: int, least: f
     def rule(amax: Tensor) -> tuple[Tensor, Tensor]:
         raised = torch.where(amax == 0, 0, amax.maximum(_float32(least, x)))
         scales = reference.scale_bytes(raised, FORMATS[fmt], "rceil")
-        return scales, scales == 255  # only an infinite bound gives 255
+        return scales, scales == NAN_SCALE  # which only an infinite bound gives
 
     return reference.quantize_blocks(x, FORMATS[fmt], "rint", axis, size, rule)
 

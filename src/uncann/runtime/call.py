@@ -55,7 +55,8 @@ class Call:
 
         self._definition = definition
         self._names = [name for name, _ in named]
-        self._extents = [(index, aliasing.extent(t)) for index, (_, t) in enumerate(named) if t.numel() and not t.is_meta]
+        extents = [0 if tensor.is_meta else aliasing.extent(tensor) for _, tensor in named]
+        self._extents = [(index, extent) for index, extent in enumerate(extents) if extent]
         self._allocators = [allocator(*spec, device) for spec in specs] if out is None else []
         backend = choose_backend(forced, device)
         if not any(math.prod(spec.shape) for spec in specs):

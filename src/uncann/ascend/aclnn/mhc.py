@@ -69,7 +69,7 @@ def pre_sinkhorn_backward(given: Arguments) -> Plan:
         x, out = tensors[0], call.views(outputs)
         grad_h_res = grad_h_res.reshape(*x.shape[:-1], x.shape[-2])
         out += () if call["pre_mix"] else (grad_h_res.new_empty(x.shape[:-1]),)
-        core_pre_backward._backward(
+        core_pre_backward.backward_raw(
             (*tensors, grad_h_res, grad_h_pre, None), (rules.FUSED_ITERS, call["hc_eps"], True), out
         )
 
@@ -105,5 +105,5 @@ def post_backward(given: Arguments) -> Plan:
     return Plan(
         call.names(inputs),
         call.names(outputs),
-        lambda: core_post._backward(call.views(inputs), (), call.views(outputs)),
+        lambda: core_post.backward_raw(call.views(inputs), (), call.views(outputs)),
     )

@@ -12,8 +12,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from uncann.ascend.attention_problem import Problem, Softmax, Span
 from uncann.ascend.cpu.attention_steps import CHUNK, PANEL, SCORES, Chunk, Rows, attend_panel, attend_row, transposed
-from uncann.ascend.operators.attention_problem import Problem, Softmax, Span
 from uncann.runtime.cpu.blocks import LANES, Block, Weights, block_at, load_weights, store_weights, zeros
 from uncann.runtime.cpu.inlining import inline, keep_out_of_line
 from uncann.runtime.cpu.job import Absent, Scratch

@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from uncann.ascend.cpu.rows import as_rows, empty, launch
-from uncann.mx.cpu.axis import count_tiles, locate_tile
 from uncann.runtime.cpu.blocks import Block, blockwise
 from uncann.runtime.cpu.elementary import exp, sigmoid
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.pointer import Ptr, seek
+from uncann.runtime.cpu.tiles import count_tiles, locate_tile
 
 
 @blockwise

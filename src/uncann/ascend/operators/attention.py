@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
 
+from uncann.ascend.attention_problem import Problem, Softmax
 from uncann.ascend.device import graphs
 from uncann.ascend.operators import attention_tiles
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
 from uncann.ascend.operators.attention_calls import as_bnsd, attend, masking
-from uncann.ascend.operators.attention_problem import Problem, Softmax
 from uncann.ascend.rules import attention as rules
 from uncann.ascend.rules import check_unused, like, refuse_missing
 from uncann.ascend.rules.operands import Operands

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from uncann.ascend.attention_problem import LOWEST, Problem, Softmax, Span
 from uncann.ascend.layers import runs_kernels
 from uncann.ascend.operators import attention_tiles
-from uncann.ascend.operators.attention_problem import LOWEST, Problem, Softmax, Span
 from uncann.ascend.rules import may_read
 from uncann.ascend.rules.attention import Extent
 from uncann.ascend.rules.operands import Operands

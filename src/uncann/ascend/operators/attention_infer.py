@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uncann.ascend.attention_problem import Problem
 from uncann.ascend.operators.adapter import Arguments, define
 from uncann.ascend.operators.attention_calls import as_bnsd, attend, masking
-from uncann.ascend.operators.attention_problem import Problem
 from uncann.ascend.rules import attention_infer as rules
 from uncann.ascend.rules import check_matches, check_unused, may_read, refuse_missing
 from uncann.ascend.rules.attention import Extent, check_mode

@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from uncann.ascend.operators.attention_problem import Problem, Softmax
+from uncann.ascend.attention_problem import Problem, Softmax
 
 _ROWS = 128
 _CPU_SCORES, _GPU_SCORES = 2**19, 2**26

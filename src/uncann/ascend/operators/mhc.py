@@ -12,7 +12,7 @@ from uncann.ascend.operators.mhc_post import define_post
 from uncann.ascend.rules import mhc as rules
 from uncann.ascend.rules.operands import Operands
 from uncann.ascend.settings import ONLY_950
-from uncann.mhc import _unfused
+from uncann.mhc import vendor_modes
 from uncann.mhc.sinkhorn import sinkhorn
 
 
@@ -22,7 +22,7 @@ def _flagged(results: Sequence[Any], always: int, out_flag: int) -> list[Any]:
 
 
 def _pre(a: Arguments) -> list[Tensor | None]:
-    results = _unfused.pre(a.x, a.phi, a.alpha, a.bias, a.gamma, a.norm_eps, a.hc_eps, a.inner_precise == 1)
+    results = vendor_modes.pre(a.x, a.phi, a.alpha, a.bias, a.gamma, a.norm_eps, a.hc_eps, a.inner_precise == 1)
     return _flagged(results, 3, a.out_flag)
 
 
@@ -38,7 +38,7 @@ def _pre_backward(a: Arguments) -> list[Tensor]:
 
     by_token = map(rows, (a.grad_h_in, a.grad_h_post, a.grad_h_res, a.inv_rms, a.h_mix, a.h_pre, a.h_post))
     arguments = [rows(a.x), a.phi, a.alpha, *by_token, a.gamma, a.hc_eps, rows(a.grad_x_post)]
-    grad_x, *others = _unfused.pre_backward(*arguments)
+    grad_x, *others = vendor_modes.pre_backward(*arguments)
     return [grad_x.view(a.x.shape), *others]
 
 
@@ -46,7 +46,7 @@ def _sinkhorn(a: Arguments) -> list[Tensor | None]:
     y = sinkhorn(a.x, iters=a.num_iters, eps=a.eps)
     if a.out_flag != 1:
         return [y, None, None]
-    return [y, *mhc_steps.pack(*_unfused.sinkhorn_steps(a.x.flatten(0, -3), a.num_iters, a.eps))]
+    return [y, *mhc_steps.pack(*vendor_modes.sinkhorn_steps(a.x.flatten(0, -3), a.num_iters, a.eps))]
 
 
 def _sinkhorn_gradient(a: Arguments, kept: Sequence[Tensor], grads: Sequence[Tensor]) -> dict[str, Tensor]:
@@ -56,7 +56,7 @@ def _sinkhorn_gradient(a: Arguments, kept: Sequence[Tensor], grads: Sequence[Ten
 def _sinkhorn_backward(a: Arguments) -> list[Tensor]:
     grad = a.grad_y.flatten(0, -3)
     steps = mhc_steps.unpack(a.norm, a.sum, *grad.shape[:2])
-    return [_unfused.sinkhorn_backward(grad, *steps).reshape(a.grad_y.shape)]
+    return [vendor_modes.sinkhorn_backward(grad, *steps).reshape(a.grad_y.shape)]
 
 
 define(

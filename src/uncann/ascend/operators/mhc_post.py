@@ -10,7 +10,7 @@ from uncann.ascend import settings
 from uncann.ascend.operators.adapter import Arguments, Gradient, define
 from uncann.ascend.rules import mhc as rules
 from uncann.ascend.rules.operands import Operands
-from uncann.mhc.post import _backward, mhc_post
+from uncann.mhc.post import backward_raw, mhc_post
 
 
 def post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> list[Tensor]:
@@ -36,7 +36,7 @@ def define_post(namespace: str, name: str, backward_name: str, **options: Any) -
     define(
         f"{backward_name}(Tensor grad_y, {tensors}) -> (Tensor, Tensor, Tensor, Tensor)",
         lambda a: [*rules.plan_post_backward(Operands(vars(a)), settings.chip()).values()],
-        lambda a: _backward((a.x, a.h_res, a.h_out, a.h_post, a.grad_y), ()),
+        lambda a: backward_raw((a.x, a.h_res, a.h_out, a.h_post, a.grad_y), ()),
         namespace=namespace,
         **options,
     )

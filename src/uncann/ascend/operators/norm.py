@@ -9,7 +9,7 @@ from uncann.ascend import settings
 from uncann.ascend.operators.adapter import Arguments, allocate, define, taking
 from uncann.ascend.rules import check_matches
 from uncann.ascend.rules import norm as rules
-from uncann.mx.norm import AddRMSNormResult, RMSNormResult, _backward, add_rms_norm, rms_norm, rms_norm_gradients
+from uncann.mx.norm import AddRMSNormResult, RMSNormResult, add_rms_norm, backward_raw, rms_norm, rms_norm_gradients
 from uncann.runtime.definition import Spec
 
 
@@ -64,7 +64,7 @@ def _plan_norm_backward(a: Arguments) -> list[Spec]:
 def _norm_backward(a: Arguments) -> list[Tensor]:
     # The kernel gives dgamma the dtype of gamma.
     x, gamma, rstd, dy = _as_rows(a.gamma, a.self, a.gamma.float(), a.rstd, a.dy)
-    dx, dgamma = _backward((x, None, gamma, rstd, dy, None), ())
+    dx, dgamma = backward_raw((x, None, gamma, rstd, dy, None), ())
     return [dx.reshape(a.self.shape), dgamma.reshape(a.gamma.shape)]
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from torch import Tensor
 
 from uncann.mx.cpu.codec import Codec, mx_operands
-from uncann.mx.cpu.tile import TILE
 from uncann.mx.formats import BLOCK
 from uncann.runtime.cpu.blocks import LANES
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.slabs import Operand, in_slabs
+from uncann.runtime.cpu.tiles import count_tiles
 from uncann.runtime.definition import Run
 
 
@@ -52,18 +52,6 @@ def along_axis(
     if axis == values.ndim - 1:
         return in_slabs(by_rows, values.shape, operands)
     return in_slabs(by_columns, values.shape, operands, Tensor.is_contiguous)
-
-
-def count_tiles(rows: int, width: int) -> int:
-    """How many items `locate_tile` spreads over these rows."""
-    return rows * -(-width // TILE)
-
-
-@inline
-def locate_tile(item: int, width: int) -> tuple[int, int, int]:
-    """The row, the first column and the size of a tile."""
-    row, tile = divmod(item, (width + TILE - 1) // TILE)
-    return row, tile * TILE, min(TILE, width - tile * TILE)
 
 
 @inline

@@ -7,9 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from uncann.mx.cpu.axis import along_axis, locate_rows, locate_tile
+from uncann.mx.cpu.axis import along_axis, locate_rows
 from uncann.mx.cpu.codec import Codec, every_fp4_value, load_codes, load_nibbles, make_codec, seek_codes
-from uncann.mx.cpu.tile import TILE
 from uncann.runtime.cpu.blocks import LANES, Block, blockwise, by_element, fold
 from uncann.runtime.cpu.floats import from_float16, split_words, to_float16
 from uncann.runtime.cpu.inlining import inline
@@ -17,6 +16,7 @@ from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.lanes import cast, interleave, reduce_max, reduce_sum, view
 from uncann.runtime.cpu.pointer import Ptr, load, prefetch, retype, seek, stack
 from uncann.runtime.cpu.shuffles import index_bytes
+from uncann.runtime.cpu.tiles import TILE, locate_tile
 from uncann.runtime.cpu.vector import Vec, maximum, minimum, splat, where
 from uncann.runtime.definition import Run
 

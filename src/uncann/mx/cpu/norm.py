@@ -11,13 +11,14 @@ from torch import Tensor
 
 from uncann.mx.cpu.codec import Codec, make_codec
 from uncann.mx.cpu.row_sum import row_sum
-from uncann.mx.cpu.tile import TILE, quantize_tile
+from uncann.mx.cpu.tile import quantize_tile
 from uncann.runtime.cpu.blocks import SPAN, Block, Span, Weights, load_weights, spanwise
 from uncann.runtime.cpu.elementary import sqrt
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.pointer import Ptr, prefetch, seek, stack
 from uncann.runtime.cpu.slabs import Operand, in_slabs
+from uncann.runtime.cpu.tiles import TILE
 from uncann.runtime.cpu.vector import Vec
 from uncann.runtime.definition import Run
 

@@ -3,14 +3,15 @@
 import numpy as np
 from torch import Tensor
 
-from uncann.mx.cpu.axis import along_axis, locate_rows, locate_tile
+from uncann.mx.cpu.axis import along_axis, locate_rows
 from uncann.mx.cpu.codec import Codec, make_codec, seek_codes, store_codes
 from uncann.mx.cpu.encode import choose_scales, doubts, encode_exact, encode_fp4, encode_fp8, load_keys, magnitude_bits
-from uncann.mx.cpu.tile import TILE, quantize_tile
+from uncann.mx.cpu.tile import quantize_tile
 from uncann.runtime.cpu.blocks import LANES, Block, block_at, blockwise, zeros
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.lanes import any_set, cast
 from uncann.runtime.cpu.pointer import Ptr, cached, prefetch, retype, seek, stack
+from uncann.runtime.cpu.tiles import TILE, locate_tile
 from uncann.runtime.cpu.vector import maximum
 from uncann.runtime.definition import Run
 

@@ -2,14 +2,14 @@
 
 from torch import Tensor
 
-from uncann.mx.cpu.axis import count_tiles, locate_tile
 from uncann.mx.cpu.codec import Codec, make_codec, mx_operands
-from uncann.mx.cpu.tile import TILE, quantize_tile
+from uncann.mx.cpu.tile import quantize_tile
 from uncann.runtime.cpu.blocks import SPAN, Span, spanwise
 from uncann.runtime.cpu.elementary import exp
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.pointer import Ptr, prefetch, seek, stack
 from uncann.runtime.cpu.slabs import Operand, in_slabs
+from uncann.runtime.cpu.tiles import TILE, count_tiles, locate_tile
 from uncann.runtime.definition import Run
 
 

@@ -13,9 +13,9 @@ from uncann.runtime.cpu.inlining import inline, keep_out_of_line
 from uncann.runtime.cpu.lanes import any_set, cast, concatenate, reduce_max, view
 from uncann.runtime.cpu.pointer import Ptr, cached, prefetch, retype, seek, stack
 from uncann.runtime.cpu.shuffles import row_maxima
+from uncann.runtime.cpu.tiles import TILE
 from uncann.runtime.cpu.vector import Vec, splat
 
-TILE = LANES * LANES
 _PAIRS, _HALF_SPAN, _QUARTER = LANES // 2, SPAN // 2, TILE // 4
 
 

@@ -14,8 +14,8 @@ Ptr: TypeAlias = Any
 
 CACHE_LINE = 64
 
-# A pointer's *manner* says what its stores do about the caches. Above zero, each also fetches the line that lies so many
-# bytes on, or else it would wait for that line when its turn came. 2 KiB is twice what a core writes in one latency.
+# A pointer's *manner* says what its stores do about the caches: bypass them, nothing, or fetch the line so many bytes
+# on, which would otherwise hold up a later store. 2 KiB is more than twice what a core writes in one memory latency.
 STREAMING, PLAIN, FETCHING = -1, 0, 2048
 
 _BYTES, _I32, _I64 = ir.IntType(8).as_pointer(), ir.IntType(32), ir.IntType(64)

@@ -40,7 +40,7 @@ def pre(
     if hf32 and gamma is not None:
         m = reference.statistics(_to_hf32(x * gamma), phi, norm_eps)[0]
         r = reference.statistics(x, phi[:0], norm_eps)[1]
-        gates = (m * r * reference._scales(alpha, n) + bias)[..., : 2 * n].sigmoid()
+        gates = (m * r * reference.alpha_by_logit(alpha, n) + bias)[..., : 2 * n].sigmoid()
         h_pre, h_post = gates[..., :n] + hc_eps, 2 * gates[..., n:]
         h_in = reference.collapse(x, h_pre)
     else:
@@ -74,7 +74,7 @@ def pre_backward(
     """The gradients of x (with `carried` added), phi, alpha, bias and gamma. Tensors have one leading dimension."""
     (tokens, n, hidden), r = x.shape, r[:, None]
     weights = phi if gamma is None else phi * gamma.flatten()
-    scales, p, q = reference._scales(alpha, n), h_pre - hc_eps, h_post / 2
+    scales, p, q = reference.alpha_by_logit(alpha, n), h_pre - hc_eps, h_post / 2
     # The first n columns still lack their factor x @ grad_h_in.
     dz = torch.cat([p * (1 - p), 2 * grad_h_post * q * (1 - q), grad_h_res.flatten(1)], 1)
     grad_x, grad_weights = x.new_empty(x.shape), phi.new_zeros(phi.shape)
@@ -98,7 +98,7 @@ def pre_backward(
 
 def sinkhorn_steps(logits: Tensor, iters: int, eps: float) -> tuple[Tensor, Tensor]:
     """Each step's matrix and divisors, stacked. Step 0 is the softmax without `eps`, and ones."""
-    _, *steps = reference._steps(logits, iters, eps)
+    _, *steps = reference.sinkhorn_trace(logits, iters, eps)
     matrices = [logits.softmax(-1), *(matrix for matrix, _, _ in steps)]
     divisors = [logits.new_ones(logits.shape[:-1]), *(sums.squeeze(dim) for _, sums, dim in steps)]
     return torch.stack(matrices), torch.stack(divisors)
