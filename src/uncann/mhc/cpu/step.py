@@ -12,6 +12,7 @@ from uncann.mhc.cpu.operands import MAX_LOGITS, Streams, as_streams, at_token, o
 from uncann.mhc.cpu.planes import plane
 from uncann.mhc.cpu.post import post_tokens
 from uncann.mhc.cpu.pre import Coefficients, Parameters, Settings, collapse, find_coefficients
+from uncann.mhc.step_forms import OUTPUT_NEEDS, step_forms
 from uncann.mx.cpu.codec import Codec, make_codec
 from uncann.mx.cpu.norm import norm_rows
 from uncann.runtime.cpu.arrays import vectors
@@ -84,20 +85,7 @@ def _prepare(inputs: tuple[Any, ...], outputs: tuple[Tensor | None, ...], option
         )
 
     read = [streams(x), dense(h_res), rows(h_out), dense(h_post), rows(phi), dense(alpha), dense(bias), rows(gamma)]
-    needs = [streams, rows, rows, rows, dense, dense, dense, dense, rows, rows]
-    return staged(prepare, read, [need(tensor) for need, tensor in zip(needs, outputs, strict=True)])
+    return staged(prepare, read, [need(tensor) for need, tensor in zip(OUTPUT_NEEDS, outputs, strict=True)])
 
 
-def mhc_step(*args: Any) -> Run:
-    mixed, y, h_post, h_res = args[8:12]
-    return _prepare(args[:8], (mixed, y, None, None, h_post, h_res, None, None, None, None), args[12:])
-
-
-def mhc_step_training(*args: Any) -> Run:
-    mixed, y, *rest = args[8:16]
-    return _prepare(args[:8], (mixed, y, None, None, *rest), args[16:])
-
-
-def mhc_step_mx_quant(*args: Any) -> Run:
-    mixed, codes, scales, h_post, h_res = args[8:13]
-    return _prepare(args[:8], (mixed, None, codes, scales, h_post, h_res, None, None, None, None), args[13:])
+mhc_step, mhc_step_training, mhc_step_mx_quant = step_forms(_prepare)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from uncann.mhc.gpu.post import launch_post
 from uncann.mhc.gpu.pre import launch_pre
+from uncann.mhc.step_forms import OUTPUT_NEEDS, step_forms
 from uncann.mx.gpu.norm import launch_norm
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.launch import prepared
@@ -26,22 +27,9 @@ def _launch(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor, *res
 
 
 def _prepare(inputs: tuple[Any, ...], outputs: tuple[Tensor | None, ...], options: tuple[Any, ...]) -> Run:
-    kinds = [streams, dense, rows, dense, rows, contiguous, contiguous, rows]
-    kinds += [streams, rows, rows, rows, dense, dense, dense, dense, rows, rows]
+    kinds = [streams, dense, rows, dense, rows, contiguous, contiguous, rows, *OUTPUT_NEEDS]
     needs = [need(tensor) for need, tensor in zip(kinds, inputs + outputs, strict=True)]
     return prepared(_launch, needs[:8], needs[8:], *options)
 
 
-def mhc_step(*args: Any) -> Run:
-    mixed, y, h_post, h_res = args[8:12]
-    return _prepare(args[:8], (mixed, y, None, None, h_post, h_res, None, None, None, None), args[12:])
-
-
-def mhc_step_training(*args: Any) -> Run:
-    mixed, y, *rest = args[8:16]
-    return _prepare(args[:8], (mixed, y, None, None, *rest), args[16:])
-
-
-def mhc_step_mx_quant(*args: Any) -> Run:
-    mixed, codes, scales, h_post, h_res = args[8:13]
-    return _prepare(args[:8], (mixed, None, codes, scales, h_post, h_res, None, None, None, None), args[13:])
+mhc_step, mhc_step_training, mhc_step_mx_quant = step_forms(_prepare)

@@ -4,14 +4,13 @@ A row is read from memory once, for its sum of squares, and again from the cache
 all the stores, and prefetches the next row, so that memory is busy while the arithmetic runs.
 """
 
-from typing import Any
-
 import numpy as np
 from torch import Tensor
 
 from uncann.mx.cpu.codec import Codec, make_codec
 from uncann.mx.cpu.row_sum import row_sum
 from uncann.mx.cpu.tile import quantize_tile
+from uncann.mx.norm_forms import norm_forms
 from uncann.runtime.cpu.blocks import SPAN, Block, Span, Weights, load_weights, spanwise
 from uncann.runtime.cpu.elementary import sqrt
 from uncann.runtime.cpu.inlining import inline
@@ -122,17 +121,4 @@ def _prepare(
     return in_slabs(prepare, x.shape, inputs + outputs)
 
 
-def rms_norm(x: Tensor, gamma: Tensor, y: Tensor, *rest: Any) -> Run:
-    return _prepare(x, None, gamma, None, y, None, None, None, *rest)
-
-
-def add_rms_norm(x: Tensor, residual: Tensor, gamma: Tensor, y: Tensor, total: Tensor, *rest: Any) -> Run:
-    return _prepare(x, residual, gamma, None, y, total, None, None, *rest)
-
-
-def rms_norm_mx_quant(x: Tensor, gamma: Tensor, beta: Tensor | None, *rest: Any) -> Run:
-    return _prepare(x, None, gamma, beta, None, None, *rest)
-
-
-def add_rms_norm_mx_quant(x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None, *rest: Any) -> Run:
-    return _prepare(x, residual, gamma, beta, None, *rest)
+rms_norm, add_rms_norm, rms_norm_mx_quant, add_rms_norm_mx_quant = norm_forms(_prepare)

@@ -11,6 +11,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uncann.mx.gpu.codec import make_codec, quantize_rows
+from uncann.mx.norm_forms import norm_forms
 from uncann.runtime import staging
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import Tile, narrow, widen
@@ -174,17 +175,4 @@ def _prepare(*args: Any) -> Run:
     return prepared(launch_norm, needs[:4], needs[4:], *args[9:])
 
 
-def rms_norm(x: Tensor, gamma: Tensor, y: Tensor, *rest: Any) -> Run:
-    return _prepare(x, None, gamma, None, y, None, None, None, *rest)
-
-
-def add_rms_norm(x: Tensor, residual: Tensor, gamma: Tensor, y: Tensor, total: Tensor, *rest: Any) -> Run:
-    return _prepare(x, residual, gamma, None, y, total, None, None, *rest)
-
-
-def rms_norm_mx_quant(x: Tensor, gamma: Tensor, beta: Tensor | None, *rest: Any) -> Run:
-    return _prepare(x, None, gamma, beta, None, None, *rest)
-
-
-def add_rms_norm_mx_quant(x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None, *rest: Any) -> Run:
-    return _prepare(x, residual, gamma, beta, None, *rest)
+rms_norm, add_rms_norm, rms_norm_mx_quant, add_rms_norm_mx_quant = norm_forms(_prepare)
