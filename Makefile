@@ -71,11 +71,12 @@ gpu-native:
 
 # The environment in $(@D), with torch $(1). torch goes first, so that nothing that depends on it chooses another version.
 # If it brings no Triton of its own, the tests get the oldest that is supported.
+# Most of the modules are never imported, so none is compiled ahead.
 define install
 $(PYTHON) -m venv $(@D)
-$(@D)/bin/pip install --quiet "torch==$(1)"
-$(@D)/bin/pip show --quiet triton 2>/dev/null || $(@D)/bin/pip install --quiet triton==3.6.0
-$(@D)/bin/pip install --quiet "torch==$(1)" --editable ".[dev]"
+$(@D)/bin/pip install --quiet --no-compile "torch==$(1)"
+$(@D)/bin/pip show --quiet triton 2>/dev/null || $(@D)/bin/pip install --quiet --no-compile triton==3.6.0
+$(@D)/bin/pip install --quiet --no-compile "torch==$(1)" --editable ".[dev]"
 touch $@
 endef
 
