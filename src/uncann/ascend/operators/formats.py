@@ -8,12 +8,12 @@ from typing import Any
 from torch import Tensor
 
 from uncann.ascend.aclnn.enums import FORMATS
-from uncann.ascend.operators.adapter import Arguments, Gradient, define
+from uncann.ascend.operators.adapter import Arguments, Gradient, allocate, define
 from uncann.ascend.operators.registry import register
 from uncann.ascend.rules import like, refuse_missing
 from uncann.runtime.checks import either
 from uncann.runtime.definition import Spec
-from uncann.runtime.transfer import as_bits
+from uncann.runtime.transfer import move_bits
 
 _NAMES = {number: name for name, number in FORMATS.items() if name != "UNDEFINED"}
 
@@ -38,8 +38,8 @@ def _plan_cast(a: Arguments) -> list[Spec]:
 
 
 def _cast(a: Arguments) -> list[Tensor]:
-    # FP4 cannot be transposed as itself.
-    result = a.input.clone() if a.input.is_contiguous() else as_bits(a.input).contiguous().view(a.input.dtype)
+    (result,) = allocate(a.input, a.specs)
+    move_bits(result, a.input, non_blocking=False)
     return [_label(result, a.acl_format)]
 
 
