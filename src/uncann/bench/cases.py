@@ -67,9 +67,9 @@ CASES = [
 SWEEP = [
     Case(operator, fmt, tokens, hidden)
     for operator, fmt in dict.fromkeys((case.operator, case.fmt) for case in CASES)
-    for tokens, hidden in ((1, 576), (1, 16384), (64, 576), (64, 16384), (16384, 576), (1024, 16384), (16384, 4096))
+    for tokens, hidden in ((1, 576), (1, 16384), (64, 576), (64, 16384), (16384, 576), (1024, 16384))
 ]
-"""Every operator over the range of shapes, where it need only beat its peers. They take minutes on 16384 x 16384."""
+"""Every operator over the range of shapes, where it need only beat its peers. On 16384 x 16384, eager takes minutes."""
 
 GPU_CASES = [
     Case(_FUSED, "e4m3", 16384, 7168, copy_target=0.85),
