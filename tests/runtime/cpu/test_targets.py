@@ -10,6 +10,14 @@ from tests.support import run_python
 
 TESTS = Path(__file__).parents[2]
 LOAD = re.compile(r"vmov[ua]ps\s+-?\d*\(")
+X86_ONLY = pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
+X86_TARGETS = pytest.mark.parametrize(
+    ("cpu", "features", "register"),
+    [
+        ("haswell", "+avx,+avx2,+f16c,+fma", "ymm"),
+        ("skylake-avx512", "+avx,+avx2,+f16c,+fma,+avx512f,+avx512bw", "zmm"),
+    ],
+)
 
 
 @pytest.mark.parametrize(
@@ -32,25 +40,33 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1], "-m", "not tr
     assert " passed" in output
 
 
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86")
-@pytest.mark.parametrize(
-    ("cpu", "features", "register"),
-    [
-        ("haswell", "+avx,+avx2,+f16c,+fma", "ymm"),
-        ("skylake-avx512", "+avx,+avx2,+f16c,+fma,+avx512f,+avx512bw", "zmm"),
-    ],
-)
-@pytest.mark.slow
-def test_kernels_fill_the_widest_registers(cpu, features, register):
+def assembly_of(calls, cpu, features):
     code = """
-import sys, torch, uncann
+import torch, uncann
 from uncann.runtime.cpu.kernel import Kernel
 Kernel.prepare = lambda self, items, *arguments, **_: print(self.assembly(*arguments)) or (lambda *tensors: None)
+"""
+    return run_python(code + calls, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features).splitlines()
+
+
+@pytest.mark.slow
+@X86_ONLY
+@X86_TARGETS
+def test_float16_outputs_can_stream(cpu, features, register):
+    lines = assembly_of("x = torch.ones(4, 64, dtype=torch.float16); uncann.rms_norm(x, x[0])", cpu, features)
+    assert any("vmovnt" in line and register in line for line in lines)
+
+
+@pytest.mark.slow
+@X86_ONLY
+@X86_TARGETS
+def test_kernels_fill_the_widest_registers(cpu, features, register):
+    calls = """
 x = torch.ones(4, 64, dtype=torch.bfloat16)
 uncann.add_rms_norm_mx_quant(x, x, x[0])
 uncann.mhc_pre_sinkhorn(x, torch.ones(24, 256), torch.ones(3), torch.ones(24))
 """
-    lines = run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features).splitlines()
+    lines = assembly_of(calls, cpu, features)
     for instruction in ("vmulps", "vpsubusw", "vmovnt"):
         assert any(instruction in line and register in line for line in lines), instruction
     # The projection's tile: twelve multiply-adds in registers, with only loads between them.

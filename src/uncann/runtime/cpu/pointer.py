@@ -7,7 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from uncann.runtime.cpu.vector import VectorType, call_llvm, coerce
+from uncann.runtime.cpu.vector import VectorType, call_llvm, coerce, suffix
 
 Ptr: TypeAlias = Any
 """A pointer into a matrix whose rows are contiguous, in a kernel's annotations."""
@@ -149,7 +149,11 @@ def _store_whole(builder: ir.IRBuilder, value: ir.Value, size: int, target: ir.V
     with builder.if_else(streams) as (streaming, cached):
         with streaming:
             hint = builder.module.add_metadata([_I32(1)])
-            builder.store(value, target, align=alignment).set_metadata("nontemporal", hint)
+            # LLVM would store float16 bits as the halves that they came from, for which it knows no streaming store.
+            floats = ir.VectorType(ir.FloatType(), size // 4)
+            opaque = call_llvm(builder, f"arithmetic.fence.{suffix(floats)}", floats, builder.bitcast(value, floats))
+            address = builder.bitcast(target, floats.as_pointer())
+            builder.store(opaque, address, align=alignment).set_metadata("nontemporal", hint)
             # LLVM would merge the two branches' stores and drop the hint. It moves nothing across this.
             builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
         with cached:
