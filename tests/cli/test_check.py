@@ -3,6 +3,7 @@ import os
 import platform
 
 import numba
+import pytest
 import torch
 
 import uncann
@@ -36,6 +37,12 @@ def test_a_kernel_that_does_not_compile_leaves_a_whole_report(run, monkeypatch):
     facts = [f"{package.__name__} {package.__version__}" for package in (uncann, torch, numba)]
     facts += [platform.platform(), platform.python_version(), os.environ["UNCANN_CACHE_DIR"], "UNCANN_BACKEND=cpu"]
     assert [fact for fact in [*facts, "RuntimeError: cannot select", "1 passed, 1 failed"] if fact not in output] == []
+
+
+@pytest.mark.parametrize("command", [[], ["key"], ["run"]])
+def test_help_has_a_short_flag(run, command):
+    status, output, _ = run(*command, "-h")
+    assert status == 0 and output.startswith("Usage: uncann")
 
 
 def test_version(run):

@@ -2,14 +2,18 @@
 
 import gc
 import weakref
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import uncann
-from uncann.bench.compare import assert_same_bits
+from tests.mhc import oracle
+from tests.mhc.forms import FORMS, TRACE
+from uncann.bench.compare import assert_close, assert_same_bits
 from uncann.mx import norm
 from uncann.runtime import operator
 from uncann.runtime.cpu.kernel import Kernel
@@ -91,3 +95,32 @@ def test_a_direct_call_has_the_gradients_of_the_dispatchers():
         torch.autograd.grad(results[:2], (x, residual, gamma), upstream) for results in (direct, dispatched)
     )
     assert all(map(torch.equal, ours, theirs))
+
+
+def test_inference_mode_records_nothing_even_with_gradients_enabled():
+    with torch.inference_mode(), torch.enable_grad():
+        y = uncann.rms_norm(X + 0, torch.nn.Parameter(GAMMA)).y
+    assert not y.requires_grad and torch.equal(y, uncann.rms_norm(X, GAMMA).y)
+
+
+@pytest.mark.parametrize("iters", [np.int64(20), np.uint8(200)], ids=repr)
+@pytest.mark.parametrize("form", [FORMS[-1], TRACE], ids=str)
+def test_a_numpy_option_counts_as_its_value(form, iters):
+    def run(iters):
+        return form._replace(function=partial(form.function, iters=iters)).with_gradients(tensors)
+
+    tensors = form.operands((3,), 4, 64, torch.float32)
+    assert_same_bits(run(iters), run(int(iters)))
+
+
+@pytest.mark.parametrize(
+    ("function", "tensors"),
+    [
+        pytest.param(lambda *tensors: uncann.add_rms_norm(*tensors).y, (X, -2 * X, GAMMA), id="norm"),
+        pytest.param(lambda x, b: uncann.mx_linear(x, uncann.mx_quantize(X), b), (X, GAMMA[:4]), id="linear"),
+        pytest.param(lambda *t: uncann.mhc_step(*t)[1], oracle.step_operands((2,), 4, 8, torch.float32), id="step"),
+    ],
+)
+def test_batched_gradients_equal_those_taken_one_by_one(function, tensors):
+    jacobian = partial(torch.autograd.functional.jacobian, function, tuple(tensors))
+    assert_close(jacobian(vectorize=True), jacobian())

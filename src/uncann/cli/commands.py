@@ -25,6 +25,7 @@ _EXTRAS |= {"matplotlib": "plot", "triton": "gpu"}
 app = typer.Typer(
     help="Ascend's fused LLM operators, without the Ascend.",
     add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )

@@ -1,5 +1,6 @@
 """`mx_linear`, and the product with the weight the other way round, which is its gradient."""
 
+import math
 from typing import Any
 
 import torch
@@ -77,7 +78,8 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (grad_x,) = mx_matmul.differentiable((grad, *ctx.saved_tensors), (ctx.fmt, -1, ctx.x_dtype))
     if ctx.needs_input_grad[4]:
         # PyTorch's order of summation follows the strides.
-        grad_bias = grad[None].contiguous().flatten(0, -2).sum(0, dtype=torch.float32).to(ctx.bias_dtype)
+        rows = grad.contiguous().view(math.prod(grad.shape[:-1]), grad.shape[-1])
+        grad_bias = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
     return grad_x, None, None, None, grad_bias, None, None, None
 
 

@@ -72,11 +72,9 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 def rms_norm_gradients(
     x: Tensor, residual: Tensor | None, gamma: Tensor, rstd: Tensor, eps: float, *grads: Any
 ) -> Sequence[Tensor]:
-    if not torch.is_grad_enabled():
-        return backward_raw((x, residual, gamma, rstd, *grads), ())
-    # `create_graph=True`: the reference is plain PyTorch, so autograd can differentiate it again.
-    _, rstd = reference.rms_norm(x if residual is None else x.float() + residual.float(), gamma, eps)
-    return reference.rms_norm_backward(x, residual, gamma, rstd, *grads)
+    if torch.is_grad_enabled():  # `create_graph=True`, for which the saved rstd would pass for a constant
+        _, rstd = reference.rms_norm(x if residual is None else x.float() + residual.float(), gamma, eps)
+    return backward_raw.differentiable((x, residual, gamma, rstd, *grads), ())
 
 
 def _rms_norm_gradient(ctx: Any, grad_y: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:

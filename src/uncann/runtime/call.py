@@ -6,6 +6,7 @@ import pkgutil
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -44,6 +45,8 @@ class Call:
         out: Tensors | None,
         forced: str | None,
     ) -> None:
+        # As the dispatcher does. Sizes worked out from a NumPy integer could wrap.
+        options = tuple(option.item() if isinstance(option, np.generic) else option for option in options)
         specs = definition.check(tensors, options, out)
         device = tensors[0].device
         named = definition.named(tensors, out)

@@ -21,6 +21,9 @@ _BACKEND_KEY = os.environ.encodekey("UNCANN_BACKEND")
 # `Library.impl` adds a fifth of the time per call that `torch.library.custom_op` does.
 _LIBRARY = torch.library.Library("uncann", "FRAGMENT")
 
+# Under `is_grads_batched=True`, a gradient has the type `Tensor` but no storage.
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+
 
 def observed() -> bool:
     """Whether a mode, a transform, a tracer or the profiler must see this thread's operator calls."""
@@ -39,6 +42,10 @@ def _emulator(x: Any) -> Any:
     return (
         isinstance(x, Tensor) and x.device.type == "npu" and getattr(torch.get_device_module("npu"), "_on_host", None)
     )
+
+
+def _as_sequence(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
+    return (result,) if isinstance(result, Tensor) else result
 
 
 class Operator:
@@ -62,7 +69,7 @@ class Operator:
                 elif t is not None:
                     break
             else:
-                if not recorded or (out is None and not self._record):
+                if not recorded or (out is None and (not self._record or torch.is_inference_mode_enabled())):
                     return self._run(tensors, options, out)
                 if out is None:
                     return self._record(*tensors, *options)
@@ -78,12 +85,15 @@ class Operator:
             self.definition.check_needs_no_gradient(tensors, out)
             self._mutating(*tensors, *options, *out)
             return out
-        result = self._functional(*tensors, *options)
-        return (result,) if isinstance(result, Tensor) else result
+        return _as_sequence(self._functional(*tensors, *options))
 
     def differentiable(self, tensors: Tensors, options: tuple[Any, ...]) -> Sequence[Tensor]:
         """Call a backward operator. Under `create_graph=True` its reference runs, which autograd can differentiate."""
-        return self.definition.reference(*tensors, *options) if torch.is_grad_enabled() else self(tensors, options)
+        if torch.is_grad_enabled():
+            return self.definition.reference(*tensors, *options)
+        if torch.compiler.is_compiling() or not any(t is not None and _is_batched(t) for t in tensors):
+            return self(tensors, options)
+        return _as_sequence(self._functional(*tensors, *options))  # the dispatcher loops over the batch
 
     def _run(self, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None) -> Sequence[Tensor]:
         """Every path to a kernel leads through here."""
