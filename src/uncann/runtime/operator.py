@@ -73,7 +73,7 @@ class Operator:
                     return self._run(tensors, options, out)
                 if out is None:
                     return self._record(*tensors, *options)
-        for t in tensors if out is None else tensors + out:
+        for t in (*tensors, *(out or ())):  # Dynamo 2.11 cannot add a named tuple to a tuple
             if t is not None and type(t) not in PLAIN_TENSORS and hasattr(t, "device_mesh"):
                 from uncann.runtime import sharding
 

@@ -91,8 +91,11 @@ def _move(tensor: Tensor, device: torch.device, known: dict[int, Any]) -> Tensor
 
 def compile_on_host(module: GraphModule, **settings: Any) -> Callable[..., Any] | None:
     """For a graph from Dynamo that holds an npu value. `settings` are those of `torch.compile`."""
-    if not any(_is_npu(_device(node)) for inner in _graphs(module) for node in inner.graph.nodes):
+    nodes = [node for inner in _graphs(module) for node in inner.graph.nodes]
+    if not any(_is_npu(_device(node)) for node in nodes):
         return None
+    if torch.__version__ < "2.13" and any(node.target is torch.amp._enter_autocast for node in nodes):
+        return module.forward  # there, Dynamo fails on the call that it wrote itself
     inputs = [_traced(node) for node in module.graph.find_nodes(op="placeholder")]
     if any(_is_written(t) and t.grad_fn is not None for t in inputs):
         return module.forward  # its history would change on the host's side alone
