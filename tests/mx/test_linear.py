@@ -41,6 +41,12 @@ def check_exact(tokens, rows, width, fmt, dtype, gap):
     assert torch.equal(out, F.linear(x.float(), weight.dequantize(), bias.float()).to(dtype))
     guard.assert_untouched()
 
+    grad = torch.randint(-4, 5, (tokens, rows + gap)).to(dtype)[:, :rows]
+    grad_x = (guard := Guarded(0xAB, gap)).like(x)
+    torch.ops.uncann.mx_matmul_out(grad, codes, weight.scales, fmt, -1, dtype, grad_x)
+    assert torch.equal(grad_x, (grad.float() @ weight.dequantize()).to(dtype))
+    guard.assert_untouched()
+
 
 @pytest.mark.parametrize(
     "case",
@@ -103,6 +109,19 @@ def test_threads_change_no_bit(tokens, set_threads):
     x, weight, bias = operands(tokens, 500, 1024)
     results = [set_threads(count) or mx_linear(x, weight, bias) for count in (1, 3)]
     assert_same_bits(*results)
+
+
+def test_threads_change_no_bit_of_the_gradient(set_threads):
+    x, weight, _ = operands(2, 68, 257, "e4m3")
+    y, grad = mx_linear(x.requires_grad_(), weight), torch.randn(2, 68)
+    assert_same_bits(*[set_threads(count) or torch.autograd.grad(y, x, grad, retain_graph=True) for count in (1, 3)])
+
+
+def test_a_nan_scale_reaches_its_own_columns_of_the_gradient(kernels):
+    x, weight, _ = operands(3, 21, 100)
+    weight.scales[20, 1] = 255
+    (grad,) = torch.autograd.grad(mx_linear(x.requires_grad_(), weight), x, torch.ones(3, 21))
+    assert torch.equal(grad.isnan(), (torch.arange(100) // 32 == 1).expand(3, -1))
 
 
 def test_the_decoded_weight_is_never_built():

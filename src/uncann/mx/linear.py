@@ -60,10 +60,10 @@ mx_matmul = Operator(
         outputs=["out"],
         plan=_plan_matmul,
         reference=reference.mx_matmul,
-        kernels=dict.fromkeys(("cpu", "triton"), "uncann.mx.linear_slabs:mx_matmul"),
+        kernels={"cpu": "uncann.mx.cpu.linear:mx_matmul", "triton": "uncann.mx.linear_slabs:mx_matmul"},
     )
 )
-"""`x @ weight`, whose blocks may run along either axis. It decodes a slab at a time, so `mx_linear` is faster."""
+"""`x @ weight`, whose blocks may run along either axis."""
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The parts of `mx_linear` that are the same on every backend, because they stand on its `dequantize`."""
+"""The parts of `mx_linear` that serve any backend, because they stand on its `dequantize`."""
 
 import functools
 from collections.abc import Callable

@@ -8,6 +8,8 @@ transposed once, into *panels* of `[width, _PANEL]`, and the sums are transposed
 | Registers | The sums of `_TILE` rows for one panel |
 | First cache level | Those rows' decoded `_CHUNK`: 12 KiB |
 | Second | Every panel's chunk, 256 KiB, and the sums of a band of rows, 96 KiB |
+
+The gradient is the same product with the weight *turned*: its columns play the rows, and are transposed as they decode.
 """
 
 import numpy as np
@@ -32,7 +34,7 @@ _TILE = 3 * REGISTERS // 8  # the sums take three quarters of the registers
 _CHUNK = 256
 _BAND_ROWS = 96  # a whole number of tiles, and of blocks of results
 _BAND_TOKENS = 256
-_DECODED, _SQUARES = _TILE * _CHUNK, REGISTER_LANES * LANES
+_DECODED, _SQUARES, _TOTALS = _TILE * _CHUNK, REGISTER_LANES * LANES, _BAND_ROWS * _BAND_TOKENS
 
 LEAST_TOKENS = max(_PANEL // 2, 8) + 1
 """With fewer, a panel would be half empty."""
@@ -57,6 +59,25 @@ def _pack(start: int, stop: int, x: Weights, panels: Ptr, shape: Shape) -> None:
 @blockwise
 def _decode_row(at: Block, decoded: Ptr, weight: Packed) -> None:
     decoded[Block(at.start, LANES)] = decode(weight, 0, at)
+
+
+@inline
+def _decode_columns(decoded: Ptr, weight: Packed, rows: int, columns: int) -> None:
+    """Fill a band's chunk, `[_BAND_ROWS, _CHUNK]`, with this corner of the weight transposed, and zeros around it."""
+    keep_out_of_line()
+    squares, every = stack("float32", _SQUARES), Block(0, LANES)
+    for first in range(0, rows, REGISTER_LANES):
+        for column in range(0, _BAND_ROWS, LANES):
+            for row in range(first, first + REGISTER_LANES):
+                line = seek(squares, 0, (row - first) * LANES)
+                if row < rows and column < columns:
+                    prefetch(seek(weight.codes, row + _CHUNK, 0), code_bytes(weight.tables, column + LANES - 1), 1)
+                    prefetch(seek(weight.scales, row + _CHUNK, 0), column >> 5, 1)
+                    line[every] = decode(weight, row, block_at(column, columns))
+                else:
+                    line[every] = zeros()
+            for k in range(0, LANES, REGISTER_LANES):
+                transpose(seek(decoded, 0, (column + k) * _CHUNK + first), _CHUNK, seek(squares, 0, k), LANES)
 
 
 @inline
@@ -102,8 +123,12 @@ def _tiled(
     totals: Ptr,
     shape: Shape,
     decoding: Decoding,
+    turned: int,
 ) -> None:
-    """An item is a band of rows for a band of tokens. Its `totals` are `[panels, _BAND_ROWS, _PANEL]`."""
+    """An item is a band of rows for a band of tokens. Its `totals` are `[panels, _BAND_ROWS, _PANEL]`.
+
+    A turned weight's decoded chunk follows them.
+    """
     decoded, squares = stack("float32", _DECODED), stack("float32", _SQUARES)
     bands = (shape.rows + _BAND_ROWS - 1) // _BAND_ROWS
     for item in range(start, stop):
@@ -115,17 +140,18 @@ def _tiled(
 
         for column in range(0, shape.width, _CHUNK):
             size, chunk = min(shape.width - column, _CHUNK), seek(panels, first_token // _PANEL, column * _PANEL)
-            band = Packed(
-                seek(codes, first_row, code_bytes(tables, column)),
-                seek(scales, first_row, column >> 5),
-                tables,
-                decoding,
-            )
+            top, left = (column, first_row) if turned else (first_row, column)
+            band = Packed(seek(codes, top, code_bytes(tables, left)), seek(scales, top, left >> 5), tables, decoding)
+            if turned:
+                _decode_columns(seek(totals, 0, _TOTALS), band, size, rows)
             for tile in range(0, rows, _TILE):
-                for row in range(_TILE):  # rows past the last repeat it
-                    source = from_row(band, min(tile + row, rows - 1))
-                    _decode_row(size, seek(decoded, 0, row * _CHUNK), source)
-                    prefetch(source.codes, code_bytes(tables, _CHUNK), _CHUNK)
+                if turned:
+                    decoded = seek(totals, 0, _TOTALS + tile * _CHUNK)
+                else:
+                    for row in range(_TILE):  # rows past the last repeat it
+                        source = from_row(band, min(tile + row, rows - 1))
+                        _decode_row(size, seek(decoded, 0, row * _CHUNK), source)
+                        prefetch(source.codes, code_bytes(tables, _CHUNK), _CHUNK)
                 for panel in range(count):
                     sums = seek(totals, 0, (panel * _BAND_ROWS + tile) * _PANEL)
                     _multiply(sums, seek(chunk, panel, 0), decoded, (size + 1) & -2)
@@ -141,14 +167,16 @@ def _tiled(
                     store_sums(y, (first_token + first + token) * shape.y_stride, at, v, bias, decoding.gain)
 
 
-def prepare(shape: Shape, decoding: Decoding, tables: Tensor, x: Tensor, *operands: Tensor | Absent) -> Run:
+def prepare(
+    shape: Shape, decoding: Decoding, tables: Tensor, x: Tensor, *operands: Tensor | Absent, turned: bool = False
+) -> Run:
     """The operands are codes, scales, bias and y."""
     size = (-(-shape.tokens // _PANEL), -(-shape.width // LANES) * LANES * _PANEL)
     allocate, like = pages.allocator(size, torch.float32), torch.empty(size, dtype=torch.float32, device="meta")
     pack = _pack.prepare(2 * size[0], x, like, shape)
     items, flops = -(-shape.tokens // _BAND_TOKENS) * -(-shape.rows // _BAND_ROWS), 2 * like.numel() * shape.rows
-    totals = Scratch(_BAND_ROWS * _BAND_TOKENS)
-    multiply = _tiled.prepare(items, tables, like, *operands, totals, shape, decoding, traffic=0, flops=flops)
+    totals = Scratch(_TOTALS + turned * _BAND_ROWS * _CHUNK)
+    multiply = _tiled.prepare(items, tables, like, *operands, totals, shape, decoding, turned, traffic=0, flops=flops)
 
     def run(x: Tensor, *tensors: Tensor) -> None:
         pack(x, panels := allocate())
