@@ -1,6 +1,7 @@
 """Measures time and memory, in a fresh process: in pytest's, a leak could hide in memory that other tests freed."""
 
 import contextlib
+import ctypes
 import gc
 import io
 import re
@@ -21,6 +22,7 @@ def cost(call):
     """The least CPU time of three calls, which a busy machine hardly changes, and the peak of memory that one adds."""
     seconds = []
     for _ in range(3):
+        ctypes.CDLL(None).malloc_trim(0)  # or a small call could reuse resident pages, and seem to need none
         Path("/proc/self/clear_refs").write_text("5")  # the peak starts afresh
         before, start = _status("VmRSS"), time.process_time()
         call()
