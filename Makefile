@@ -3,6 +3,9 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 OTHER_TORCHES := test-torch-2.11 test-torch-2.14
 
+# Container images often set this. `install` compiles nothing ahead, so every process would compile torch anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test lint test-model test-slow test-stress test-package $(OTHER_TORCHES) gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
 
 # Without the hub, `eval` says so and exits with 2, and the rest of the demo goes on.
