@@ -36,13 +36,17 @@ def compiled(architecture, *selections, **environment):
 
 
 @pytest.mark.parametrize("architecture", [90, *(pytest.param(other, marks=pytest.mark.slow) for other in (80, 100))])
-def test_every_kernel_compiles_and_none_spills(architecture):
-    found = compiled(architecture, "benchmark", "linear", "other_kernels")
-    for kernel in found["benchmark"]:
+def test_the_benchmarks_kernels_compile_and_none_spills(architecture):
+    for kernel in compiled(architecture, "benchmark")["benchmark"]:
         assert not kernel["spills"], kernel
         if kernel["name"] not in NOT_STREAMING:
             assert set(kernel["loads"]) - NARROW_LOADS.get(kernel["name"], set()) == {"128"}, kernel
 
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_kernel_compiles(architecture):
+    found = compiled(architecture, "benchmark", "linear", "other_kernels")
     # Whatever launches a kernel has been seen to.
     launchers = [path for path in SOURCE.glob("m*/gpu/*.py") if " launch(" in path.read_text(encoding="utf-8")]
     modules = {kernel["name"].rpartition(".")[0] for kernels in found.values() for kernel in kernels}

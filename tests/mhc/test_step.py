@@ -5,7 +5,7 @@ import torch
 
 import uncann
 from tests.mhc import oracle
-from tests.support import DTYPES, map_tensors
+from tests.support import map_tensors
 from uncann.bench.compare import assert_close, assert_close_overall, assert_same_bits
 
 pytestmark = pytest.mark.usefixtures("backend")
@@ -18,7 +18,11 @@ def separate(x, h_res, h_out, h_post, phi, alpha, bias, gamma, *, eps=1e-6, mode
     return streams, norm(h_in, gamma, eps=eps, **mode or {}).y, h_post, h_res
 
 
-@pytest.mark.parametrize(("n", "dtype"), [*((4, dtype) for dtype in DTYPES), (3, torch.float32)], ids=str)
+@pytest.mark.parametrize(
+    ("n", "dtype"),
+    [(4, torch.bfloat16), (4, torch.float32), (3, torch.float32), pytest.param(4, torch.half, marks=pytest.mark.slow)],
+    ids=str,
+)
 @pytest.mark.slow_if_interpreted(but=r"bfloat16")
 def test_the_bytes_are_those_of_the_separate_calls(n, dtype):
     x, h_res, *rest = oracle.step_operands((3, 7), n, 1090, dtype)
