@@ -5,7 +5,7 @@ from uncann.bench.check import checks
 
 
 def as_case(check):
-    """The step is the longest kernel to compile, and its float16 parts have checks of their own."""
+    """The step takes seconds to compile for each dtype, and its float16 parts have checks of their own."""
     slow = (check.operator, check.dtype) == ("mhc_step", torch.float16)
     return pytest.param(check, id=f"{check.operator}-{check.dtype}", marks=[pytest.mark.slow] if slow else [])
 
