@@ -16,11 +16,8 @@ def examples(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
-def test_examples_run(page, tmp_path):
-    run_python(
-        "\n".join(examples(page)),
-        **({"UNCANN_CACHE_DIR": str(tmp_path)} if page.name == "adding-an-operator.md" else {}),
-    )
+def test_examples_run(page):
+    run_python("\n".join(examples(page)))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

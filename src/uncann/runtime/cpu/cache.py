@@ -1,8 +1,8 @@
 """Machine code on disk, so that a kernel is compiled once per machine.
 
-An entry is an object file behind its SHA-256, named by the kernel, its variant, the instruction set, the compiler's
-version and every kernel source of the package. (Numba's own cache watches one source file per function, and so would
-run old code after an edit to a helper.) Entries are replaced atomically, and a damaged one is compiled again.
+An entry is an object file behind its SHA-256, named by the kernel and its `fingerprint`. (Numba's own cache watches one
+source file per function, and so would run old code after an edit to a helper.) Entries are replaced atomically, and a
+damaged one is compiled again.
 """
 
 import hashlib
@@ -12,35 +12,17 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-import llvmlite
-import numba
-
-from uncann.runtime.cpu import target
-
-_PACKAGE = Path(__file__).parents[2]
-
 
 def directory() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "uncann")
     return Path(os.path.expanduser(os.environ.get("UNCANN_CACHE_DIR") or default))
 
 
-def _fingerprint() -> bytes:
-    """Kernel sources are the files in the package's `cpu` folders. Constants from elsewhere arrive as arguments."""
-    toolchain = (numba.__version__, llvmlite.__version__, target.TRIPLE, target.CPU, target.FEATURES)
-    sources = [
-        path.read_bytes() for path in sorted([*_PACKAGE.glob("*/cpu/*.py"), _PACKAGE / "runtime/exponential.py"])
-    ]
-    return hashlib.sha256(b"\0".join([repr(toolchain).encode(), *sources])).digest()
-
-
-# Taken as the sources are imported: files that change later are not what this process compiles.
-_FINGERPRINT = _fingerprint()
-
-
-def cached(name: str, variant: str, build: Callable[[], bytes]) -> bytes:
-    """The object file of this variant of the kernel `name`: from the disk if it is there, or else from `build`."""
-    path = directory() / f"{name}-{hashlib.sha256(_FINGERPRINT + variant.encode()).hexdigest()[:32]}.kernel"
+def cached(name: str, key: str | None, build: Callable[[], bytes]) -> bytes:
+    """The object file of the kernel `name`: from the disk if it is there under this key, or else from `build`."""
+    if key is None:
+        return build()
+    path = directory() / f"{name}-{key[:32]}.kernel"
     try:
         entry = path.read_bytes()
     except OSError:

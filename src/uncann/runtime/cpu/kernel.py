@@ -10,8 +10,9 @@ import torch
 from numba.core import types
 from numba.core.compiler_lock import global_compiler_lock
 
-from uncann.runtime.cpu import cache, entry, job, pages, target
+from uncann.runtime.cpu import cache, entry, job, pages, sources, target
 from uncann.runtime.cpu.blocks import Weights
+from uncann.runtime.cpu.fingerprint import fingerprint
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.pointer import FETCHING, STREAMING
 from uncann.runtime.cpu.threads import run_parallel
@@ -54,6 +55,7 @@ class Kernel:
         parameters = list(inspect.signature(body).parameters.values())[2:]
         self._takes_weights = [parameter.annotation in (Weights, Weights | None) for parameter in parameters]
         self._entries: dict[tuple[types.Type, ...], Any] = {}
+        sources.digests([__name__, body.__module__])  # now, while the files are those that were imported
 
     def prepare(self, items: int, *arguments: Any, traffic: int | None = None, flops: int = 0) -> Run:
         """A function that runs the job on tensors laid out like those among `arguments`, given in the same order.
@@ -98,8 +100,7 @@ class Kernel:
         # An exception between any two lines of llvmlite can crash the process, so Ctrl-C waits for the kernel.
         with global_compiler_lock, deferring_interrupts():
             if parameters not in self._entries:  # or another thread has compiled it meanwhile
-                code = cache.cached(
-                    self._name, repr(parameters), lambda: entry.object_file(entry.lower(self.body, parameters))
-                )
+                key = fingerprint(self.body, parameters)
+                code = cache.cached(self._name, key, lambda: entry.object_file(entry.lower(self.body, parameters)))
                 self._entries[parameters] = entry.link(code)
         return self._entries[parameters]
