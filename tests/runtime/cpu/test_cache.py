@@ -76,7 +76,8 @@ class Project:
             (folder / name).write_text(text)
 
     def edit(self, name, old, new):
-        assert old in (text := (self.folder / name).read_text())
+        text = (self.folder / name).read_text()
+        assert old in text
         (self.folder / name).write_text(text.replace(old, new))
 
     def forget(self):
