@@ -2,11 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 OTHER_TORCHES := test-torch-2.11 test-torch-2.14
+WORKERS := -n 2 --dist worksteal
+# The npu device cannot be removed from a process, so its tests get a run of their own.
+ON_NPU := --ascend tests/ascend/on_npu
+TWO_NPUS := UNCANN_DEVICES=2
 
 # Container images often set this. `install` compiles nothing ahead, so every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-model test-slow test-stress test-package $(OTHER_TORCHES) gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
+.PHONY: demo test lint test-npu test-ci test-model test-slow test-mutants test-stress test-package $(OTHER_TORCHES)
+.PHONY: gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
 
 # Without the hub, `eval` says so and exits with 2, and the rest of the demo goes on.
 demo: .venv/installed
@@ -15,7 +20,8 @@ demo: .venv/installed
 	@$(BIN)/uncann bench --only "add_rms_norm_mx_quant e4m3 4096x7168" --rounds 15
 
 test: lint
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest $(WORKERS)
+	$(TWO_NPUS) $(BIN)/pytest $(WORKERS) $(ON_NPU)
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -23,12 +29,24 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
+test-npu: .venv/installed
+	$(TWO_NPUS) $(BIN)/pytest $(WORKERS) $(ON_NPU)
+
+test-ci: .venv/installed
+	$(BIN)/pytest $(WORKERS) -m "slow and ci"
+	$(TWO_NPUS) $(BIN)/pytest $(ON_NPU) -m "slow and ci"
+
 test-model: .venv/installed
 	$(BIN)/pytest -m hub
+	$(TWO_NPUS) $(BIN)/pytest $(ON_NPU) -m hub
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m "slow and not triton"
 	$(BIN)/pytest -n 2 -m "slow and triton"
+	$(TWO_NPUS) $(BIN)/pytest $(WORKERS) $(ON_NPU) -m slow
+
+test-mutants: .venv/installed
+	$(BIN)/python -m tests.bench.mutate $(ONLY)
 
 test-stress: .venv/installed
 	$(BIN)/pytest tests/stress -m "slow or not slow" --hypothesis-profile long
@@ -38,7 +56,8 @@ test-package: .venv/installed
 
 # The oldest and the newest torch that are supported. Each keeps an environment of about 6 GB.
 $(OTHER_TORCHES): test-torch-%: .venv-torch-%/installed
-	.venv-torch-$*/bin/pytest -n 2 --dist worksteal
+	.venv-torch-$*/bin/pytest $(WORKERS)
+	$(TWO_NPUS) .venv-torch-$*/bin/pytest $(WORKERS) $(ON_NPU)
 
 # For a machine with a GPU and its own torch and Triton: this installs nothing. One step's failure does not stop the next.
 RESULTS ?= gpu-results

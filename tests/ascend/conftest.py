@@ -4,7 +4,7 @@ import pytest
 
 
 def pytest_ignore_collect(collection_path, config):
-    """The device cannot be removed from a process, so test_opting_in.py runs its tests in another."""
+    """The device cannot be removed from a process, so its tests have a run of their own: `make test-npu`."""
     return (collection_path == Path(__file__).parent / "on_npu" and not config.getoption("--ascend", False)) or None
 
 

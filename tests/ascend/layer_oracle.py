@@ -30,15 +30,15 @@ def turn(x, mode):
     return x[..., sources] * torch.tensor([-1 if is_first else 1 for is_first in first])
 
 
-@pytest.fixture(
-    params=[
-        pytest.param((backend, dtype), id=f"{backend}-{str(dtype)[6:]}", marks=[pytest.mark.slow] * (backend == "cpu"))
-        for backend in ("reference", "cpu")
-        for dtype in DTYPES
-    ]
-)
+def _case(backend, dtype):
+    """A kernel takes a second to compile for each dtype, so the default run has one."""
+    marks = [pytest.mark.slow, pytest.mark.ci] if backend == "cpu" and dtype != torch.bfloat16 else []
+    return pytest.param((backend, dtype), id=f"{backend}-{str(dtype)[6:]}", marks=marks)
+
+
+@pytest.fixture(params=[_case(backend, dtype) for backend in ("reference", "cpu") for dtype in DTYPES])
 def randn(request, monkeypatch):
-    """Makes tensors of each dtype, for the plain code and for the CPU kernels, a second each to compile."""
+    """Makes tensors of each dtype, for the plain code and for the CPU kernels."""
     backend, dtype = request.param
     monkeypatch.setenv("UNCANN_BACKEND", backend)
     return lambda *shape: torch.randn(shape).to(dtype)

@@ -1,4 +1,7 @@
-"""The three ways in, and the device behind them. It cannot be removed from a process, so each test starts one."""
+"""`uncann run` and `install`. The device cannot be removed from a process, so each test starts one.
+
+The third way in, `pytest --ascend`, is how the tests in on_npu/ run.
+"""
 
 import os
 import signal
@@ -23,15 +26,6 @@ def output_of(*command, **environment):
     done = finish(*command, **environment)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
-
-
-@pytest.mark.parametrize(
-    "selection",
-    ["not slow and not hub", *(pytest.param(name, marks=getattr(pytest.mark, name)) for name in ("slow", "hub"))],
-)
-def test_the_device_under_pytest_ascend(selection):
-    pytest_there = [sys.executable, "-m", "pytest", "--ascend", "-q", "-p", "no:cacheprovider", "-m", selection]
-    assert " passed" in output_of(*pytest_there, "tests/ascend/on_npu", UNCANN_DEVICES="2")
 
 
 def test_without_opting_in_there_is_no_torch_npu():

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import uncann
-from uncann.bench import check
+from uncann.bench import check, machine
 from uncann.mx import reference
 
 
@@ -37,6 +37,20 @@ def test_a_kernel_that_does_not_compile_leaves_a_whole_report(run, monkeypatch):
     facts = [f"{package.__name__} {package.__version__}" for package in (uncann, torch, numba)]
     facts += [platform.platform(), platform.python_version(), os.environ["UNCANN_CACHE_DIR"], "UNCANN_BACKEND=cpu"]
     assert [fact for fact in [*facts, "RuntimeError: cannot select", "1 passed, 1 failed"] if fact not in output] == []
+
+
+def test_a_gpu_is_spared_the_checks_of_kernels_that_only_the_cpu_has(run, monkeypatch):
+    devices = [torch.device("cpu"), torch.device("cuda", 0)]
+    description = machine.describe(devices[0])
+    monkeypatch.setattr(machine, "devices", lambda: devices)
+    monkeypatch.setattr(machine, "describe", lambda device: description)
+    monkeypatch.setattr(check.Check, "run", lambda self, device: None)
+    status, output, _ = run("check", "--json")
+    results = json.loads(output)["checks"]
+    assert status == 0 and {tuple(item) for item in results} == {("device", "operator", "dtype", "failure")}
+    on_cpu, on_gpu = ({item["operator"] for item in results if item["device"] == str(where)} for where in devices)
+    assert {"npu_swiglu", "npu_fusion_attention", "obfuscation_calculate", "mx_linear"} <= on_cpu
+    assert on_gpu == {name for name in on_cpu if not name.startswith(("npu_", "obfuscation_"))}
 
 
 @pytest.mark.parametrize("command", [[], ["key"], ["run"]])

@@ -6,15 +6,21 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
-from uncann.bench import mhc_checks, mx_checks
+from uncann.bench import attention_checks, gather_checks, layer_checks, mhc_checks, mx_checks
 from uncann.bench.compare import On
 from uncann.runtime.checks import FLOATS
+
+_CPU_ONLY = {*layer_checks.CHECKS, *attention_checks.CHECKS, *gather_checks.CHECKS}
 
 
 class Check(NamedTuple):
     operator: str
     dtype: torch.dtype
     function: Callable[[torch.dtype, On], None]
+
+    def applies_to(self, device: torch.device) -> bool:
+        """The vendor's layers and the key service have kernels for the CPU alone."""
+        return device.type == "cpu" or self.operator not in _CPU_ONLY
 
     def run(self, device: torch.device) -> None:
         """Raises AssertionError if a kernel is wrong on `device`. The reference runs on the CPU."""
@@ -27,5 +33,10 @@ class Check(NamedTuple):
 
 
 def checks() -> list[Check]:
-    by_operator = mx_checks.CHECKS | mhc_checks.CHECKS
-    return [Check(name, dtype, function) for name, function in by_operator.items() for dtype in FLOATS]
+    of_floats = mx_checks.CHECKS | mhc_checks.CHECKS | layer_checks.CHECKS | attention_checks.CHECKS
+    return [
+        Check(name, dtype, function)
+        for by_operator, dtypes in ((of_floats, FLOATS), (gather_checks.CHECKS, gather_checks.DTYPES))
+        for name, function in by_operator.items()
+        for dtype in dtypes
+    ]

@@ -17,7 +17,7 @@ The contract leaves exp open. Ours is within 1.5 ulp, which moves a product acro
 times in a million.
 """
 
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
+_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def leaves(result: Any) -> list[Tensor]:

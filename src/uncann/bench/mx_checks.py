@@ -20,6 +20,7 @@ MODES: list[dict[str, Any]] = [
 """Every valid choice of the quantiser's options."""
 
 _SHAPES = [(7, 6), (40, 4304)]  # less than a block; ragged, and large enough for threads
+_LONG = (7, 20006)  # on a GPU, such a row does not fit in registers, and is read twice
 
 
 def _operands(dtype: torch.dtype) -> Iterator[tuple[torch.Tensor, ...]]:
@@ -83,7 +84,7 @@ def _plain_norms(dtype: torch.dtype, on: On) -> None:
 
 
 def _gradients(dtype: torch.dtype, on: On) -> None:
-    for rows, width in _SHAPES:
+    for rows, width in [*_SHAPES, _LONG]:
         x, residual, grad_y, grad_residual = (inputs.normal(rows, width, dtype=dtype, seed=seed) for seed in range(4))
         gamma = inputs.norm_weight(width, dtype)
         rstd = reference.rms_norm(x, gamma, 1e-6)[1]

@@ -23,7 +23,8 @@ def check(
     if not json:  # first, so that it is there even if a kernel ends the process
         print(*map(machine.summary, machines), machine.system_summary(system), "", sep="\n", flush=True)
     results = []
-    for where, item in progress([(where, item) for where in devices for item in checks()], "Checking"):
+    work = [(where, item) for where in devices for item in checks() if item.applies_to(where)]
+    for where, item in progress(work, "Checking"):
         failure = None
         try:
             item.run(where)
