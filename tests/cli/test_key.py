@@ -1,12 +1,15 @@
+import contextlib
 import hashlib
 import io
 import json
 import socket
+from pathlib import Path
 
 import pytest
 
 from tests.obfuscation.stores import DATA_ID, MODEL_KEY, store  # noqa: F401
 from uncann.obfuscation import derivation, keys
+from uncann.obfuscation.service import daemon
 
 SECRET = "correct horse battery staple, été"
 
@@ -106,3 +109,19 @@ def test_mistakes(refusal, tmp_path):
         other.bind(str(tmp_path / "s")), other.listen()
         assert "already listening" in refusal("key", "serve", tmp_path / "s")
     assert (tmp_path / "s").exists() and keys.read("model", 7) == MODEL_KEY
+
+
+def test_a_daemon_that_stops_removes_only_its_own_socket(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # a socket's path must be short
+    path = Path("s")
+    with contextlib.ExitStack() as old:
+        old.enter_context(daemon.listening(path))
+        path.unlink()
+        with daemon.listening(path), socket.socket(socket.AF_UNIX) as client:
+            old.close()
+            assert client.connect_ex(str(path)) == 0
+    assert not path.exists()
+    with daemon.listening(path):
+        path.unlink()
+        path.write_text("mine")  # which would get the socket's inode number, if that were free
+    assert path.read_text() == "mine"

@@ -5,14 +5,16 @@ import resource
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.models.obfuscated import contents
+from tests.users import put
 from uncann.models.writing import new_folder, write_shard
 
-OLD = {"config.json": b"old"}
+OLD = {"config.json": b'{"model_type": "llama"}', "model.safetensors": b"old"}
 
 
 @pytest.fixture
@@ -24,9 +26,7 @@ def source(tmp_path):
 
 @pytest.fixture
 def out(tmp_path):
-    (tmp_path / "parent" / "out").mkdir(parents=True)
-    (tmp_path / "parent" / "out" / "config.json").write_bytes(b"old")
-    return tmp_path / "parent" / "out"
+    return put(tmp_path / "parent" / "out", OLD)
 
 
 def write(out, source, **options):
@@ -106,6 +106,80 @@ def test_shards_are_as_readable_as_other_files(tmp_path, source):
     with new_folder(tmp_path / "out", source) as folder:
         write_shard(folder / "model.safetensors", {"weight": torch.ones(1)}, {})
     assert (tmp_path / "out" / "model.safetensors").stat().st_mode == (source / "config.json").stat().st_mode
+
+
+def test_an_output_inside_the_input_can_be_replaced(source):
+    put(source, {".out.partial/new/half": b""})
+    write(put(source / "out", OLD), source, overwrite=True)
+    assert contents(source) == {"config.json": b"old", "out/new": b"new"}
+
+
+def test_a_link_may_lead_to_a_new_name(tmp_path, source):
+    (tmp_path / "link").symlink_to("target")
+    write(tmp_path / "link", source)
+    assert contents(tmp_path / "target") == {"new": b"new"}
+
+
+def test_an_empty_working_directory_is_filled_in_place(tmp_path, source, monkeypatch):
+    (tmp_path / "here").mkdir()
+    monkeypatch.chdir(tmp_path / "here")
+    write(Path(), source)
+    assert os.listdir() == ["new"] and sorted(os.listdir(tmp_path)) == ["here", "source"]
+
+
+def test_a_checkpoint_that_a_killed_run_moved_aside_comes_back(source, out):
+    out.rename(put(out.with_name(".out.partial"), {"new/half": b""}) / "old")
+    with pytest.raises(ValueError, match="pass --overwrite"):
+        write(out, source)
+    assert contents(out) == OLD and os.listdir(out.parent) == ["out"]
+
+
+@pytest.mark.parametrize("leftover", ["new/half", "old/model.safetensors"])
+def test_what_a_killed_run_had_finished_with_is_removed(source, out, leftover):
+    put(out.with_name(".out.partial"), {leftover: b""})
+    write(out, source, overwrite=True)
+    assert contents(out.parent) == {"out/new": b"new"}
+
+
+@pytest.mark.parametrize(
+    ("files", "named"),
+    [
+        ([""], "partial is not uncann's"),
+        (["/notes/mine"], "partial/notes is not uncann's"),
+        (["/new"], "partial/new is not uncann's"),
+        (["/old/train.py"], "left the earlier .* in .*partial/old"),
+        (["/old/model.safetensors", "/new/half"], "left the earlier .* in .*partial/old"),
+    ],
+)
+def test_anything_else_in_the_workspaces_place_is_kept(source, out, files, named):
+    before = contents(put(out.parent, {f".out.partial{file}": b"mine" for file in files}))
+    with pytest.raises(ValueError, match=named):
+        write(out, source, overwrite=True)
+    assert contents(out.parent) == before
+
+
+def test_an_input_in_the_workspace_is_kept(tmp_path):
+    source = put(tmp_path / ".out.partial" / "new", OLD)
+    with pytest.raises(ValueError, match="the input must not be in"):
+        write(tmp_path / "out", source)
+    assert contents(source) == OLD
+
+
+@pytest.mark.parametrize("failures", [1, 2])
+def test_the_old_checkpoint_outlives_failed_renames(source, out, monkeypatch, failures):
+    rename, errors = Path.rename, [OSError("the disk failed")] * failures
+
+    def failing(path, target):
+        if target == out and errors:
+            raise errors.pop()
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", failing)
+    with pytest.raises(OSError, match="the disk failed"):
+        write(out, source, overwrite=True)
+    with pytest.raises(ValueError, match="pass --overwrite"):
+        write(out, source)
+    assert contents(out) == OLD and os.listdir(out.parent) == ["out"]
 
 
 KILLED = """

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from uncann.cli.output import JsonFlag, print_json, print_table, progress
+from uncann.obfuscation import paths
 
 if TYPE_CHECKING:
     from uncann.bench.measurement import Measurement
@@ -120,7 +121,9 @@ def bench(
     if plot:
         from uncann.bench import plot as chart
 
+        target = paths.destination(plot)
         chart.check_destination(plot)
+        paths.check_writable(target)
 
     benchmark, description = Benchmark(rounds, where), machine.describe(where)
     measurements, overheads = [], []

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A name on the Hugging Face hub, or a folder.")]
 Out = Annotated[Path, typer.Argument(metavar="OUT", help="A new or empty folder. It is written whole or not at all.")]
 Overwrite = Annotated[
-    bool, typer.Option("--overwrite", help="Replace the checkpoint at OUT, and all its folder holds.")
+    bool, typer.Option("--overwrite", help="Replace the checkpoint at OUT, if its folder holds nothing else.")
 ]
 
 

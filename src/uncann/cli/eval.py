@@ -11,7 +11,7 @@ import typer
 
 from uncann.cli import recipe as flags
 from uncann.cli.conversion import Model
-from uncann.cli.output import JsonFlag, print_json, print_table, progress
+from uncann.cli.output import JsonFlag, print_json, print_table, progress, warn
 
 if TYPE_CHECKING:
     from uncann.models import Recipe
@@ -40,15 +40,26 @@ def _record(key: str, score: "Score", recipe: "Recipe | None", layers: int) -> d
     return record
 
 
+def _activations(key: str, recipes: "dict[str, Recipe]") -> str:
+    if key in recipes:
+        return recipes[key].activations or "-"
+    return "-" if key == "baseline" else "mixed"
+
+
+def _agreement(share: float) -> str:
+    """Only full agreement rounds to 100%."""
+    return f"{share if share == 1 else min(share, 0.999):.1%}"
+
+
 def _print(scores: "dict[str, Score]", recipes: "dict[str, Recipe]", layers: int) -> None:
     rows = [
         [
             key,
-            (recipes[key].activations if key in recipes else None) or "-",
+            _activations(key, recipes),
             f"{score.bits_per_weight:.2f}",
             f"{score.perplexity:.2f}",
             "-" if math.isnan(score.top1_agreement) else f"{score.kl_divergence:.4f}",
-            "-" if math.isnan(score.top1_agreement) else f"{score.top1_agreement:.1%}",
+            "-" if math.isnan(score.top1_agreement) else _agreement(score.top1_agreement),
         ]
         for key, score in scores.items()
     ]
@@ -139,6 +150,8 @@ def evaluate(
         )
     if not ranks.leads:
         return
+    for doubt in field.doubts:
+        warn(doubt)
     if json:
         print_json({key: _record(key, score, field.recipes.get(key), layers) for key, score in scores.items()})
     else:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from uncann.models import soundness
 from uncann.models.evaluation import variants
 from uncann.models.loading import Checkpoint, describe, load_pretrained
 from uncann.models.modules import MXLinear
@@ -30,23 +31,35 @@ class Contest(NamedTuple):
     models: dict[str, Any]
     recipes: dict[str, Recipe]
     """A checkpoint whose layers differ in their formats has none."""
-    stored_bits: int
+    stored_bits: dict[str, float]
+    """Of the unquantised layers, for "baseline" and for each model."""
     context: int
     windows: list[Tensor]
+    doubts: list[str]
+    """What the reader of the scores must be told."""
+
+
+def _load(name: str, setting: Setting) -> Checkpoint:
+    soundness.check_finite(checkpoint := load_pretrained(name, setting.dtype, setting.device, whole=True))
+    return checkpoint
 
 
 def _cut(checkpoint: Checkpoint, setting: Setting) -> tuple[int, list[Tensor]]:
-    config = checkpoint.model.config
-    context = min(setting.context, config.max_position_embeddings)
+    context = min(setting.context, checkpoint.model.config.max_position_embeddings)
     windows = token_windows(checkpoint.tokenizer, setting.text, context, setting.max_tokens)
-    if (largest := max(int(window.max()) for window in windows)) >= config.vocab_size:
-        raise ValueError(f"the model has {config.vocab_size} tokens, but its tokenizer gave the id {largest}")
+    soundness.check_tokens(checkpoint, windows)
     return context, windows
 
 
 def of_recipes(name: str, recipes: Mapping[str, Recipe], setting: Setting) -> Contest:
-    plain = load_pretrained(name, setting.dtype, setting.device)
-    return Contest(plain.model, variants(plain.model, recipes), dict(recipes), plain.stored_bits, *_cut(plain, setting))
+    plain = _load(name, setting)
+    models = variants(plain.model, recipes)
+    for key, model in models.items():
+        if not any(isinstance(module, MXLinear) for module in model.modules()):
+            cause = "--skip leaves them all alone" if recipes[key].skip else "its decoder has none"
+            raise ValueError(f"{name} has no layer to quantise, as {cause}")
+    bits = dict.fromkeys(["baseline", *models], plain.shards.stored_bits)
+    return Contest(plain.model, models, dict(recipes), bits, *_cut(plain, setting), [*soundness.head_doubts(plain)])
 
 
 def _check_baseline(name: str, baseline: str, *, by_layer: bool) -> None:
@@ -65,12 +78,21 @@ def of_checkpoint(name: str, baseline: str | None, setting: Setting, *, by_layer
         _check_baseline(name, baseline, by_layer=by_layer)
     elif by_layer:
         raise ValueError("--layers needs --baseline, to compare each layer's output with")
-    packed = load_pretrained(name, setting.dtype, setting.device)
+    packed = _load(name, setting)
     found = {module.recipe for module in packed.model.modules() if isinstance(module, MXLinear)}
     key = "+".join(sorted({recipe.weights for recipe in found}))
     context, windows = _cut(packed, setting)
-    plain = None if baseline is None else load_pretrained(baseline, setting.dtype, setting.device)
-    if plain and plain.tokenizer.get_vocab() != packed.tokenizer.get_vocab():
-        raise ValueError(f"--baseline must number its tokens as {name} does, but has another tokenizer or data key")
     recipes = {key: found.pop()} if len(found) == 1 else {}
-    return Contest(plain and plain.model, {key: packed.model}, recipes, (plain or packed).stored_bits, context, windows)
+    bits, doubts = {key: packed.shards.stored_bits}, [*soundness.head_doubts(packed)]
+    if baseline is None:
+        return Contest(None, {key: packed.model}, recipes, bits, context, windows, doubts)
+    plain = _load(baseline, setting)
+    if plain.tokenizer.get_vocab() != packed.tokenizer.get_vocab():
+        raise ValueError(f"--baseline must number its tokens as {name} does, but has another tokenizer or data key")
+    same_order = describe(name).manifest == describe(baseline).manifest
+    doubts += [
+        *soundness.head_doubts(plain),
+        *soundness.baseline_doubts(packed.model, plain.model, same_order=same_order),
+    ]
+    bits["baseline"] = plain.shards.stored_bits
+    return Contest(plain.model, {key: packed.model}, recipes, bits, context, windows, doubts)

@@ -32,16 +32,19 @@ class Score:
     """Over the decoder's linear layers, with their scales, and with skipped layers as they are stored."""
     tokens: int
     layer_errors: dict[str, float]
-    """|quantised output - output| / |output| of each quantised layer on the unquantised model's inputs, worst first."""
+    """|quantised output - output| / |output| of each quantised layer on the unquantised model's inputs, worst first.
+
+    An expert that no token reached is left out.
+    """
 
 
 class _Candidate:
     """A model, and its running totals against the baseline."""
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, key: str, model: Any) -> None:
+        self.key, self.model = key, model
         self.totals = torch.zeros(4, dtype=torch.float64)  # tokens, negative log-likelihood, divergence, agreements
-        self.squares: dict[str, Tensor] = {}
+        self.squares: dict[str, Tensor] = {}  # of each layer's error and of its output, and its calls
 
     def add_window(self, logits: Tensor, baseline: Tensor, targets: Tensor) -> None:
         self.totals[0] += len(targets)
@@ -51,10 +54,23 @@ class _Candidate:
             agreements = (q.argmax(-1) == p.argmax(-1)).sum()
             self.totals[1:] += torch.stack([F.nll_loss(q, wanted, reduction="sum"), divergence, agreements]).cpu()
 
+    def check_finite(self) -> None:
+        """Rows of NaNs have the same `argmax`, so they would agree, and a NaN has no place in a ranking."""
+        if not self.totals.isfinite().all():
+            what = "logits"
+        elif self.squares and not torch.stack([*self.squares.values()]).isfinite().all():
+            what = "outputs of " + next(name for name, sums in self.squares.items() if not sums.isfinite().all())
+        else:
+            return
+        dtype = str(self.model.dtype).removeprefix("torch.")
+        advice = ": try --dtype float32" if dtype == "float16" else ""
+        raise ValueError(f"the {self.key} model's {what} must be finite, but overflow or are NaN in {dtype}{advice}")
+
     def add_layer(self, name: str, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         """A forward hook for the baseline's layer `name`."""
         exact, quantised = output.float(), self.model.get_submodule(name)(*inputs).float()
-        self.squares[name] += torch.stack([(quantised - exact).square().sum(), exact.square().sum()]).cpu()
+        self.squares[name][:2] += torch.stack([(quantised - exact).square().sum(), exact.square().sum()]).cpu()
+        self.squares[name][2] += 1
 
     def pool(self, ranks: Ranks) -> None:
         """Add up what the ranks have each seen of the text."""
@@ -63,8 +79,8 @@ class _Candidate:
         for part, sums in zip(parts, pooled.split([len(part) for part in parts]), strict=True):
             part.copy_(sums)
 
-    def score(self, linears: Iterable[str], stored_bits: int, *, compared: bool) -> Score:
-        bits = weights = 0
+    def score(self, linears: Iterable[str], stored_bits: float, *, compared: bool) -> Score:
+        bits = weights = 0.0
         for layer in map(self.model.get_submodule, linears):
             count = layer.in_features * layer.out_features
             packed = isinstance(layer, MXLinear)
@@ -72,7 +88,8 @@ class _Candidate:
             weights += count
         _, loss, divergence, agreement = self.totals / self.totals[0]
         distance = (float(divergence.clamp(min=0)), float(agreement)) if compared else (math.nan, math.nan)
-        errors = {name: float((error / size).sqrt()) if size else 0.0 for name, (error, size) in self.squares.items()}
+        reached = {name: sums for name, sums in self.squares.items() if sums[2]}
+        errors = {name: float((error / size).sqrt()) if error else 0.0 for name, (error, size, _) in reached.items()}
         ranked = dict(sorted(errors.items(), key=lambda item: -item[1]))
         return Score(float(loss.exp()), *distance, bits / weights, int(self.totals[0]), ranked)
 
@@ -93,18 +110,21 @@ def compare(
     others: Mapping[str, Any],
     windows: Iterable[Tensor],
     *,
-    stored_bits: int,
+    stored_bits: float | Mapping[str, float],
     by_layer: bool = False,
     ranks: Ranks = ALONE,
 ) -> dict[str, Score]:
-    """Score `model`, if there is one, as "baseline", and the others under their keys, on each rank's windows."""
-    candidates = {} if model is None else {"baseline": _Candidate(experts.separate(_twin(model)))}
-    candidates |= {key: _Candidate(other) for key, other in others.items()}
+    """Score `model`, if there is one, as "baseline", and the others under their keys, on each rank's windows.
+
+    `stored_bits` is the width of an unquantised weight, for all of them or by key.
+    """
+    candidates = {} if model is None else {"baseline": _Candidate("baseline", experts.separate(_twin(model)))}
+    candidates |= {key: _Candidate(key, other) for key, other in others.items()}
     first = next(iter(candidates.values()))
     linears = linear_layers(first.model)
     for candidate, name in itertools.product(candidates.values(), linears if by_layer and model is not None else ()):
         if isinstance(candidate.model.get_submodule(name), MXLinear):
-            candidate.squares[name] = torch.zeros(2, dtype=torch.float64)
+            candidate.squares[name] = torch.zeros(3, dtype=torch.float64)
             first.model.get_submodule(name).register_forward_hook(partial(candidate.add_layer, name))
 
     def run() -> None:
@@ -114,8 +134,10 @@ def compare(
             for candidate in candidates.values():
                 logits = expected if candidate is first else candidate.model(inputs, use_cache=False).logits[0]
                 candidate.add_window(logits, expected, targets)
+                candidate.check_finite()
 
     ranks.each(run)
     for candidate in candidates.values():
         candidate.pool(ranks)
-    return {key: found.score(linears, stored_bits, compared=model is not None) for key, found in candidates.items()}
+    bits = stored_bits if isinstance(stored_bits, Mapping) else dict.fromkeys(candidates, stored_bits)
+    return {key: found.score(linears, bits[key], compared=model is not None) for key, found in candidates.items()}

@@ -21,8 +21,7 @@ from uncann.runtime.checks import FLOATS, check_choice
 class Checkpoint(NamedTuple):
     model: Any
     tokenizer: Any
-    stored_bits: int
-    """The width of a weight in the files, whatever dtype it was loaded as."""
+    shards: Shards
 
 
 class Description(NamedTuple):
@@ -63,7 +62,7 @@ def read_tokenizer(folder: Path, config: Any) -> Any:
     return tokenizer
 
 
-def _read_model(name: str | Path, shards: Shards, config: Any, dtype: torch.dtype | None) -> Any:
+def _read_model(name: str | Path, shards: Shards, config: Any, dtype: torch.dtype | None, *, whole: bool) -> Any:
     shards.check_unquantised()
     if shards.indexed and "metadata" not in read_json(shards.folder / INDEX):
         raise ValueError(f'{shards.folder / INDEX} must have "metadata", which transformers needs: {{}} will do')
@@ -85,11 +84,15 @@ def _read_model(name: str | Path, shards: Shards, config: Any, dtype: torch.dtyp
     if misfits := sorted(report["mismatched_keys"]):
         key, stored, expected = misfits[0]
         raise ValueError(f"cannot load {name}: by its config, {key} must be {tuple(expected)}, got {tuple(stored)}")
+    if whole:
+        shards.check_unused(report["unexpected_keys"])
     return model
 
 
-def load_pretrained(name: str | Path, dtype: torch.dtype | None, device: torch.device, group: Any = None) -> Checkpoint:
-    """`load`, with what `uncann eval` needs besides."""
+def load_pretrained(
+    name: str | Path, dtype: torch.dtype | None, device: torch.device, group: Any = None, *, whole: bool = False
+) -> Checkpoint:
+    """`load`, with what `uncann eval` needs besides. With `whole`, the configuration must leave no tensor unused."""
     config, manifest, layout = describe(name)
     crossing, table = unlocking.open_crossing(manifest, group), unlocking.token_table(manifest)
     shards = Shards(find_folder(name, TO_RUN), layout.stem if layout else "model")
@@ -99,13 +102,13 @@ def load_pretrained(name: str | Path, dtype: torch.dtype | None, device: torch.d
     if layout:
         model = packed.read_model(shards, layout, config, dtype, device)
     else:
-        model = _read_model(name, shards, config, dtype)
+        model = _read_model(name, shards, config, dtype, whole=whole)
     if crossing:
         crossing.attach(model)
     if table:
         vocabulary.renumber_tokenizer(tokenizer, table)
         vocabulary.renumber_generation(model.generation_config, table)
-    return Checkpoint(model.to(device).eval(), tokenizer, shards.stored_bits)
+    return Checkpoint(model.to(device).eval(), tokenizer, shards)
 
 
 def load(

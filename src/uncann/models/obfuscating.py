@@ -17,7 +17,7 @@ from uncann.models.patching import DENSE
 from uncann.models.shards import FLOAT_DTYPES, Shards
 from uncann.models.skeleton import make_skeleton, stored_shapes
 from uncann.models.writing import Progress
-from uncann.obfuscation import derivation, keys
+from uncann.obfuscation import derivation, keys, paths
 from uncann.obfuscation.keys import Kind
 
 Orders: TypeAlias = Mapping[str, Tensor]
@@ -106,7 +106,7 @@ def _vocabulary(folder: Path, config: Any, keep: Sequence[int]) -> tuple[int, li
     size = min(len(tokenizer), config.vocab_size)
     if outside := [id for id in keep if not 0 <= id < size]:
         raise ValueError(f"keep must be token ids from 0 to {size - 1}, got {outside[0]}")
-    configs = [config.to_dict(), reading.read_json(generation) if generation.exists() else {}]
+    configs = [config.to_dict(), reading.read_json(generation) if paths.exists(generation) else {}]
     kept = sorted(id for id in {*vocabulary.special_ids(tokenizer, configs), *keep} if 0 <= id < size)
     if size - len(kept) < 2:  # transformers makes up such a tokenizer where the files are missing
         raise ValueError(f"a data key needs tokens to shuffle, but the tokenizer of {folder} has only special ones")
@@ -154,6 +154,6 @@ def restore(name: str | Path, out: Path, *, overwrite: bool = False, progress: P
         manifest.check_key(kind, derivation.check(secret))
     shards = _open_shards(name, config, manifest)
     inverses = {axis: order.argsort() for axis, order in _orders(manifest, secrets, config.vocab_size).items()}
-    with writing.new_folder(out, shards.folder, overwrite=overwrite) as folder:
+    with writing.new_folder(out, shards.folder, overwrite=overwrite, unlocks=True) as folder:
         left_out = _write(shards, folder, inverses, {}, progress)
     return Conversion(manifest, len(shards.entries), len(shards.files), left_out)

@@ -1,7 +1,6 @@
 """A model straight from an MX checkpoint. Its linear layers never exist as floats."""
 
 import collections
-import re
 from typing import Any
 
 import torch
@@ -14,15 +13,15 @@ from uncann.models.modules import MXLinear
 from uncann.models.patching import install
 from uncann.models.reading import GENERATION, blaming, read_json
 from uncann.models.recipe import Recipe
-from uncann.models.shards import FLOAT_DTYPES, Shards
+from uncann.models.shards import FLOAT_DTYPES, HARMLESS, Shards
 from uncann.models.skeleton import make_skeleton, stored_shapes
 from uncann.mx.formats import FORMATS, scales_shape
 from uncann.mx.tensor import wrap
+from uncann.obfuscation import paths
 from uncann.runtime.checks import FLOATS, either
 
 _CODES = {"e4m3": ("F8_E4M3",), "e2m1": ("U8",)}
 _SCALES = ("U8", "F8_E8M0")
-_UNUSED = re.compile(r".*\.(rotary_emb\.inv_freq|weight_shape)")
 
 
 def _check_tensors(shards: Shards, model: Any, layout: Layout, recipes: dict[str, Recipe]) -> None:
@@ -45,7 +44,7 @@ def _check_tensors(shards: Shards, model: Any, layout: Layout, recipes: dict[str
             raise ValueError(
                 f"cannot load {path}: by {layout.file}, {name} must be {either(allowed)}, got {entry.dtype}"
             )
-        if name not in shapes and not _UNUSED.fullmatch(name):
+        if name not in shapes and not (HARMLESS.fullmatch(name) or name.endswith(".weight_shape")):
             raise ValueError(
                 f"cannot load {path}: it holds {name}, which is no part of an MX {model.config.model_type}"
             )
@@ -60,7 +59,7 @@ def _fill(model: Any, shards: Shards, dtype: torch.dtype, device: torch.device) 
     packed = {}
     for file in shards.files:
         for name, tensor in shards.read(file):
-            if shards.entries[name].dtype not in FLOAT_DTYPES:
+            if shards.entries[name].dtype not in FLOAT_DTYPES and not HARMLESS.fullmatch(name):
                 packed[name] = tensor.view(torch.uint8).to(device)
             elif name in ties:
                 parameter = nn.Parameter(tensor.to(device, dtype))
@@ -87,7 +86,7 @@ def read_model(shards: Shards, layout: Layout, config: Any, dtype: torch.dtype |
         quantised[layer] = MXLinear(weight, linears[layer].bias, dtype, recipe)
     model.model.rotary_emb = type(model.model.rotary_emb)(model.config)  # its frequencies are computed, not stored
     install(model, quantised)
-    if (path := shards.folder / GENERATION).exists():
+    if paths.exists(path := shards.folder / GENERATION):
         settings = read_json(path)
         with blaming(path):
             model.generation_config = transformers.GenerationConfig.from_dict(settings)

@@ -13,12 +13,15 @@ from typing import Any, TypeVar
 import huggingface_hub
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
+from uncann.obfuscation import paths
+
 CONFIG, INDEX = "config.json", "model.safetensors.index.json"
-GENERATION = "generation_config.json"
+GENERATION, TEMPLATES = "generation_config.json", "additional_chat_templates"
 _SETTINGS = ["*.json", "*.txt", "*.model", "*.jinja"]
 _PAPERS = ["*.md", "LICENSE*", "NOTICE*"]
 _READ_BY_TRANSFORMERS = [GENERATION, "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"]
 _READ_BY_TRANSFORMERS += ["added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja"]
+_OPENED_BY_TRANSFORMERS = ["tokenizer.model", "tekken.json", "tiktoken.model"]
 
 MAX_SETTINGS_BYTES = 128 << 20
 """Several times the tokenizer of a vocabulary of 256,000."""
@@ -41,8 +44,13 @@ def blaming(name: str | Path) -> Iterator[None]:
 
 
 def find_folder(name: str | Path, files: list[str]) -> Path:
-    """A local folder as it is. Of a model on the hub, the files that match these patterns are downloaded."""
-    if Path(name).is_dir():
+    """A local folder as it is. Of a model on the hub, the files that match these patterns are downloaded.
+
+    A file that is named in full may be absent, but not unreadable.
+    """
+    if paths.is_folder(Path(name)):
+        for file in (file for file in files if "*" not in file):
+            paths.has_file(Path(name, file))
         return Path(name)
     name = str(name)
     try:
@@ -59,6 +67,8 @@ def find_folder(name: str | Path, files: list[str]) -> Path:
 
 
 def _read_settings(path: Path) -> bytes:
+    if not paths.has_file(path):
+        raise FileNotFoundError(f"cannot read {path}: there is no such file")
     with path.open("rb") as file:
         if len(data := file.read(MAX_SETTINGS_BYTES + 1)) > MAX_SETTINGS_BYTES:
             raise ValueError(f"{path} must be at most {MAX_SETTINGS_BYTES >> 20} MiB, but is larger")
@@ -81,7 +91,7 @@ def read_record(path: Path, format: str, kind: type[_Record], **parsers: Callabl
 
     A field that has a parser is what that makes of its name and its value.
     """
-    if not path.exists():
+    if not paths.exists(path):
         return None
     record, names = read_json(path), [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     if (found := record.get("format")) != format:
@@ -97,13 +107,19 @@ def read_record(path: Path, format: str, kind: type[_Record], **parsers: Callabl
         raise ValueError(f"{path} is damaged: {error}") from error
 
 
+def _templates(folder: Path) -> list[Path]:
+    return [path for path in paths.listing(folder / TEMPLATES) if path.suffix == ".jinja"]
+
+
 def check_settings(folder: Path, names: Iterable[str] = _READ_BY_TRANSFORMERS) -> None:
     """Files that transformers reads for itself.
 
     It would drop a faulty generation config in silence, put a template's byte-order mark into every prompt, and not say
     which of a tokenizer's files is at fault.
     """
-    for path in filter(Path.exists, (folder / name for name in names)):
+    for path in (*(folder / name for name in _OPENED_BY_TRANSFORMERS), *_templates(folder)):
+        paths.has_file(path)
+    for path in filter(paths.exists, (folder / name for name in names)):
         if (data := _read_settings(path)).startswith(codecs.BOM_UTF8):
             raise ValueError(
                 f"{path} must have no byte-order mark, which transformers misreads: save it as plain UTF-8"
@@ -121,11 +137,10 @@ def companions(folder: Path) -> list[Path]:
 
     They are chosen by name, so that a second copy of the weights in another format never travels along.
     """
-    files = [*folder.iterdir(), *folder.glob("additional_chat_templates/*.jinja")]
     return sorted(
         path.relative_to(folder)
-        for path in files
-        if path.is_file()
-        and any(fnmatchcase(path.name, pattern) for pattern in _SETTINGS + _PAPERS)
-        and not (path.name.startswith(".") or path.name.endswith(".index.json"))
+        for path in (*paths.listing(folder), *_templates(folder))
+        if any(fnmatchcase(path.name, pattern) for pattern in _SETTINGS + _PAPERS)
+        and not (path.name.startswith(".") or path.name.endswith(".index.json") or paths.is_folder(path))
+        and paths.has_file(path)
     )

@@ -11,10 +11,16 @@ import safetensors
 import torch
 from torch import Tensor
 
-from uncann.models.reading import read_json
+from uncann.models.reading import CONFIG, read_json
+from uncann.obfuscation import paths
 
 FLOAT_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "F64": torch.float64}
 _PICKLES = ("*.bin", "*.pt", "*.pth", "*.ckpt")
+HARMLESS = re.compile(
+    r"(.*\.)?(rotary_emb\.(inv_freq|cos_cached|sin_cached)|position_ids|masked_bias|_extra_state)"
+    r"|(model\.)?(v_head|value_head|score|mtp|mtp_layers)\..+"
+)
+"""Tensors that no language model's logits depend on: buffers that were once saved, and heads for other tasks."""
 
 
 class Entry(NamedTuple):
@@ -39,7 +45,7 @@ class Shards:
         self.folder, self._single = folder, f"{stem}.safetensors"
         self.entries: dict[str, Entry] = {}
         self.metadata: dict[str, dict[str, str]] = {}
-        self.indexed = not (folder / self._single).exists()  # transformers, too, prefers the single file
+        self.indexed = not paths.exists(folder / self._single)  # transformers, too, prefers the single file
         listed = self._read_index() if self.indexed else {}
         for file in sorted(set(listed.values())) or [self._single]:
             self._read_header(file)
@@ -50,7 +56,7 @@ class Shards:
             raise ValueError(f"cannot load {folder / self._single}: it holds no tensors")
 
     def _read_index(self) -> dict[str, str]:
-        if not (path := self.folder / f"{self._single}.index.json").exists():
+        if not paths.exists(path := self.folder / f"{self._single}.index.json"):
             pickled = sorted(found.name for pattern in _PICKLES for found in self.folder.glob(pattern))
             cause = f", but only {pickled[0]}, and pickled weights are never read" if pickled else ""
             raise ValueError(f"cannot load {self.folder}: it has no {self._single} or {path.name}{cause}")
@@ -65,7 +71,7 @@ class Shards:
     @contextlib.contextmanager
     def _open(self, file: str) -> Iterator[Any]:
         """Without a mapping, whose pages would stay in the process beside the tensors that were made from them."""
-        if not (path := self.folder / file).is_file():
+        if not paths.has_file(path := self.folder / file):  # safetensors calls every fault a missing file
             raise ValueError(f"cannot load {path}: there is no such file")
         try:
             with safetensors.safe_open(path, "pt", backend="pread") as shard:
@@ -98,8 +104,11 @@ class Shards:
         return FLOAT_DTYPES[max(floats, key=lambda entry: math.prod(entry.shape)).dtype] if floats else torch.float32
 
     @property
-    def stored_bits(self) -> int:
-        return 8 * self.float_dtype.itemsize
+    def stored_bits(self) -> float:
+        """The mean width of a weight, over the decoder's linear layers that are not quantised."""
+        linears = (entry for name, entry in self.entries.items() if name.endswith(("_proj.weight", "_proj")))
+        floats = [(math.prod(shape), FLOAT_DTYPES[dtype]) for _, dtype, shape in linears if dtype in FLOAT_DTYPES]
+        return 8 * sum(count * dtype.itemsize for count, dtype in floats) / (sum(count for count, _ in floats) or 1)
 
     def read(self, file: str) -> Iterator[tuple[str, Tensor]]:
         """A shard's tensors, largest first, so that the largest temporaries come while little else is held."""
@@ -114,6 +123,16 @@ class Shards:
             if entry.dtype not in FLOAT_DTYPES and re.search(r"weight|\.codes$|_blocks$", name):
                 path = self.folder / entry.file
                 raise ValueError(f"model must not be quantised already, but {name} in {path} is {entry.dtype}")
+
+    def check_unused(self, names: Iterable[str]) -> None:
+        """These are tensors for which the configuration has no place."""
+        if unused := sorted(name for name in names if not HARMLESS.fullmatch(name)):
+            # transformers reports some under names of its own
+            path = self.folder / self.entries[unused[0]].file if unused[0] in self.entries else self.folder
+            raise ValueError(
+                f"cannot load {path}: {CONFIG} must describe the whole model, but leaves {len(unused)} of its tensors "
+                f"unused, such as {unused[0]}"
+            )
 
     def require_names(self, names: Iterable[str]) -> None:
         if missing := sorted(set(names) - set(self.entries)):

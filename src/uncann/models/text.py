@@ -8,12 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uncann.obfuscation import paths
+
 MAX_TEXT_BYTES = 8 << 20
 """Two million tokens or so. Tokenizers take about a hundred times a text's size in memory."""
 
 
 def read_text(path: Path | None) -> str:
     """A UTF-8 file, or the prose that ships with the package. It is normalised to NFC and "\\n", and stripped."""
+    if path is not None and not paths.exists(path):  # it may be a pipe
+        raise FileNotFoundError(f"cannot read {path}: there is no such file")
     source = resources.files("uncann.models") / "prose.txt" if path is None else path
     try:
         with source.open(encoding="utf-8-sig") as file:

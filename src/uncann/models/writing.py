@@ -1,7 +1,6 @@
 """Writing a checkpoint's folder: all of it, or nothing."""
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
@@ -15,31 +14,13 @@ from typing import Any, TypeAlias
 import safetensors.torch
 from torch import Tensor
 
-from uncann.models.reading import CONFIG, INDEX
+from uncann.models import access, replacing, workspace
+from uncann.models.reading import INDEX, companions
 from uncann.models.shards import Shards
-from uncann.obfuscation import keys
+from uncann.obfuscation import paths
 
 Progress: TypeAlias = Callable[[Sequence[str]], Iterable[str]]
 """Yields the names of the shards, as their turns come."""
-
-
-def _check_destination(out: Path, source: Path, *, overwrite: bool) -> None:
-    """`out` must be new or empty. With `overwrite` it may be a checkpoint, unless `source` or a key goes with it."""
-    if not out.exists():
-        return
-    if not out.is_dir():
-        raise ValueError(f"the output must be a folder, but {out} is a file")
-    if os.path.ismount(out.resolve()):
-        raise ValueError(f"the output cannot be the mount point {out}: name a folder inside it")
-    if any(path.resolve().is_relative_to(out.resolve()) for path in (source, *source.iterdir())):
-        raise ValueError(f"the output must not be the input or hold it, got {out}")
-    if any(out.iterdir()):
-        if not overwrite:
-            raise ValueError(f"{out} exists and is not empty: choose another folder, or pass --overwrite")
-        if not (out / CONFIG).is_file():
-            raise ValueError(f"--overwrite replaces only a checkpoint, but {out} has no {CONFIG}")
-        if (store := keys.directory()).exists() and store.resolve().is_relative_to(out.resolve()):
-            raise ValueError(f"the output must not hold the key store, {store}, got {out}")
 
 
 @contextlib.contextmanager
@@ -56,28 +37,6 @@ def _unwinding_on_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-@contextlib.contextmanager
-def _workspace(out: Path) -> Iterator[Path]:
-    """An empty hidden folder beside `out`. Its lock ends with the process, so a killed run's is taken over."""
-    path = out.with_name(f".{out.name}.partial")
-    out.parent.mkdir(parents=True, exist_ok=True)
-    path.mkdir(exist_ok=True)
-    lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ValueError(f"another process is writing {out}") from None
-        try:
-            for leftover in path.iterdir():
-                shutil.rmtree(leftover)
-            yield path
-        finally:
-            shutil.rmtree(path, ignore_errors=True)
-    finally:
-        os.close(lock)
-
-
 def _flush(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -87,39 +46,50 @@ def _flush(path: Path) -> None:
 
 
 @contextlib.contextmanager
-def new_folder(out: Path, source: Path, *, overwrite: bool = False) -> Iterator[Path]:
+def new_folder(out: Path, source: Path, *, overwrite: bool = False, unlocks: bool = False) -> Iterator[Path]:
     """Yields an empty folder, which reaches the disk and then becomes `out` if the block ends without an error.
 
-    Other processes may write into it too, if they finish before the block does.
+    Other processes of this user may write into it too, if they finish before the block does. An `out` that exists
+    keeps its permissions. With `unlocks`, a new one is no more readable than `source`.
     """
-    _check_destination(out, source, overwrite=overwrite)
-    target = out.resolve()
+    companions(source)  # an unreadable one is refused before the work, not after it
+    target = replacing.check_destination(out, source, overwrite=overwrite)
+
+    def check_again() -> None:
+        if replacing.check_destination(out, source, overwrite=overwrite) != target:
+            raise ValueError(f"{out} must stay where it is while it is written, but no longer leads to {target}")
+
     try:
-        with _unwinding_on_signals(), _workspace(target) as workspace:
-            draft, replaced = workspace / "new", workspace / "old"
-            draft.mkdir()
+        with _unwinding_on_signals(), workspace.drafting(target, source) as draft:
+            check_again()  # a killed run's checkpoint may have come back
+            if target.exists():
+                access.keep(target, draft)  # for the files to inherit its group and its default ACL
             yield draft
+            replacing.mark_copies(draft)
+            if target.exists():
+                access.keep(target, draft)
+            elif unlocks:
+                access.confine(draft, source)
             for path in (*draft.rglob("*"), draft):
                 _flush(path)
-            _check_destination(out, source, overwrite=overwrite)  # again, as hours may have passed
-            try:
-                if overwrite and target.exists():
-                    target.rename(replaced)
-                draft.rename(target)
-            finally:
-                if replaced.exists() and not target.exists():
-                    replaced.rename(target)
-            _flush(target.parent)
+            check_again()  # hours may have passed
+            workspace.publish(draft, target, overwrite=overwrite)
+            with contextlib.suppress(PermissionError):  # a folder may take files and yet not be readable
+                _flush(target.parent)
+    except paths.PathError:
+        raise
     except OSError as error:
         raise OSError(f"cannot write {out}: {error}") from error
 
 
 def write_shard(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str]) -> None:
+    path.touch()
+    mode = path.stat().st_mode  # as the umask or a default ACL has it, which safetensors ignores
     try:
         safetensors.torch.save_file(tensors, path, {"format": "pt"} | metadata)
     except safetensors.SafetensorError as error:  # as it reports a full disk
         raise OSError(f"{path.name}: {error}") from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask, which made the folder's mode
+    path.chmod(mode)
 
 
 def write_json(path: Path, value: Mapping[str, Any]) -> None:

@@ -10,6 +10,7 @@ import unicodedata
 from pathlib import Path
 from typing import Literal, TypeAlias
 
+from uncann.obfuscation import paths
 from uncann.obfuscation.derivation import KEY_BYTES
 from uncann.obfuscation.limits import MAX_KEY_ID, SECRET_LENGTHS, whole
 
@@ -23,7 +24,7 @@ class Unregistered(ValueError):
 
 def directory() -> Path:
     default = Path(os.environ.get("XDG_DATA_HOME") or "~/.local/share", "uncann", "keys")
-    return Path(os.environ.get("UNCANN_KEY_DIR") or default).expanduser().absolute()
+    return Path(os.path.expanduser(os.environ.get("UNCANN_KEY_DIR") or default)).absolute()
 
 
 def _check_private(path: Path, status: os.stat_result) -> None:
@@ -37,7 +38,7 @@ def _check_private(path: Path, status: os.stat_result) -> None:
 def _store(folder: Path | None) -> Path:
     """The folder, which need not exist."""
     folder = folder or directory()
-    if folder.exists():
+    if paths.exists(folder):
         if not folder.is_dir():
             raise ValueError(f"the key store must be a folder, but {folder} is a file")
         _check_private(folder, folder.stat())
@@ -53,7 +54,7 @@ def _path(kind: Kind, id: int, folder: Path | None = None) -> Path:
 def locate(kind: Kind, id: int, folder: Path | None = None) -> Path:
     """The file of a registered key."""
     path = _path(kind, id, folder)
-    if not os.path.lexists(path):
+    if not (os.path.lexists(path) or paths.exists(path)):  # which raises if the store is closed to this user
         advice = f"make it with `uncann key new {kind} {id}`, or bring it with `uncann key import {kind} {id}`"
         raise Unregistered(f"{kind} key {id} is not registered in {path.parent}: {advice}")
     return path
@@ -61,7 +62,7 @@ def locate(kind: Kind, id: int, folder: Path | None = None) -> Path:
 
 def read(kind: Kind, id: int, folder: Path | None = None) -> bytes:
     path = locate(kind, id, folder)
-    status = path.stat()
+    status = paths.status(path) or path.stat()
     _check_private(path, status)
     if not stat.S_ISREG(status.st_mode) or status.st_size != KEY_BYTES:
         found = f"it has {status.st_size}" if stat.S_ISREG(status.st_mode) else "it is no plain file"
@@ -70,7 +71,7 @@ def read(kind: Kind, id: int, folder: Path | None = None) -> bytes:
 
 
 def registered() -> list[tuple[Kind, int]]:
-    names = [path.name for path in _store(None).glob("*.key")]
+    names = [path.name for path in paths.listing(_store(None))]
     found = [(kind, re.fullmatch(rf"{kind}-(0|[1-9][0-9]*)\.key", name)) for kind in KINDS for name in names]
     return sorted((kind, int(match[1])) for kind, match in found if match and int(match[1]) <= MAX_KEY_ID)
 
@@ -78,6 +79,7 @@ def registered() -> list[tuple[Kind, int]]:
 def _write(kind: Kind, id: int, key: bytes) -> None:
     """The file appears whole or not at all, and has reached the disk before any checkpoint depends on it."""
     path = _path(kind, id)
+    paths.check_writable(paths.destination(path.parent))
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
     with tempfile.NamedTemporaryFile(dir=path.parent, prefix=".draft-") as draft:  # whose mode is 600
         draft.write(key)

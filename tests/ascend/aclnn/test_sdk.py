@@ -3,6 +3,7 @@
 import ctypes
 import math
 import os
+import shutil
 import subprocess
 import sysconfig
 from pathlib import Path
@@ -98,6 +99,19 @@ def test_writing_again_keeps_a_users_files(tmp_path):
     sdk.write(tmp_path)
     assert (tmp_path / "include" / "mine.h").exists() and (tmp_path / "lib64" / "libopapi_nn.so").is_file()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["include", "lib64", "set_env.sh"]
+
+
+def test_no_file_is_replaced_through_a_link(home, tmp_path):
+    folder = shutil.copytree(home, tmp_path / "sdk", symlinks=True)
+    header = (folder / "include").rename(tmp_path / "vendor") / "acl" / "acl.h"
+    header.write_text("theirs")
+    (folder / "include").symlink_to(tmp_path / "vendor")
+    with pytest.raises(ValueError, match="include must be a folder"):
+        sdk.write(folder)
+    (tmp_path / "set_env.sh").symlink_to(home / "set_env.sh")
+    with pytest.raises(ValueError, match="DIR must be new, empty"):
+        sdk.write(tmp_path)
+    assert header.read_text() == "theirs" and (folder / "set_env.sh").read_bytes() == (home / "set_env.sh").read_bytes()
 
 
 @pytest.mark.parametrize(

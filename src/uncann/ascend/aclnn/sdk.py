@@ -11,6 +11,7 @@ from pathlib import Path
 
 from uncann.ascend import environment
 from uncann.ascend.aclnn import sources
+from uncann.obfuscation import paths
 
 _LIBRARY = "libascendcl.so"
 _OTHER_NAMES = ("libnnopbase.so", "libopapi.so", "libopapi_nn.so", "libopapi_math.so")
@@ -43,13 +44,28 @@ def _python() -> tuple[Path, Path]:
     raise ValueError(f"a shared libpython{_VERSION}.so is needed: {advice}, or build Python with --enable-shared")
 
 
+def _is_sdk(folder: Path) -> bool:
+    """A project may well hold a link to the script of an SDK elsewhere."""
+    script = folder / "set_env.sh"
+    return paths.has_file(script) and not script.is_symlink() and script.read_bytes().startswith(_FIRST_LINE.encode())
+
+
 def _check_destination(folder: Path) -> None:
     if sys.platform != "linux":
         raise ValueError(f"the SDK is for Linux, as CANN is, but this is {sys.platform}")
-    script = folder / "set_env.sh"
-    ours = script.is_file() and script.read_bytes().startswith(_FIRST_LINE.encode())
-    if folder.exists() and not (folder.is_dir() and (ours or not any(folder.iterdir()))):
+    if paths.exists(folder) and not (folder.is_dir() and (not paths.listing(folder) or _is_sdk(folder))):
         raise ValueError(f"DIR must be new, empty, or from an earlier `uncann sdk`, got {str(folder)!r}")
+    paths.check_writable(folder)
+
+
+def _check_place(target: Path, folder: Path) -> None:
+    """Through a link, another installation's file of the same name would be replaced."""
+    for parent in (parent for parent in reversed(target.parents) if parent.is_relative_to(folder)):
+        if parent.is_symlink() or (paths.exists(parent) and not parent.is_dir()):
+            raise ValueError(f"{parent} must be a folder, as `uncann sdk` wrote it, but is a link or a file")
+    if not target.is_symlink() and target.is_dir():
+        raise ValueError(f"{target} must be a file, as `uncann sdk` wrote it, but is a folder")
+    paths.check_writable(target.parent)
 
 
 def _fill(staging: Path, folder: Path) -> None:
@@ -82,7 +98,7 @@ def _fill(staging: Path, folder: Path) -> None:
 
 def write(folder: Path) -> Path:
     """All or nothing. In an earlier one, only the SDK's own files are replaced. Returns its whole path."""
-    folder = folder.resolve()
+    folder = paths.destination(folder)
     _check_destination(folder)
     nearest = next(parent for parent in (folder, *folder.parents) if parent.is_dir())
     with tempfile.TemporaryDirectory(prefix=".uncann-sdk-", dir=nearest) as temporary:
@@ -92,7 +108,10 @@ def write(folder: Path) -> Path:
         if not folder.exists():
             staging.rename(folder)
             return folder
-        for file in [path for path in sorted(staging.rglob("*"), reverse=True) if not path.is_dir()]:
+        files = [path for path in sorted(staging.rglob("*"), reverse=True) if not path.is_dir()]
+        for file in files:
+            _check_place(folder / file.relative_to(staging), folder)
+        for file in files:
             (target := folder / file.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
             file.replace(target)
     return folder

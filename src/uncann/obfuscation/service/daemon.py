@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NoReturn
 
+from uncann.obfuscation import paths
 from uncann.obfuscation.frames import Channel, pack
 from uncann.obfuscation.service import session
 
@@ -17,7 +18,7 @@ _CREDENTIALS = struct.Struct("iII")  # pid, uid, gid
 
 def _clear(path: Path) -> None:
     """Remove the socket that a killed daemon left, and nothing else."""
-    if not os.path.lexists(path):
+    if not paths.exists(path):
         return
     if not path.is_socket():
         raise ValueError(f"{path} exists and is not a socket: choose another path")
@@ -26,9 +27,18 @@ def _clear(path: Path) -> None:
         try:
             probe.connect(str(path))
         except ConnectionRefusedError:
+            if path.is_symlink():
+                raise ValueError(f"{path} is a link, and not a socket: choose another path") from None
             path.unlink()
             return
     raise ValueError(f"a service is already listening at {path}")
+
+
+def _remove(path: Path, bound: os.stat_result) -> None:
+    """Only while the listener is open. It holds its inode until then, so no other file can have that number."""
+    with contextlib.suppress(OSError):  # it is gone, or stays for the next daemon to clear
+        if os.path.samestat(path.lstat(), bound):
+            path.unlink()
 
 
 @contextlib.contextmanager
@@ -43,13 +53,14 @@ def listening(path: Path) -> Iterator[socket.socket]:
                 listener.bind(str(path))
             finally:
                 os.umask(mask)
+            bound = path.lstat()
         except OSError as error:
             raise ValueError(f"cannot listen at {path}: {error.strerror or error}") from None
         try:
             listener.listen(socket.SOMAXCONN)
             yield listener
         finally:
-            path.unlink(missing_ok=True)
+            _remove(path, bound)
 
 
 def serve(listener: socket.socket, users: Collection[int], store: Path) -> NoReturn:

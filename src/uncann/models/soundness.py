@@ -1,0 +1,85 @@
+"""What would make a model's scores mislead, and can be seen before it runs."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uncann.models.loading import Checkpoint
+from uncann.models.modules import MXLinear
+from uncann.models.shards import FLOAT_DTYPES, Shards
+from uncann.mx.formats import NAN_SCALE
+
+_E4M3_NAN = 0x7F  # with either sign. The format has no Inf, and FP4 has neither
+_BEHAVIOUR = ["rope_parameters", "rms_norm_eps", "hidden_act", "sliding_window", "num_experts_per_tok"]
+_BEHAVIOUR += ["norm_topk_prob"]
+_CHUNK = 1 << 22  # values compared at a time, so that the temporaries are small
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return not tensor.numel() or all(bound.isfinite() for bound in tensor.detach().aminmax())
+
+
+def _check_stored(shards: Shards, parameter: str, dtype: torch.dtype) -> None:
+    """Reads the files again, to tell a value that they hold from one that was too large for `dtype`."""
+    for file in shards.files:
+        for name, tensor in shards.read(file):
+            if shards.entries[name].dtype in FLOAT_DTYPES and not _is_finite(tensor):
+                raise ValueError(f"cannot evaluate {shards.folder / file}: {name} holds a NaN or an Inf")
+    too_small = str(dtype).removeprefix("torch.")
+    raise ValueError(f"cannot evaluate {shards.folder}: {parameter} holds a value too large for --dtype {too_small}")
+
+
+def check_finite(checkpoint: Checkpoint) -> None:
+    """Every weight, whether or not the text reaches it."""
+    model, _, shards = checkpoint
+    for name, parameter in model.named_parameters():
+        if not _is_finite(parameter):
+            _check_stored(shards, name, parameter.dtype)
+    for name, layer in model.named_modules():
+        if isinstance(layer, MXLinear):
+            if (layer.scales.view(torch.uint8) == NAN_SCALE).any():
+                raise ValueError(f"cannot evaluate {shards.folder}: {name}.weight_scale holds a NaN")
+            if layer.fmt == "e4m3" and (layer.codes & _E4M3_NAN).max() == _E4M3_NAN:
+                raise ValueError(f"cannot evaluate {shards.folder}: {name}.weight holds a NaN")
+
+
+def check_tokens(checkpoint: Checkpoint, windows: list[Tensor]) -> None:
+    """A run of unknown tokens is easy to predict, and says nothing of the text."""
+    model, tokenizer, shards = checkpoint
+    if (largest := max(int(window.max()) for window in windows)) >= (size := model.config.vocab_size):
+        raise ValueError(f"the model has {size} tokens, but its tokenizer gave the id {largest}")
+    targets = torch.cat([window[1:] for window in windows]).tolist()
+    if 2 * (unknown := targets.count(tokenizer.unk_token_id)) > len(targets):
+        raise ValueError(
+            f"the tokenizer of {shards.folder} must know most of the text, but {unknown} of its {len(targets)} tokens "
+            f"are {tokenizer.unk_token}"
+        )
+
+
+def head_doubts(checkpoint: Checkpoint) -> Iterator[str]:
+    """Like transformers, we then run the stored head. A reader that goes by the configuration runs another model."""
+    model, _, shards = checkpoint
+    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
+    tied = model.config.tie_word_embeddings and not isinstance(head, MXLinear)
+    if tied and not torch.equal(head.weight, embeddings.weight):
+        yield (
+            f"{shards.folder} has tie_word_embeddings, but its lm_head.weight differs from its embeddings: these "
+            "figures are for the stored head, so set tie_word_embeddings to false for every reader to use it"
+        )
+
+
+def _is_close(ours: Tensor, theirs: Tensor) -> bool:
+    """Either may have been stored in 16 bits: to bfloat16's precision, and to float16's smallest step."""
+    pairs = zip(ours.flatten().split(_CHUNK), theirs.flatten().split(_CHUNK), strict=True)
+    return all(torch.allclose(a, b, rtol=2**-7, atol=2**-24) for a, b in pairs)
+
+
+def baseline_doubts(model: Any, baseline: Any, *, same_order: bool) -> Iterator[str]:
+    """Smoothing and fine-tuning make differences that a user may want measured, so these are not refused."""
+    differences = [name for name in _BEHAVIOUR if getattr(model.config, name, 0) != getattr(baseline.config, name, 0)]
+    theirs = dict(baseline.named_parameters(remove_duplicate=False)) if same_order else {}
+    differences += [name for name, ours in model.named_parameters() if not _is_close(ours, theirs.get(name, ours))]
+    if differences:
+        yield f"--baseline has another {differences[0]}, so the figures show more than what quantising costs"
