@@ -10,7 +10,7 @@ TWO_NPUS := UNCANN_DEVICES=2
 # Container images often set this. `install` compiles nothing ahead, so every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-npu test-ci test-model test-slow test-mutants test-stress test-package $(OTHER_TORCHES)
+.PHONY: demo test lint test-npu test-ci test-model test-slow test-mutants test-sweep test-stress test-package $(OTHER_TORCHES)
 .PHONY: gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
 
 # Without the hub, `eval` says so and exits with 2, and the rest of the demo goes on.
@@ -47,6 +47,10 @@ test-slow: .venv/installed
 
 test-mutants: .venv/installed
 	$(BIN)/python -m tests.bench.mutate $(ONLY)
+
+test-sweep: .venv/installed
+	$(BIN)/python -m tests.models.sweep.page > docs/architectures.md.new
+	mv docs/architectures.md.new docs/architectures.md
 
 test-stress: .venv/installed
 	$(BIN)/pytest tests/stress -m "slow or not slow" --hypothesis-profile long

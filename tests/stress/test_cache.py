@@ -38,6 +38,7 @@ def at_once(count, prefix=(), **environment):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_processes_compile_at_once_and_mend_a_damaged_entry(tmp_path):
     place = {"UNCANN_CACHE_DIR": str(folder := tmp_path / "noyaux compilés" / "cache")}
     assert at_once(3, **place) == [(1, "")] * 3
@@ -48,6 +49,7 @@ def test_processes_compile_at_once_and_mend_a_damaged_entry(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_two_cpu_models_share_a_folder_and_no_code(tmp_path):
     host = {"UNCANN_CACHE_DIR": str(tmp_path)}
     other = host | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}

@@ -41,6 +41,18 @@ def _pre(dtype: torch.dtype, on: On) -> None:
         upstream = (grad_h_in, grad_h_post, grad_h_res, None, None)
         backward = (x, phi, alpha, bias, None, expected[4], expected[5], *upstream, 20, 1e-6, True)
         assert_close(on(torch.ops.uncann.mhc_pre_backward, *backward), reference.pre_backward(*backward), 1e-4)
+    _pre_in_full(dtype, on)
+
+
+def _pre_in_full(dtype: torch.dtype, on: On) -> None:
+    """Epsilons large enough to show, every gradient that can arrive, and more tokens than a GPU takes in one step."""
+    x, grad_h_res, grad_h_in, grad_h_post = inputs.post_operands((150,), 4, 40, dtype)
+    parameters = inputs.mhc_parameters(4, 40)
+    expected = reference.pre(x, *parameters, None, 20, 0.01, 0.5, MHCPreTraceResult._fields)
+    assert_close(on(ops.mhc_pre_sinkhorn_trace, x, *parameters, hc_eps=0.01, norm_eps=0.5), expected)
+    upstream = (grad_h_in, grad_h_post, grad_h_res, grad_h_post.flip(0), x.flip(0))
+    backward = (x, *parameters, None, expected[4], expected[5], *upstream, 20, 0.01, True)
+    assert_close(on(torch.ops.uncann.mhc_pre_backward, *backward), reference.pre_backward(*backward), 1e-4)
 
 
 def _post(dtype: torch.dtype, on: On) -> None:

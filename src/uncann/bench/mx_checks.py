@@ -23,9 +23,9 @@ _SHAPES = [(7, 6), (40, 4304)]  # less than a block; ragged, and large enough fo
 _LONG = (7, 20006)  # on a GPU, such a row does not fit in registers, and is read twice
 
 
-def _operands(dtype: torch.dtype) -> Iterator[tuple[torch.Tensor, ...]]:
+def _operands(dtype: torch.dtype, shapes: list[tuple[int, int]] = _SHAPES) -> Iterator[tuple[torch.Tensor, ...]]:
     """x, residual, gamma and beta"""
-    for (rows, width), weights in zip(_SHAPES, (torch.float32, dtype), strict=True):
+    for (rows, width), weights in zip(shapes, itertools.cycle((torch.float32, dtype))):
         x, residual = (inputs.hard_rows(rows, width, dtype, seed) for seed in (0, 7))
         yield x, residual, inputs.norm_weight(width, weights), inputs.normal(width, dtype=weights, seed=3)
 
@@ -37,6 +37,9 @@ def _quantize(dtype: torch.dtype, on: On) -> None:
         q = on(ops.mx_quantize, blocks, **mode)
         assert_same_bits(q, reference.mx_quantize(blocks, **mode, axis=-1))
         assert_same_bits(on(ops.mx_quantize, across, **mode, axis=0), reference.mx_quantize(across, **mode, axis=0))
+    stacked = inputs.hard_rows(160, 70, dtype, 0).view(2, 80, 70)  # each matrix ends in half a block
+    for mode in MODES[:1] + MODES[-1:]:
+        assert_same_bits(on(ops.mx_quantize, stacked, **mode, axis=1), reference.mx_quantize(stacked, **mode, axis=1))
 
 
 def _dequantize(dtype: torch.dtype, on: On) -> None:
@@ -78,7 +81,7 @@ def _swiglu_mx_quant(dtype: torch.dtype, on: On) -> None:
 
 
 def _plain_norms(dtype: torch.dtype, on: On) -> None:
-    for x, residual, gamma, _ in _operands(dtype):
+    for x, residual, gamma, _ in _operands(dtype, [*_SHAPES, _LONG]):
         assert_same_bits(on(ops.rms_norm, x, gamma), reference.rms_norm(x, gamma, 1e-6))
         assert_same_bits(on(ops.add_rms_norm, x, residual, gamma), reference.add_rms_norm(x, residual, gamma, 1e-6))
 
@@ -111,6 +114,17 @@ def _linear(dtype: torch.dtype, on: On) -> None:
         picked = torch.arange(tokens) * 37 % width
         found = on(ops.mx_linear, torch.eye(width, dtype=dtype)[picked], weight, bias * 0, dtype=torch.float32)
         assert_same_bits(found + 0, weight.dequantize().T[picked] + 0)  # a sum keeps no sign of zero
+    _long_products(dtype, on)
+
+
+def _long_products(dtype: torch.dtype, on: On) -> None:
+    """Several of every kernel's steps along the sum, and a ragged last block. Then the gradient's product."""
+    for fmt, tokens in itertools.product(("e2m1", "e4m3"), (1, 5, 70)):
+        x, grad, values = (inputs.normal(*shape, dtype=dtype) for shape in ((tokens, 1102), (tokens, 70), (70, 1102)))
+        weight = ops.mx_quantize(values.flip(0), cast(FormatName, fmt))
+        assert_sums_close(on(ops.mx_linear, x, weight), x, weight.dequantize())
+        found = on(torch.ops.uncann.mx_matmul, grad, weight.codes.view(torch.uint8), weight.scales, fmt, -1, dtype)
+        assert_sums_close(found, grad, weight.dequantize().T)
 
 
 CHECKS = {

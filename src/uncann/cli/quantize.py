@@ -20,16 +20,6 @@ def _size(count: int) -> str:
     return f"{count / unit:.1f} {name}"
 
 
-def _warn(done: "Quantisation") -> None:
-    recipe = done.recipe
-    if done.manifest and done.manifest.model_key and done.manifest.cmd != 2:
-        warn("the model was obfuscated without --cmd 2, so its blocks and its accuracy are not the plain model's")
-    if done.layout == "modelslim" and recipe.scale_rule != "floor":
-        warn(f"vllm-ascend scales activations by the floor rule, and only uncann will use {recipe.scale_rule}")
-    if done.layout == "modelslim" and recipe.activations == "e2m1" and recipe.activation_rounding != "round":
-        warn("vllm-ascend rounds FP4 activations' ties away from zero: --activation-rounding round makes uncann agree")
-
-
 def _some(layers: list[str]) -> str:
     first = layers[0] if layers[0].isprintable() else repr(layers[0])
     return first if len(layers) == 1 else f"{first} and {len(layers) - 1} more"
@@ -52,7 +42,7 @@ def quantize(
         str, typer.Option(metavar="FORMAT", help="The weights' format: e4m3 (MXFP8) or e2m1 (MXFP4).")
     ] = "e4m3",
     layout: Annotated[
-        str, typer.Option(metavar="NAME", help="compressed-tensors (transformers, vLLM) or modelslim (vllm-ascend).")
+        str, typer.Option(metavar="NAME", help="compressed-tensors (transformers, vLLM, vllm-ascend) or modelslim.")
     ] = "compressed-tensors",
     activations: flags.Activations = "same",
     scale_rule: flags.ScaleRule = "floor",
@@ -84,7 +74,8 @@ def quantize(
         )
     if not ranks.leads:
         return
-    _warn(done)
+    for doubt in done.warnings:
+        warn(doubt)
     if json:
         records = {"recipe": dataclasses.asdict(done.recipe), "manifest": done.manifest and done.manifest.record()}
         print_json({"folder": str(out), **done._asdict(), **records})

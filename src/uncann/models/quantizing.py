@@ -30,6 +30,8 @@ class Quantisation(NamedTuple):
     left_out: list[str]
     """What else the input's folder holds, such as the same weights in another format."""
     manifest: manifests.Manifest | None
+    warnings: list[str]
+    """What a reader of the output will refuse, or run otherwise than the recipe says."""
 
 
 class _Job(NamedTuple):
@@ -46,19 +48,25 @@ class _Job(NamedTuple):
             return {files[0]: f"{stem}.safetensors"}
         return {file: f"{stem}-{index:05}-of-{len(files):05}.safetensors" for index, file in enumerate(files, 1)}
 
+    def doubts(self) -> list[str]:
+        if not (self.manifest and self.manifest.model_key and self.manifest.cmd != 2):
+            return self.chosen.doubts
+        moved = "the model was obfuscated without --cmd 2, so its blocks and its accuracy are not the plain model's"
+        return [moved, *self.chosen.doubts]
+
     def convert(self, file: str, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
-        layer, _, part = name.rpartition(".")
+        (layer, _, part), choice = name.rpartition("."), self.chosen.choice
         if name in self.chosen.stacks:
-            for expert, matrix in selection.unstack(name, tensor):
+            for expert, matrix in self.chosen.stacks[name].split(tensor):
                 yield from ((key, value.clone()) for key, value in self.convert(file, expert, matrix))
-        elif layer in self.chosen.quantised and part == "weight":
-            weight = quantize_weight(tensor.to(self.device), self.chosen.recipe).to("cpu")
+        elif layer in choice.quantised and part == "weight":
+            weight = quantize_weight(tensor.to(self.device), choice.recipe).to("cpu")
             if (weight.scales == NAN_SCALE).any():
                 raise ValueError(f"cannot quantise {self.shards.folder / file}: {name} holds a NaN or an Inf")
             yield f"{layer}.{self.layout.codes[weight.fmt]}", weight.codes
             yield f"{layer}.{SCALES}", weight.scales
         else:
-            widen = self.layout.float32_biases and layer in self.chosen.quantised and part == "bias"
+            widen = self.layout.float32_biases and layer in choice.quantised and part == "bias"
             yield name, tensor.float() if widen else tensor
 
     def write_shard(self, file: str, path: Path) -> dict[str, tuple[str, int]]:
@@ -69,15 +77,15 @@ class _Job(NamedTuple):
 
     def write_rest(self, folder: Path, written: dict[str, tuple[str, int]]) -> list[str]:
         """Returns the names of what was left out."""
-        chosen, left_out = self.chosen, writing.copy_files(self.shards, folder, reading.companions(self.shards.folder))
+        left_out = writing.copy_files(self.shards, folder, reading.companions(self.shards.folder))
         if len(self.shards.files) > 1:
             index = {
                 "metadata": {"total_size": sum(size for _, size in written.values())},
                 "weight_map": {name: file for name, (file, _) in sorted(written.items())},
             }
             writing.write_json(folder / f"{self.layout.stem}.safetensors.index.json", index)
-        self.layout.write(folder, chosen.recipe, chosen.quantised, chosen.left, written)
-        layouts.write_recipe(folder, chosen.recipe)
+        self.layout.write(folder, self.chosen.choice, written)
+        layouts.write_recipe(folder, self.chosen.choice.recipe)
         return left_out
 
 
@@ -128,7 +136,7 @@ def quantize(
         after, left_out = ranks.gather(finish)[0]
 
     unquantised: dict[str, list[str]] = {}
-    for layer, reason in sorted(job.chosen.left.items()):
+    for layer, reason in sorted(job.chosen.choice.left.items()):
         unquantised.setdefault(reason, []).append(layer)
-    counts = (len(job.chosen.quantised), len(files), before, after)
-    return Quantisation(layout, job.chosen.recipe, *counts, unquantised, left_out, job.manifest)
+    counts = (len(job.chosen.choice.quantised), len(files), before, after)
+    return Quantisation(layout, job.chosen.choice.recipe, *counts, unquantised, left_out, job.manifest, job.doubts())

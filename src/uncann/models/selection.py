@@ -1,126 +1,81 @@
-"""Which of a checkpoint's tensors to quantise, from their names and shapes, and why the others stay."""
+"""Which of a checkpoint's tensors to quantise, and why the others stay."""
 
-import collections
 import dataclasses
+import inspect
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import transformers
-from torch import Tensor, nn
+from torch import nn
 
-from uncann.models.experts import as_stored
-from uncann.models.layouts.layout import Layout
-from uncann.models.patching import ARCHITECTURES
-from uncann.models.reading import CONFIG, blaming, read_json
+from uncann.models import architecture, fusion, stacks
+from uncann.models.layouts.layout import Choice, Layout
+from uncann.models.reading import CONFIG, read_json
 from uncann.models.recipe import Recipe, check_skip, skips
+from uncann.models.rehearsal import Reader
 from uncann.models.shards import FLOAT_DTYPES, Entry, Shards
-from uncann.models.skeleton import make_skeleton, stored_shapes
-from uncann.mx.formats import BLOCK
+from uncann.models.stacks import Stack
 
-HEAD = "lm_head"
+HEAD, _SKIP, _OUTSIDE = "lm_head", "--skip", "outside the decoder's layers"
 _ROLES = {  # the first that is found in a layer's name
     r"(^|\.)(lm_head|embed_out|shared_head\.head)$|^(output|head)$": "the head",
     r"embed|(^|\.)(wte|wpe)$": "embeddings",
     r"\.(router(\.\w+)?|gate(\.wg)?|shared_expert_gate)$": "a router",
-    r"vision|visual|audio|projector|^(?!.*\.\d+\.)": "outside the decoder's layers",
+    r"vision|visual|audio|projector|^(?!.*\.\d+\.)": _OUTSIDE,
 }
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.+)")
-_STACKS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+_STACKED = re.compile(r".*\.experts(?=\.\D)")
+_BY_ROWS = {"Chunk", "Split", "Concatenate", "Interleave", "PermuteForRope"}
+"""Along dimension 0, these steps of transformers' converters move whole rows, and so suit codes and scales too."""
 
 
 class Selection(NamedTuple):
-    recipe: Recipe
-    """Its `skip` also names the layers that the layout cannot hold."""
-    quantised: frozenset[str]
-    """Layers, not tensors."""
-    left: dict[str, str]
-    """The other matrices, each with the reason."""
-    stacks: frozenset[str]
-    """The tensors that `unstack` takes apart."""
+    choice: Choice
+    """Its recipe's `skip` also names the layers that were left for their width or dtype, or fused with those."""
+    stacks: dict[str, Stack]
+    """The tensors to take apart."""
+    doubts: list[str]
 
 
-def _stacked_layers(name: str, experts: int) -> list[str]:
-    parent, _, last = name.rpartition(".")
-    return [f"{parent}.{expert}.{part}" for expert in range(experts) for part in _STACKS[last]]
+def _role(name: str) -> str | None:
+    return next((role for pattern, role in _ROLES.items() if re.search(pattern, name)), None)
 
 
-def unstack(name: str, stack: Tensor) -> Iterator[tuple[str, Tensor]]:
-    """Both layouts store each expert's projections as linear layers."""
-    layers = _stacked_layers(name, len(stack))
-    return zip((f"{layer}.weight" for layer in layers), stack.view(len(layers), -1, stack.shape[-1]), strict=True)
+def _moves_rows(converter: object) -> bool:
+    steps = getattr(converter, "operations", ())
+    return all(type(step).__name__ in _BY_ROWS and getattr(step, "dim", 0) == 0 for step in steps)
 
 
-def _find_stacks(shards: Shards, hidden: Any) -> Iterator[str]:
-    """As transformers 5 holds experts: [experts, 2 * inner, hidden] with the gates first, and [experts, hidden, inner].
-
-    Models that store the transposes differ in how they interleave gate and up, which no shape tells.
-    """
-    for name, entry in shards.entries.items():
-        if name.endswith(".experts.down_proj") and len(entry.shape) == 3 and f"{name}_bias" not in shards.entries:
-            (experts, rows, inner), partner = entry.shape, name.removesuffix("down_proj") + "gate_up_proj"
-            if rows == hidden and getattr(shards.entries.get(partner), "shape", None) == (experts, 2 * inner, hidden):
-                yield from (name, partner)
-
-
-def _check_experts(shards: Shards) -> None:
-    """Each of a layer's experts must have what the others have."""
-    parts, counts = collections.defaultdict(set), collections.Counter[str]()
-    for found in filter(None, map(_EXPERT.fullmatch, shards.entries)):
-        parts[found[1]].add(found[3])
-        counts[found[1]] = max(counts[found[1]], min(int(found[2]), len(shards.entries)) + 1)
-    names = [f"{layer}.{index}.{part}" for layer in parts for index in range(counts[layer]) for part in parts[layer]]
-    shards.require_names(names)
+def _role_in(reader: Reader, layer: str) -> str | None:
+    """From what the layer turns out to be, whatever its name. Experts become parameters of a module of their own."""
+    if not (place := reader.place(f"{layer}.weight")):
+        return None
+    if (module := reader.owner(place.parameters[0])) is reader.model.get_output_embeddings():
+        return "the head"
+    if not place.parameters[0].startswith(reader.decoders):
+        return _OUTSIDE
+    is_expert = place.converter and fusion.experts_of(layer)
+    return None if isinstance(module, nn.Linear) or is_expert else "not a linear layer"
 
 
-def _check_against_model(shards: Shards, settings: dict[str, Any]) -> dict[str, nn.Module]:
-    """Where transformers knows the architecture, it tells of missing tensors. Returns its modules by name."""
-    model_type = settings.get("model_type")
-    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
-        return {}
-    with blaming(shards.folder / CONFIG):
-        config = transformers.AutoConfig.for_model(**settings)
-    if config.is_encoder_decoder:
-        raise ValueError(f"model must be decoder-only, but {shards.folder / CONFIG} is an encoder-decoder's")
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        return {}
-    model = as_stored(make_skeleton(shards.folder, config), shards.entries)
-    shapes = stored_shapes(model, shards.entries)
-    if model_type in ARCHITECTURES:
-        shards.require(shapes)
-    else:  # transformers renames and reshapes some as it loads them, so ask only for names of a kind that is there
-        kinds = {re.sub(r"\d+", "", name) for name in shards.entries}
-        shards.require_names(name for name in shapes if re.sub(r"\d+", "", name) in kinds)
-    return dict(model.base_model.named_modules()) | dict(model.named_modules())
+def _hindrance(reader: Reader, layer: str) -> str | None:
+    """Why transformers could not run this linear layer quantised."""
+    place = reader.place(f"{layer}.weight")
+    if not place or not isinstance(module := reader.owner(parameter := place.parameters[0]), nn.Linear):
+        return None
+    if len(inspect.signature(module.forward).parameters) > 1:
+        return "not a plain linear layer"
+    if parameter in reader.tied or parameter in reader.tied.values():
+        return "tied to another layer"
+    return None if _moves_rows(place.converter) else "reshaped by transformers as it loads"
 
 
-def _role(layer: str, module: nn.Module | None) -> str | None:
-    if role := next((role for pattern, role in _ROLES.items() if re.search(pattern, layer)), None):
-        return role
-    return None if module is None or isinstance(module, nn.Linear) else "not a linear layer"
-
-
-def _misfit(width: int, dtype: str, recipe: Recipe, layout: Layout) -> str | None:
-    if width % BLOCK and not layout.ragged:
-        return f"a width of {width}, and {layout.name} needs a multiple of {BLOCK}"
-    if width % 2 and recipe.weights == "e2m1":
-        return f"a width of {width}, and FP4 needs an even one"
-    return "float64" if dtype == "F64" else None
-
-
-def select(shards: Shards, recipe: Recipe, layout: Layout) -> Selection:
-    shards.check_unquantised()
-    settings = read_json(shards.folder / CONFIG)
-    modules = _check_against_model(shards, settings)
-    _check_experts(shards)
-    decoder = text if isinstance(text := settings.get("text_config"), dict) else settings
-    stacks = frozenset(_find_stacks(shards, decoder.get("hidden_size")))
-
+def _matrices(shards: Shards, unstacked: dict[str, Stack]) -> tuple[dict[str, Entry], dict[str, str]]:
+    """The weights that could be a linear layer's, by layer, and the other weights, each with the reason."""
     matrices: dict[str, Entry] = {}
     left = {}
     for name, entry in shards.entries.items():
-        if name in stacks:
-            matrices |= dict.fromkeys(_stacked_layers(name, entry.shape[0]), entry)
+        if name in unstacked:
+            matrices |= dict.fromkeys(unstacked[name].layers, entry._replace(shape=unstacked[name].shape))
         elif len(entry.shape) == 2 and name.endswith(".weight"):
             matrices[name.removesuffix(".weight")] = entry
         elif len(entry.shape) > 1 and entry.dtype in FLOAT_DTYPES and not name.endswith("bias"):
@@ -128,19 +83,66 @@ def select(shards: Shards, recipe: Recipe, layout: Layout) -> Selection:
             left[name.removesuffix(".weight")] = (
                 "experts stacked in an unknown order" if stacked else "not a linear layer"
             )
-    check_skip(recipe, [*matrices, *left, HEAD])
+    return matrices, left
 
-    misfits = []
-    for layer, entry in matrices.items():
-        if reason := _role(layer, modules.get(layer)) or ("--skip" if skips(recipe, layer) else None):
+
+def _merged(layers: Sequence[str], readers: Sequence[Reader]) -> list[list[str]]:
+    """The layers that transformers makes one parameter of."""
+    sources: dict[tuple[int, str], list[str]] = {}
+    for index, reader in enumerate(readers):
+        for layer in layers:
+            if (place := reader.place(f"{layer}.weight")) and place.converter:
+                sources.setdefault((index, place.parameters[0]), []).append(layer)
+    return list(sources.values())
+
+
+def _spread(groups: Sequence[Sequence[str]], left: dict[str, str]) -> None:
+    """A layer that must be left takes its group with it. What a user skips is the user's to decide."""
+    while split := [
+        (group, first)
+        for group in groups
+        if (first := next((layer for layer in group if left.get(layer, _SKIP) != _SKIP), None))
+        if not all(layer in left for layer in group)
+    ]:
+        for group, first in split:
+            reason = f"fused with a layer that is left: {left[first].rpartition(': ')[2]}"
+            left |= {layer: reason for layer in group if layer not in left}
+
+
+def select(shards: Shards, recipe: Recipe, layout: Layout) -> Selection:
+    shards.check_unquantised()
+    settings = read_json(shards.folder / CONFIG)
+    readers, dtype, doubts = architecture.examine(shards, settings)
+    architecture.check_experts(shards)
+    decoder = text if isinstance(text := settings.get("text_config"), dict) else settings
+    found = stacks.find(shards, decoder.get("hidden_size"), readers)
+    loaders = readers if layout.read_by_transformers else []
+    unstacked = {name: stack for name, stack in found.items() if stacks.can_be_restacked(name, stack, loaders)}
+    names = [name for name in shards.entries if name not in unstacked or not layout.read_by_transformers]
+    names += [f"{layer}.weight" for stack in unstacked.values() for layer in stack.layers]
+    doubts += architecture.find_flaws(shards, readers[0], names) if readers else []
+
+    matrices, left = _matrices(shards, unstacked)
+    left |= dict.fromkeys(found.keys() - unstacked.keys(), "experts that transformers loads only stacked")
+    check_skip(recipe, [*matrices, *left, HEAD])
+    for layer in matrices:
+        reasons = [_role(layer), *(_role_in(reader, layer) for reader in readers)]
+        reasons += [_hindrance(reader, layer) for reader in loaders]
+        if reason := next(filter(None, reasons), _SKIP if skips(recipe, layer) else None):
             left[layer] = reason
-        elif reason := _misfit(entry.shape[-1], entry.dtype, recipe, layout):
+    chosen = [layer for layer in matrices if layer not in left]
+    for layer in chosen:
+        entry = matrices[layer]
+        if reason := "float64" if entry.dtype == "F64" else layout.misfit(layer, entry.shape[-1], recipe):
             left[layer] = reason
-            misfits.append(layer)
+    fused, merged = fusion.groups(matrices, str(settings.get("model_type"))), _merged(list(matrices), loaders)
+    _spread([*fused, *merged], left)
     if "the head" not in left.values():
         left[HEAD] = "the head, tied to the embeddings"
-    if not (quantised := frozenset(matrices) - set(left)):
-        reasons = "; ".join(dict.fromkeys(left.values()))
-        raise ValueError(f"{shards.folder} has no layer to quantise, as all are left alone: {reasons}")
-    layout.check_layers(sorted(quantised), left)
-    return Selection(dataclasses.replace(recipe, skip=(*recipe.skip, *sorted(misfits))), quantised, left, stacks)
+    if not (quantised := {layer: matrices[layer].shape[-1] for layer in chosen if layer not in left}):
+        causes = "; ".join(dict.fromkeys(left.values()))
+        raise ValueError(f"{shards.folder} has no layer to quantise, as all are left alone: {causes}")
+    recipe = dataclasses.replace(recipe, skip=(*recipe.skip, *sorted(layer for layer in chosen if layer in left)))
+    stacked = sorted({found[0] for found in map(_STACKED.match, left.keys() - matrices.keys()) if found})
+    choice = Choice(recipe, quantised, left, fused, merged, stacked, readers, dtype)
+    return Selection(choice, unstacked, doubts + layout.check_choice(choice))

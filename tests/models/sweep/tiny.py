@@ -168,9 +168,8 @@ def logits(model):
     ids = torch.arange(3, 20)[None]
     inputs = {"input_ids": ids} | (EXTRA_INPUTS[model_type](model.config, ids) if model_type in EXTRA_INPUTS else {})
     model = getattr(model, "thinker", model)  # a model that also speaks has no forward pass of its own
-    inputs = tree_map_only(
-        torch.Tensor, lambda x: x.to(model.device, model.dtype if x.is_floating_point() else None), inputs
-    )
+    dtype = next(weight.dtype for weight in model.parameters() if weight.itemsize > 1)  # `model.dtype` may be FP8
+    inputs = tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.is_floating_point() else x, inputs)
     with torch.no_grad(), torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         return model(**inputs, use_cache=False).logits

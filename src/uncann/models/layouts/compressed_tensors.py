@@ -1,4 +1,4 @@
-"""The compressed-tensors layout, which transformers and vLLM read."""
+"""The compressed-tensors layout, which transformers, vLLM and vllm-ascend read."""
 
 import re
 import reprlib
@@ -7,7 +7,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from uncann.models.layouts.layout import Layout
+from uncann.models.layouts import readers
+from uncann.models.layouts.layout import Choice, Layout
 from uncann.models.reading import CONFIG, read_json
 from uncann.models.recipe import Recipe
 from uncann.models.writing import write_json
@@ -55,32 +56,36 @@ def _as_run(weights: Any, activations: Any) -> Recipe:
 class CompressedTensors(Layout):
     name, file, stem = "compressed-tensors", CONFIG, "model"
     codes = MappingProxyType({"e4m3": "weight", "e2m1": "weight_packed"})
-    ragged = float32_biases = False
+    read_by_transformers, float32_biases = True, False
 
     def check_recipe(self, recipe: Recipe) -> None:
         for flag, fmt in (("--fmt", recipe.weights), ("--activations", recipe.activations)):
             if fmt and fmt not in _PACKINGS:
                 raise ValueError(f"{flag} must be e4m3 or e2m1, as compressed-tensors has no other, got {fmt!r}")
 
-    def check_layers(self, quantised: Collection[str], left: Collection[str]) -> None:
-        """Any will do."""
+    def misfit(self, layer: str, width: int, recipe: Recipe) -> str | None:
+        return f"a width of {width}, and {self.name} needs a multiple of {BLOCK}" if width % BLOCK else None
 
-    def write(
-        self, folder: Path, recipe: Recipe, quantised: Collection[str], left: Collection[str], tensors: Collection[str]
-    ) -> None:
+    def check_choice(self, choice: Choice) -> list[str]:
+        return [*readers.transformers_doubts(choice), *readers.vllm_doubts(choice)]
+
+    def write(self, folder: Path, choice: Choice, tensors: Collection[str]) -> None:
+        recipe = choice.recipe
         group = {
             "targets": ["Linear"],
             "format": _PACKINGS[recipe.weights],
             "weights": _arguments(recipe.weights, dynamic=False),
             "input_activations": recipe.activations and _arguments(recipe.activations, dynamic=True),
         }
-        description = {
+        description: dict[str, Any] = {
             "quant_method": self.name,
             "format": group["format"],
             "quantization_status": "compressed",
             "config_groups": {"group_0": group},
-            "ignore": sorted(left),
+            "ignore": readers.ignored(choice),
         }
+        if readers.why_decoded_early(choice):
+            description["dequantize"] = True
         write_json(folder / CONFIG, read_json(folder / CONFIG) | {"quantization_config": description})
 
     def _group(self, name: str, group: Any, version: str) -> tuple[list[str], Recipe]:

@@ -6,7 +6,8 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any
 
-from uncann.models.layouts.layout import SCALES, Layout
+from uncann.models.fusion import experts_of
+from uncann.models.layouts.layout import SCALES, Choice, Layout
 from uncann.models.reading import read_json
 from uncann.models.recipe import Recipe
 from uncann.models.writing import write_json
@@ -14,14 +15,8 @@ from uncann.mx.formats import BLOCK
 
 _SCHEMES = {"e4m3": "W8A8_MXFP8", "e2m1": "W4A4_MXFP4"}
 _FORMATS = {scheme: fmt for fmt, scheme in _SCHEMES.items()}
-_FUSED = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
-
-
-def _fused_into(layer: str) -> str:
-    """vLLM makes one module of q, k and v, one of gate and up, and one of all a layer's experts."""
-    before, experts, _ = layer.partition(".experts.")
-    parent, _, last = layer.rpartition(".")
-    return before + experts if experts else f"{parent}.{_FUSED.get(last, last)}"
+_NEVER_SPLIT = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"}
+"""Every architecture fuses these, and its experts. The other groups hold for some, so they get a warning."""
 
 
 def _as_run(weights: Any, activations: Any) -> Recipe:
@@ -32,7 +27,7 @@ def _as_run(weights: Any, activations: Any) -> Recipe:
 class ModelSlim(Layout):
     name, file, stem = "modelslim", "quant_model_description.json", "quant_model_weights"
     codes = MappingProxyType(dict.fromkeys(_SCHEMES, "weight"))
-    ragged = float32_biases = True
+    read_by_transformers, float32_biases = False, True
 
     def check_recipe(self, recipe: Recipe) -> None:
         if recipe.weights not in _SCHEMES:
@@ -41,20 +36,41 @@ class ModelSlim(Layout):
             schemes, got = " and ".join(_FORMATS), recipe.activations or "none"
             raise ValueError(f"--activations must be 'same', as modelslim has only {schemes}, got {got!r}")
 
-    def check_layers(self, quantised: Collection[str], left: Collection[str]) -> None:
-        modules = {_fused_into(layer): layer for layer in quantised}
-        for layer in left:
-            if other := modules.get(_fused_into(layer)):
-                raise ValueError(
-                    f"modelslim cannot quantise {other} without {layer}, as vLLM fuses them: --skip both or neither"
-                )
+    def misfit(self, layer: str, width: int, recipe: Recipe) -> str | None:
+        if recipe.weights == "e2m1":
+            return f"a width of {width}, and FP4 needs an even one" if width % 2 else None
+        if experts_of(layer) and width % (2 * BLOCK):  # it groups their scales in pairs, without padding
+            return f"a width of {width}, and vllm-ascend needs a multiple of {2 * BLOCK} for MXFP8 experts"
+        return None
 
-    def write(
-        self, folder: Path, recipe: Recipe, quantised: Collection[str], left: Collection[str], tensors: Collection[str]
-    ) -> None:
-        scheme = _SCHEMES[recipe.weights]
+    def check_choice(self, choice: Choice) -> list[str]:
+        split = list(choice.split(choice.fused))
+        for layer, other in split:
+            if experts_of(layer) or {name.rpartition(".")[2] for name in (layer, other)} <= _NEVER_SPLIT:
+                raise ValueError(
+                    f"vllm-ascend cannot load {layer} quantised without {other}, as vLLM fuses them: "
+                    "--skip both or neither"
+                )
+        doubts = [
+            f"vllm-ascend will refuse the output, as it fuses {layer} with {other}: --skip both or neither"
+            for layer, other in split[:1]
+        ]
+        recipe = choice.recipe
+        if recipe.scale_rule != "floor":
+            doubts.append(
+                f"vllm-ascend scales activations by the floor rule, and only uncann will use {recipe.scale_rule}"
+            )
+        if recipe.activations == "e2m1" and recipe.activation_rounding != "round":
+            doubts.append(
+                "vllm-ascend rounds FP4 activations' ties away from zero: "
+                "--activation-rounding round makes uncann agree"
+            )
+        return doubts
+
+    def write(self, folder: Path, choice: Choice, tensors: Collection[str]) -> None:
+        scheme, left = _SCHEMES[choice.recipe.weights], (*choice.left, *choice.stacked_experts())
         kinds = dict.fromkeys([*tensors, *(f"{layer}.weight" for layer in left)], "FLOAT")  # a tied head has no tensor
-        kinds |= {f"{layer}.{part}": scheme for layer in quantised for part in ("weight", SCALES)}
+        kinds |= {f"{layer}.{part}": scheme for layer in choice.quantised for part in ("weight", SCALES)}
         header = {"version": "1.0.0", "model_quant_type": scheme, "group_size": BLOCK, "metadata": {}}
         write_json(folder / self.file, header | dict(sorted(kinds.items())))
 
