@@ -11,7 +11,7 @@ from tests.ascend.mx_oracle import E2M1, VALUES
 E8M0 = 293
 
 
-@pytest.fixture(params=["reference", pytest.param("cpu", marks=pytest.mark.slow)])
+@pytest.fixture(params=["reference", pytest.param("cpu", marks=[pytest.mark.slow, pytest.mark.ci])])
 def mx_backend(request, monkeypatch):
     """Layouts are undone above the kernels, whose many variants take long to compile."""
     monkeypatch.setenv("UNCANN_BACKEND", request.param)

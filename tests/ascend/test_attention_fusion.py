@@ -337,6 +337,7 @@ def test_compiled_dropout_draws_anew_and_its_gradient_sees_the_same_mask():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_opcheck():
     arguments = packed([2, 6], [3, 6]) | CAUSAL | {"head_num": 4}
     arguments |= {name: torch.randn_like(arguments[name]).requires_grad_() for name in ("query", "key", "value")}

@@ -124,6 +124,7 @@ def test_the_fake_kernel():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_opcheck():
     torch.library.opcheck(infer.default, (), decoding(softmax_lse_flag=True))
     torch.library.opcheck(infer.out, (), decoding(out=[torch.zeros(2, 4, 8), torch.zeros(1)]))

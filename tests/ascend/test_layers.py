@@ -217,6 +217,7 @@ def test_none_for_a_tensor():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["swiglu", "geglu", "rotary_mul", "cross_entropy_loss", "format_cast"])
+@pytest.mark.ci
 def test_fake_kernels_and_traced_gradients(name):
     arguments = {"rotary_mul": ROTARY.values(), "cross_entropy_loss": LOSS.values(), "format_cast": (X, 29)}.get(
         name, [X]

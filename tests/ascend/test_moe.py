@@ -150,6 +150,7 @@ def test_what_is_missing_is_named(name):
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_fake_kernels_and_traced_gradients():
     for name in ("token_permute", "token_unpermute"):
         trained = tuple(t.clone().requires_grad_(t.is_floating_point()) for t in CALLS[name].values())

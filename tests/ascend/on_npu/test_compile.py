@@ -154,6 +154,7 @@ def test_a_write_to_a_value_with_a_history():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
 def test_a_hugging_face_model_with_autocast_checkpoints_and_graph_breaks():
     model, tokens, graphs = tiny_model(num_hidden_layers=1).npu().train(), torch.arange(8).view(1, 8).npu(), []
     model.gradient_checkpointing_enable()

@@ -24,6 +24,7 @@ def test_the_docs_example():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("quant_mode", "dtype"), [(3, torch_npu.float8_e4m3fn), (9, torch_npu.float4_e2m1fn_x2)])
+@pytest.mark.ci
 def test_routed_mx_rows_go_straight_to_the_experts(quant_mode, dtype):
     x, weight, ids = torch.randn(3, 96).bfloat16().npu(), torch.randn(2, 8, 96).bfloat16().npu(), [[1], [0], [1]]
     ids, e8m0 = torch.tensor(ids).int().npu(), torch_npu.float8_e8m0fnu

@@ -73,7 +73,7 @@ def test_dequantising_is_vectorised_on_neon(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", [pytest.param(name, marks=[pytest.mark.ci] * (name == "avx2")) for name in TARGETS])
 def test_every_kernel_is_vectorised(target, tmp_path):
     assert all_faults(compile_for(target, tmp_path), target) == []
 
