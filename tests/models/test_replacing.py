@@ -128,3 +128,13 @@ def test_a_file_that_is_saved_meanwhile_is_kept(tmp_path, source):
     with pytest.raises(ValueError, match="late would be lost"), new_folder(out, source, overwrite=True):
         (out / "late").write_bytes(b"mine")
     assert contents(out) == CHECKPOINT | {"late": b"mine"}
+
+
+@pytest.mark.parametrize("name", ["README.md", "eval_results.json"])
+def test_what_a_user_wrote_in_our_output_is_kept_whatever_its_name(tmp_path, source, name):
+    replace(out := tmp_path / "out", source, CHECKPOINT | {"README.md": b"another model's card"})
+    if not (hasattr(os, "listxattr") and os.listxattr(out / "config.json")):
+        pytest.skip("this file system has no extended attributes")
+    replace(out, source, CHECKPOINT | {"README.md": b"a third model's card"})
+    (out / name).write_text("mine")
+    assert_kept(out, source, name)

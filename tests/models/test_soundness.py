@@ -136,6 +136,8 @@ def test_a_stored_head_under_tied_embeddings(run, plain):
 
 def test_a_baseline_that_is_another_model_gets_a_warning(run, plain, packed):
     assert "warning" not in run("eval", packed, "--baseline", plain, *SHORT)[2]
+    edit_tensor(plain, name := "model.layers.1.self_attn.v_proj.weight", lambda weight: {name: weight.flip(0)})
+    assert f"--baseline has another {name}" in run("eval", packed, "--baseline", plain, *SHORT)[2]
     set_last(plain, NORM, 3.0)
     assert f"--baseline has another {NORM}" in run("eval", packed, "--baseline", plain, *SHORT)[2]
     edit_json(plain / "config.json", rms_norm_eps=0.1)

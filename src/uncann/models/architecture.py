@@ -45,7 +45,8 @@ def find_flaws(shards: Shards, reader: Reader, names: list[str]) -> list[str]:
     A gap among tensors of one kind is damage. A kind that is absent may be a model with code of its own.
     """
     missing, kinds = reader.missing(names), set(map(_kind, reader.fed_by(names)))
-    shards.require_names(name for name in missing if _kind(name) in kinds)
+    parameters = dict(reader.model.named_parameters())
+    shards.require_names(name for name in missing if name in parameters and _kind(name) in kinds)
     flaws = [f"it lacks {len(missing)} of the model's tensors, such as {missing[0]}"] if missing else []
     for name, entry in shards.entries.items():
         place = reader.place(name)

@@ -92,12 +92,13 @@ class Reader:
         return tuple(f"{name}." for name in names) if names and "" not in names else ("",)
 
     def missing(self, names: Collection[str]) -> list[str]:
-        """The parameters that would be left random."""
+        """The parameters and stored buffers that would be left as they were initialised."""
         fed = self.fed_by(names)
         fed |= {source for copy, source in self.tied.items() if copy in fed}
         fed |= {copy for copy, source in self.tied.items() if source in fed}
         optional = self.model._keys_to_ignore_on_load_missing or ()
-        absent = (name for name, _ in self.model.named_parameters() if name not in fed)
+        stored = (*self.model.named_parameters(), *self.model.named_buffers())
+        absent = (name for name, _ in stored if name in self.state and name not in fed)
         return sorted(name for name in absent if not any(re.search(pattern, name) for pattern in optional))
 
     def needs_weight_attribute(self, layers: Iterable[str]) -> bool:

@@ -21,19 +21,22 @@ _PARTS = re.compile(
     "|".join(
         [
             r"((generation|tokenizer|processor|preprocessor|video_preprocessor|quantization|quantize)_)?config\.json",
-            r"(tokenizer|special_tokens_map|added_tokens|vocab|chat_template|tekken|params|configuration)\.json",
+            r"(tokenizer|special_tokens_map|added_tokens|vocab|chat_template|tekken)\.json",
             r"(merges|vocab)\.txt|(tokenizer|spiece|sentencepiece\.bpe)\.model(\.v\d+)?",
             rf"chat_template\.jinja|{TEMPLATES}(/[^/]+\.jinja)?",
-            r"(README|USE_POLICY)\.md|(LICENSE|NOTICE)(-[A-Z]+)?(\.txt|\.md)?|\.gitattributes|\.DS_Store",
-            r"training_args\.bin|(trainer_state|all_results|train_results|eval_results)\.json",
-            r"(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth",
-            r"quant_model_description\.json|recipe\.yaml",
+            r"quant_model_description\.json|\.gitattributes|\.DS_Store",
             r"\.cache/huggingface(/(\.gitignore(\.lock)?|CACHEDIR\.TAG|(download|upload|trees)(/.+)?))?",
             *map(re.escape, _OURS),
             _WEIGHTS.pattern,
             _INDEX.pattern,
         ]
     )
+)
+# These come with other tools' checkpoints. In one of ours, a user wrote any that we did not copy.
+_PAPERS = re.compile(
+    r"(README|USE_POLICY)\.md|(LICENSE|NOTICE)(-[A-Z]+)?(\.txt|\.md)?|recipe\.yaml|(params|configuration)\.json"
+    r"|training_args\.bin|(trainer_state|all_results|train_results|eval_results)\.json"
+    r"|(optimizer|scheduler|scaler)\.pt|rng_state(_\d+)?\.pth"
 )
 _MARK = "user.uncann.sha256"
 
@@ -60,12 +63,22 @@ def _shards(folder: Path) -> set[str]:
 
 
 def mark_copies(folder: Path) -> None:
-    """Record which files of unusual names came with a new checkpoint, where the file system has extended attributes."""
+    """Record which papers and notes came with a new checkpoint, where the file system has extended attributes.
+
+    The configuration's mark tells that the others were made.
+    """
     shards = _shards(folder)
     for path in paths.listing(folder):
-        if sys.platform == "linux" and path.name not in shards and not _PARTS.fullmatch(path.name):
+        is_copy = path.name not in shards and not _PARTS.fullmatch(path.name)
+        if sys.platform == "linux" and (is_copy or path.name == CONFIG):
             with contextlib.suppress(OSError):
                 os.setxattr(path, _MARK, _digest(path))
+
+
+def _mark(path: Path) -> bytes | None:
+    with contextlib.suppress(OSError):
+        return os.getxattr(path, _MARK) if sys.platform == "linux" else None
+    return None
 
 
 def _is_copy(folder: Path, name: Path, source: Path) -> bool:
@@ -77,15 +90,14 @@ def _is_copy(folder: Path, name: Path, source: Path) -> bool:
         return True
     if name in companions(source) and filecmp.cmp(path, source / name, shallow=False):
         return True
-    with contextlib.suppress(OSError):
-        return sys.platform == "linux" and os.getxattr(path, _MARK) == _digest(path)
-    return False
+    return (mark := _mark(path)) is not None and mark == _digest(path)
 
 
 def stranger(folder: Path, source: Path) -> Path | None:
     """The first file in `folder` that is no part of a checkpoint."""
     shards, names = _shards(folder), (path.relative_to(folder) for path in _files(folder))
-    unknown = (name for name in names if str(name) not in shards and not _PARTS.fullmatch(str(name)))
+    known = [_PARTS] if _mark(folder / CONFIG) else [_PARTS, _PAPERS]
+    unknown = (name for name in names if str(name) not in shards and not any(p.fullmatch(str(name)) for p in known))
     return next((folder / name for name in unknown if not _is_copy(folder, name, source)), None)
 
 

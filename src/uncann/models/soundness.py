@@ -8,12 +8,15 @@ from torch import Tensor
 
 from uncann.models.loading import Checkpoint
 from uncann.models.modules import MXLinear
+from uncann.models.recipe import quantize_weight
 from uncann.models.shards import FLOAT_DTYPES, Shards
 from uncann.mx.formats import NAN_SCALE
+from uncann.mx.tensor import wrap
 
 _E4M3_NAN = 0x7F  # with either sign. The format has no Inf, and FP4 has neither
 _BEHAVIOUR = ["rope_parameters", "rms_norm_eps", "hidden_act", "sliding_window", "num_experts_per_tok"]
 _BEHAVIOUR += ["norm_topk_prob"]
+_SAMPLE_ROWS = 32
 _CHUNK = 1 << 22  # values compared at a time, so that the temporaries are small
 
 
@@ -76,10 +79,21 @@ def _is_close(ours: Tensor, theirs: Tensor) -> bool:
     return all(torch.allclose(a, b, rtol=2**-7, atol=2**-24) for a, b in pairs)
 
 
+def _is_quantised_from(layer: MXLinear, weight: Tensor) -> bool:
+    """Whether its first rows are about as near to `weight` as quantising leaves them. Other methods differ a little."""
+    rows = weight.detach()[:_SAMPLE_ROWS].float()
+    stored = wrap(layer.codes[: len(rows)], layer.scales[: len(rows)], layer.fmt, -1).dequantize()
+    return bool((stored - rows).norm() <= 2 * (quantize_weight(rows, layer.recipe).dequantize() - rows).norm())
+
+
 def baseline_doubts(model: Any, baseline: Any, *, same_order: bool) -> Iterator[str]:
     """Smoothing and fine-tuning make differences that a user may want measured, so these are not refused."""
     differences = [name for name in _BEHAVIOUR if getattr(model.config, name, 0) != getattr(baseline.config, name, 0)]
     theirs = dict(baseline.named_parameters(remove_duplicate=False)) if same_order else {}
     differences += [name for name, ours in model.named_parameters() if not _is_close(ours, theirs.get(name, ours))]
+    for name, layer in model.named_modules():
+        weight = theirs.get(f"{name}.weight")
+        if isinstance(layer, MXLinear) and weight is not None and not _is_quantised_from(layer, weight):
+            differences.append(f"{name}.weight")
     if differences:
         yield f"--baseline has another {differences[0]}, so the figures show more than what quantising costs"
