@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from uncann.mx.swiglu import swiglu_mx_quant
     from uncann.mx.tensor import MXTensor
     from uncann.mx.transfer import copy
+    from uncann.runtime.pool import empty_pool
 
 __version__ = "0.1.0"
 
@@ -34,6 +35,7 @@ __all__ = [
     "add_rms_norm",
     "add_rms_norm_mx_quant",
     "copy",
+    "empty_pool",
     "mhc_head",
     "mhc_post",
     "mhc_pre_sinkhorn",

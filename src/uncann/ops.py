@@ -20,3 +20,4 @@ from uncann.mx.swiglu import swiglu_mx_quant as swiglu_mx_quant
 from uncann.mx.tensor import MXTensor as MXTensor
 from uncann.mx.transfer import copy as copy
 from uncann.obfuscation.client import operators as _obfuscation  # noqa: F401
+from uncann.runtime.pool import empty_pool as empty_pool

@@ -2,12 +2,13 @@
 
 import ctypes
 import functools
-import math
 import mmap
 import sys
 from collections.abc import Callable
 
 import torch
+
+from uncann.runtime import pool
 
 _HUGE_PAGE = 2 << 20
 
@@ -23,13 +24,15 @@ def empty_bytes(count: int) -> torch.Tensor:
 def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.Tensor]:
     """A function that makes an uninitialised contiguous tensor.
 
-    A large one asks for huge pages: faulting in fresh memory 4 KiB at a time costs more than any kernel that fills it.
+    A large one comes from the pool, and when it is new asks for huge pages: faulting in fresh memory 4 KiB at a time
+    costs more than any kernel that fills it.
     """
-    strides = torch.empty(shape, device="meta").stride()
-    empty = functools.partial(_empty_strided, shape, strides, dtype)
-    size = math.prod(shape) * dtype.itemsize
-    if size < 2 * _HUGE_PAGE or sys.platform != "linux":
+    like = torch.empty(shape, dtype=dtype, device="meta")
+    empty, size = functools.partial(_empty_strided, shape, like.stride(), dtype), like.nbytes
+    if size < pool.LEAST_BYTES:
         return empty
+    if size < 2 * _HUGE_PAGE or sys.platform != "linux":
+        return pool.pooled(empty, like)
 
     def empty_on_huge_pages() -> torch.Tensor:
         tensor = empty()
@@ -39,7 +42,7 @@ def allocator(shape: tuple[int, ...], dtype: torch.dtype) -> Callable[[], torch.
         _libc().madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
         return tensor
 
-    return empty_on_huge_pages
+    return pool.pooled(empty_on_huge_pages, like)
 
 
 @functools.cache
