@@ -10,7 +10,7 @@ TWO_NPUS := UNCANN_DEVICES=2
 # Container images often set this. `install` compiles nothing ahead, so every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-npu test-ci test-model test-slow test-mutants test-sweep test-stress test-package $(OTHER_TORCHES)
+.PHONY: demo bench-llama-cpp test lint test-npu test-ci test-model test-slow test-mutants test-sweep test-stress test-package $(OTHER_TORCHES)
 .PHONY: gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
 
 # Without the hub, `eval` says so and exits with 2, and the rest of the demo goes on.
@@ -18,6 +18,11 @@ demo: .venv/installed
 	@$(BIN)/uncann eval $(MODEL) || [ $$? -eq 2 ]
 	@echo
 	@$(BIN)/uncann bench --only "add_rms_norm_mx_quant e4m3 4096x7168" --rounds 15
+
+# pip builds llama.cpp for this CPU, which takes minutes and a C++ compiler. Ready-made builds may lack its vector code.
+bench-llama-cpp: .venv/installed
+	$(BIN)/pip install --quiet --no-binary llama-cpp-python llama-cpp-python gguf
+	$(BIN)/uncann bench --only Llama-1B
 
 test: lint
 	$(BIN)/pytest $(WORKERS)

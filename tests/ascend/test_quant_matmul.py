@@ -123,7 +123,7 @@ def test_empty_operands(sizes):
 @pytest.mark.parametrize("native", [False, True])
 @pytest.mark.parametrize("dtype", [None, torch.float16, torch.bfloat16], ids=str)
 def test_int8(native, dtype, monkeypatch):
-    monkeypatch.setattr(products, "_HAS_INT8_PRODUCT", native)
+    monkeypatch.setattr(products, "_has_int8_product", lambda: native)
     x1, scale, pertoken = int8(2, 3, 1100), torch.rand(5) / 512, torch.rand(3)
     packed = scale.view(torch.int32).long() | 1 << 46
     scales = [(scale, scale), (scale.bfloat16(),) * 2, (packed, scale), (scale[:1],) * 2]

@@ -59,12 +59,28 @@ _TABLE = {
         },
         "mx.cpu.linear_tiled._pack": {"(first + token) * shape.x_stride": "token * shape.x_stride"},
         "mx.cpu.linear_tiled._tiled": {
-            "load(totals, row * _PANEL, _PANEL, _PANEL) + sums[row]": "sums[row]",
-            "seek(totals, 0, _TOTALS + tile * _CHUNK)": "seek(totals, 0, _TOTALS)",
+            "band.tokens - token)": "band.tokens - token - 8)",
+            "seek(totals, 0, TOTALS + tile * CHUNK)": "seek(totals, 0, TOTALS)",
         },
         "mx.gpu.linear._linear": {
             "total += load_flat(bias": "total -= load_flat(bias",
             "total += product(": "total = product(",
+        },
+    },
+    "mx_linear's other routes": {
+        "mx.cpu.linear_integers._pack": {
+            "-_OFFSET * reduce_sum": "-11 * reduce_sum",
+            "0x7FC00000 if scale": "0 if scale",
+        },
+        "mx.cpu.linear_integers._multiply": {"seek(scales, index, column >> 5)": "seek(scales, index, 0)"},
+        "mx.cpu.linear_amx._decode": {" * weight.decoder.gain": ""},
+    },
+    "decoding": {
+        "models.cpu.pointwise._rotate": {"_rounded(y, b) + _rounded(y, a)": "b + a"},
+        "models.cpu.pointwise._swiglu": {"seek(up, row, column)": "seek(up, row, 0)"},
+        "models.cpu.attention._attend": {
+            "muladd(state[blocks + block], fading, total)": "state[blocks + block] + total",
+            "item * count + first,": "item * old + first,",
         },
     },
     "sinkhorn": {

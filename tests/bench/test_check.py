@@ -21,7 +21,10 @@ def marks_of(check, backend):
     if backend == "triton":
         slow = [pytest.mark.slow_if_interpreted, *[pytest.mark.ci] * (check.dtype == torch.float16)]
         return [pytest.mark.triton, *([] if covered_by(check, backend) else slow)]
-    is_long = check.operator.startswith("npu_") or (check.operator, check.dtype) == ("mhc_step", torch.float16)
+    is_long = check.operator.startswith(("npu_", "decoding")) or (check.operator, check.dtype) == (
+        "mhc_step",
+        torch.float16,
+    )
     return [pytest.mark.slow, pytest.mark.ci] if is_long and not covered_by(check, backend) else []
 
 

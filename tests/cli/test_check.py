@@ -50,7 +50,9 @@ def test_a_gpu_is_spared_the_checks_of_kernels_that_only_the_cpu_has(run, monkey
     assert status == 0 and {tuple(item) for item in results} == {("device", "operator", "dtype", "failure")}
     on_cpu, on_gpu = ({item["operator"] for item in results if item["device"] == str(where)} for where in devices)
     assert {"npu_swiglu", "npu_fusion_attention", "obfuscation_calculate", "mx_linear"} <= on_cpu
-    assert on_gpu == {name for name in on_cpu if not name.startswith(("npu_", "obfuscation_"))}
+    assert on_gpu == {
+        name for name in on_cpu if not name.startswith(("npu_", "obfuscation_", "decoding", "mx_linear's"))
+    }
 
 
 @pytest.mark.parametrize("command", [[], ["key"], ["run"]])

@@ -45,16 +45,18 @@ class Case:
 FLOAT16_TARGET = 1.3
 """The most that float16 may take, as a multiple of bfloat16's time."""
 
+ALLOCATING_TARGET, LARGE_BYTES = 1.15, 16 << 20
+"""The most that a call of so many bytes may take, as a multiple of its time with `out=`."""
+
 _FORMATS = ("e4m3", "e2m1")
 _FUSED = "add_rms_norm_mx_quant"
 _OTHERS = ("rms_norm_mx_quant", "swiglu_mx_quant", "mx_quantize", "dequantize")
 
 CASES = [
     *(Case(_FUSED, fmt, 4096, 7168, peer_target=5, copy_target=0.9) for fmt in _FORMATS),
-    *(Case(_FUSED, fmt, 64, 4096, peer_target=5) for fmt in _FORMATS),
-    *(Case(_FUSED, fmt, 1, 4096, peer_target=3) for fmt in _FORMATS),
-    *(Case(operator, fmt, 4096, 7168) for operator in _OTHERS[:2] for fmt in _FORMATS),
-    *(Case(operator, fmt, 4096, 7168, copy_target=0.8) for operator in _OTHERS[2:] for fmt in _FORMATS),
+    *(Case(_FUSED, fmt, 64, 4096, peer_target=4) for fmt in _FORMATS),
+    *(Case(_FUSED, fmt, 1, 4096, peer_target=4) for fmt in _FORMATS),
+    *(Case(operator, fmt, 4096, 7168, copy_target=0.8) for operator in _OTHERS for fmt in _FORMATS),
     Case("add_rms_norm", None, 4096, 7168, copy_target=0.8),
     Case("rms_norm", None, 4096, 7168, copy_target=0.8),
     Case("mhc_pre_sinkhorn", None, 1024, 4096, peer_target=2.5, sgemm_target=0.7),

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map_only
 
-from uncann.bench import attention_checks, gather_checks, layer_checks, mhc_checks, mx_checks
+from uncann.bench import attention_checks, gather_checks, layer_checks, mhc_checks, mx_checks, product_checks
 from uncann.bench.compare import On
 from uncann.runtime.checks import FLOATS
 
-_CPU_ONLY = {*layer_checks.CHECKS, *attention_checks.CHECKS, *gather_checks.CHECKS}
+_CPU_ONLY = {*layer_checks.CHECKS, *attention_checks.CHECKS, *gather_checks.CHECKS, *product_checks.CHECKS}
 
 
 class Check(NamedTuple):
@@ -19,7 +19,7 @@ class Check(NamedTuple):
     function: Callable[[torch.dtype, On], None]
 
     def applies_to(self, device: torch.device) -> bool:
-        """The vendor's layers and the key service have kernels for the CPU alone."""
+        """Some kernels are the CPU's alone."""
         return device.type == "cpu" or self.operator not in _CPU_ONLY
 
     def run(self, device: torch.device) -> None:
@@ -33,7 +33,9 @@ class Check(NamedTuple):
 
 
 def checks() -> list[Check]:
-    of_floats = mx_checks.CHECKS | mhc_checks.CHECKS | layer_checks.CHECKS | attention_checks.CHECKS
+    of_floats = (
+        mx_checks.CHECKS | product_checks.CHECKS | mhc_checks.CHECKS | layer_checks.CHECKS | attention_checks.CHECKS
+    )
     return [
         Check(name, dtype, function)
         for by_operator, dtypes in ((of_floats, FLOATS), (gather_checks.CHECKS, gather_checks.DTYPES))

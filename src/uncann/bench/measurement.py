@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from uncann.bench.cases import FLOAT16_TARGET, Case
+from uncann.bench.cases import ALLOCATING_TARGET, FLOAT16_TARGET, LARGE_BYTES, Case
 
 
 def _ratio(a: float | None, b: float | None) -> float | None:
@@ -58,6 +58,10 @@ class Measurement:
         return _ratio(self.float16_with_out, self.with_out)
 
     @property
+    def allocating_ratio(self) -> float | None:
+        return _ratio(self.allocating, self.with_out) if self.bytes >= LARGE_BYTES else None
+
+    @property
     def gigabytes_per_second(self) -> float | None:
         return _ratio(self.bytes / 1e9, self.with_out)
 
@@ -69,6 +73,7 @@ class Measurement:
             f"{case.copy_target} of copy_": _ratio(self.share_of_copy, case.copy_target),
             f"{case.sgemm_target} of SGEMM's rate": _ratio(self.share_of_sgemm, case.sgemm_target),
             f"float16 within {FLOAT16_TARGET}x": _ratio(FLOAT16_TARGET, self.float16_ratio),
+            f"allocating within {ALLOCATING_TARGET}x of out=": _ratio(ALLOCATING_TARGET, self.allocating_ratio),
             f"{case.separate_target}x the separate calls": _ratio(self.speedup_over_separate, case.separate_target),
             f"{case.saved_target} of the fastest peer's saved bytes": _ratio(case.saved_target, self.share_of_saved),
         }

@@ -15,7 +15,7 @@ from uncann import ops
 from uncann.ascend import aclnn, environment
 from uncann.ascend.aclnn.enums import FORMATS
 from uncann.ascend.dtypes import GE_NUMBERS
-from uncann.bench import ascend_attention, ascend_layers, ascend_matmul, decoding, generating, inputs
+from uncann.bench import ascend_attention, ascend_layers, ascend_matmul, billion, decoding, generating, inputs
 from uncann.bench.compare import assert_close, assert_close_overall, assert_same_bits
 from uncann.bench.ratios import Pair, Ratio
 from uncann.obfuscation import Obfuscator, obfuscation_calculate
@@ -202,6 +202,7 @@ OVERHEADS = [
         partial(decoding.obfuscated_and_plain, _SMOLLM2_135M),
         needs="transformers",
     ),
+    *billion.ratios(),
     *ascend_attention.RATIOS,
     *ascend_layers.RATIOS,
     *ascend_matmul.RATIOS,

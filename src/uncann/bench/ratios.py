@@ -18,10 +18,11 @@ class Ratio(NamedTuple):
     pair: Callable[[], Pair]
     """Yields the call and the baseline, once their results have agreed."""
     needs: str = "torch"
+    """Modules, with spaces between them."""
 
     @property
     def available(self) -> bool:
-        return importlib.util.find_spec(self.needs) is not None
+        return all(map(importlib.util.find_spec, self.needs.split()))
 
     def measure(self, rounds: int, sample: Sampler) -> dict[str, Any]:
         with contextlib.contextmanager(self.pair)() as (call, baseline):

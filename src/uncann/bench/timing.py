@@ -2,8 +2,8 @@
 
 import statistics
 import time
-from collections.abc import Callable, Mapping
-from typing import TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import torch
 
@@ -61,3 +61,10 @@ def race(
             if len(taken) < _LEAST_SAMPLES * share or sum(taken) < _SECONDS_PER_CANDIDATE * share:
                 taken.append(sample(function))
     return {name: statistics.median(taken) for name, taken in samples.items()}
+
+
+def fastest(candidates: Sequence[Callable[[], Any]]) -> Callable[[], Any]:
+    """By one sample of each, after a call to warm it."""
+    for candidate in candidates:
+        candidate()
+    return min(candidates, key=wall_sample)

@@ -21,6 +21,7 @@ _DERIVED = (
     "share_of_sgemm",
     "share_of_saved",
     "float16_ratio",
+    "allocating_ratio",
     "missed_targets",
 )
 

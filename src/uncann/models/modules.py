@@ -16,11 +16,11 @@ from uncann.mx.swiglu import swiglu_mx_quant
 from uncann.mx.tensor import MXTensor
 
 
-def check_replaceable(name: str, module: nn.Module, expected: str, forward: Callable[..., Any]) -> None:
-    """Make certain that the module's forward pass is the one that ours, `forward`, stands for."""
+def check_replaceable(name: str, module: nn.Module, expected: str, *forwards: Callable[..., Any]) -> None:
+    """Make certain that the module's forward pass is the one that ours, `forwards`, stand for."""
     if type(module).__name__ != expected:
         raise ValueError(f"model's {name} must be a {expected}, got {type(module).__name__}")
-    if "forward" in vars(module) and getattr(module.forward, "func", None) is not forward:
+    if "forward" in vars(module) and getattr(module.forward, "func", None) not in forwards:
         raise ValueError(f"model's {name} must have its own forward, got a replacement, as from offloading")
 
 
@@ -94,6 +94,9 @@ class RMSNorm(nn.Module):
             prepared = _PREPARED.pop(x, None)
             if prepared and prepared.norm is self and prepared.holds_for(x):
                 return prepared.y
+        return self.normalise(x)
+
+    def normalise(self, x: Tensor) -> Tensor | MXTensor:
         if self.quantizer:
             return rms_norm_mx_quant(x, self.weight, eps=self.variance_epsilon, **self.quantizer).y
         return rms_norm(x, self.weight, eps=self.variance_epsilon).y

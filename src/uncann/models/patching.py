@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 from uncann.models import deepseek, experts
+from uncann.models.decoding import decoder_forward, head_forward, quantised_layer_forward
 from uncann.models.modules import MXLinear, RMSNorm, check_replaceable, layer_forward, mlp_forward
 from uncann.models.recipe import Recipe, check_skip, quantize_weight, skips
 from uncann.mx.formats import FORMATS
@@ -47,7 +48,9 @@ def _layers(model: Any) -> dict[str, Any]:
     names = {module: name for name, module in model.named_modules()}
     layers = {names[layer]: layer for layer in model.base_model.layers}  # type: ignore[union-attr]
     for name, layer in layers.items():
-        check_replaceable(name, layer, f"{ARCHITECTURES[model_type]}DecoderLayer", layer_forward)
+        check_replaceable(
+            name, layer, f"{ARCHITECTURES[model_type]}DecoderLayer", layer_forward, quantised_layer_forward
+        )
     return layers
 
 
@@ -125,9 +128,14 @@ def install(model: nn.Module, quantised: Mapping[str, Any]) -> None:
 
     for name, module in swaps.items():  # nothing can fail from here on
         model.set_submodule(name, module.train(model.get_submodule(name).training))
+    head = modules.get("lm_head")
+    if quantised and type(head) is nn.Linear and "forward" not in vars(head):
+        head.forward = partial(head_forward, head)  # type: ignore[method-assign]
+    if quantised and "forward" not in vars(decoder):
+        decoder.forward = partial(decoder_forward, decoder)
     following = [*(layer.input_layernorm for layer in layers.values()), decoder.norm][1:]
     for layer, next_norm in zip(layers.values(), following, strict=True):
-        layer.forward = partial(layer_forward, layer, next_norm)
+        layer.forward = partial(quantised_layer_forward if quantised else layer_forward, layer, next_norm)
         for mlp in (part for part in layer.mlp.modules() if hasattr(part, "down_proj")):  # itself, or its experts
             if getattr(mlp.down_proj, "quantizer", None) and mlp.config.hidden_act in ("silu", "swish"):
                 mlp.forward = partial(mlp_forward, mlp)

@@ -36,7 +36,7 @@ class _Buffer:
         return torch._C._storage_Use_Count(self._storage._cdata), sys.getrefcount(self._storage)
 
     def _state(self) -> tuple[object, ...]:
-        """Asking for the address gives a lazy clone's original its own memory. NumPy leaves a storage unable to grow."""
+        """Asking for the address parts a storage from its lazy clones. NumPy leaves one unable to grow."""
         storage = self._storage
         return storage.data_ptr(), storage.nbytes(), storage.is_shared(), storage.resizable(), len(vars(storage))
 

@@ -20,6 +20,7 @@ _AVX2 = "+avx,+avx2,+f16c,+fma"
 TARGETS = {
     "avx2": ("x86_64-unknown-linux-gnu", "haswell", _AVX2),
     "avx512": ("x86_64-unknown-linux-gnu", "skylake-avx512", f"{_AVX2},+avx512f,+avx512bw"),
+    "zen4": ("x86_64-unknown-linux-gnu", "znver4", f"{_AVX2},+avx512f,+avx512bw,+avx512vbmi,+avx512vnni,+avx512bf16"),
     "neon": ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"),
 }
 
@@ -44,7 +45,24 @@ def dequantize():
 def linear():
     for fmt in ("e4m3", "e2m1"):
         for tokens in (1, 256):
-            uncann.mx_linear(torch.ones(tokens, 64), _packed(fmt))
+            for dtype in (torch.float32, torch.bfloat16):
+                uncann.mx_linear(torch.ones(tokens, 64, dtype=dtype), _packed(fmt))
+
+
+def other_products():
+    from uncann.mx.cpu import linear
+
+    fp4, y = _packed("e2m1"), torch.ones(64, 64, dtype=torch.bfloat16)
+    linear.of_integers(fp4.codes, fp4.scales, fp4.codes, fp4.scales, None, y, "e2m1", "e2m1")
+    linear.of_floats(y, fp4.codes, fp4.scales, None, y, "e2m1", route="amx", pairs=False)
+
+
+def decoding():
+    from uncann.models.cpu import attention, dense, pointwise
+
+    x = torch.ones(1, 4, 64, dtype=torch.bfloat16)
+    pointwise.rotate(x, x[:, 0], x[:, 0]), pointwise.swiglu(x, x), dense.linear(x, x[0], None)
+    attention.Attention(x, x, x, 1.0, x)
 
 
 def quantize():
@@ -92,7 +110,10 @@ def attention():
     _prepared(torch.bfloat16, (True, True, True), 1, 128, 1.0, 1)
 
 
-CASES = {case.__name__: case for case in (dequantize, linear, quantize, norm, mhc, layers, attention)}
+CASES = {
+    case.__name__: case
+    for case in (dequantize, linear, other_products, decoding, quantize, norm, mhc, layers, attention)
+}
 
 
 def main(target, folder, *cases):

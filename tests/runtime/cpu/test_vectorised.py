@@ -11,7 +11,7 @@ from tests.support import run_python
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="Arm builds of llvmlite may lack x86")
 
-WIDEST = {"avx2": r"%ymm", "avx512": r"%zmm", "neon": r"\.(4s|8h|16b)"}
+WIDEST = {"avx2": r"%ymm", "avx512": r"%zmm", "zen4": r"%zmm", "neon": r"\.(4s|8h|16b)"}
 
 # No vector has fewer than 16 lanes, so a scalarised step takes at least that many instructions. A row's own scalars,
 # such as its rstd, take fewer.
@@ -23,7 +23,7 @@ SCALAR_BY_DESIGN = {
     "mhc.sinkhorn._backward": "likewise",
 }
 SORTS = "ascend.experts._select"
-HALF_WIDTH = ("mx.dequantize._rows_by_table", "avx512")  # a table serves one block, whose indices are 32 bytes
+HALF_WIDTH = ("mx.dequantize._rows_by_table",)  # a table serves one block, whose indices are 32 bytes
 TAIL_IN_LOOP = "mx.linear_tiled._pack"  # its loop holds the branch that copies a partial block
 
 # In the matrix products, so many multiply-adds follow each other with their sums in registers.
@@ -50,13 +50,13 @@ def faults(name, assembly, target):
     if len(scalarised) > (kernel in SCALAR_BY_DESIGN):
         yield f"{name} works lane by lane in the loops {scalarised}"
 
-    widest = WIDEST["avx2" if (kernel, target) == HALF_WIDTH else target]
+    widest = WIDEST["avx2" if kernel in HALF_WIDTH and target != "neon" else target]
     hot = [body for label, body in bodies.items() if kernel == TAIL_IN_LOOP or not counts[label]["call"]]
     if kernel != SORTS and not any(sum(bool(re.search(widest, line)) for line in body) >= 4 for body in hot):
         yield f"{name} has no loop that fills the widest registers and calls nothing"
 
     def is_tile(body):
-        products = sum(bool(re.match(rf"(fmla|vfmadd\w+ps)\s.*{widest}", line)) for line in body)
+        products = sum(bool(re.match(rf"(fmla|vfmadd\w+ps|vdpbf16ps)\s.*{widest}", line)) for line in body)
         return products >= TILE and not any(re.match(r"st[rp]\sq|vmov[au]ps\s%\w+, .*\(", line) for line in body)
 
     if kernel in PRODUCTS and (kernel, target) != SPILLS and not any(map(is_tile, hot)):

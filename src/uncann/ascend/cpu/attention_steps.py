@@ -16,8 +16,9 @@ from uncann.runtime.cpu.arrays import Vecs, as_vectors, vectors
 from uncann.runtime.cpu.blocks import LANES, Block, zeros
 from uncann.runtime.cpu.elementary import exp
 from uncann.runtime.cpu.inlining import inline, keep_out_of_line
-from uncann.runtime.cpu.lanes import accumulate_products, reduce_sum
+from uncann.runtime.cpu.lanes import reduce_sum
 from uncann.runtime.cpu.pointer import Ptr, load, seek, stack, store
+from uncann.runtime.cpu.products import accumulate_products
 from uncann.runtime.cpu.shuffles import transpose
 from uncann.runtime.cpu.target import REGISTER_LANES, REGISTERS
 from uncann.runtime.cpu.vector import Vec, maximum, muladd, splat, where

@@ -12,9 +12,6 @@ from uncann.mx.tensor import dequantize_raw
 # Products of int8 are at most 2^14, so a sum of 2^10 of them is exact in float32. TF32 and bfloat16 hold int8 too.
 _EXACT_DEPTH = 1 << 10
 
-# Without these instructions, `torch._int_mm` is a plain loop, tens of times slower than a float32 product.
-_HAS_INT8_PRODUCT = torch.cpu._is_vnni_supported()
-
 
 def _packed(factor: Factor, layout: Layout) -> tuple[Tensor, Tensor]:
     """Codes and scales as an `MXTensor` has them, in memory's order: `[..., size, K]`, or else `[..., K, size]`."""
@@ -46,10 +43,17 @@ def _multiply_mx(x: Tensor, weight: Factor, layout: Layout, bias: Tensor | None,
         out.copy_(total if bias is None else total.add_(bias))
 
 
+def _has_int8_product() -> bool:
+    """Without AVX-512's int8 dot products, `torch._int_mm` is a plain loop, tens of times slower than float32."""
+    from uncann.runtime.cpu import target
+
+    return target.INT8_DOTS and target.REGISTER_LANES == 16
+
+
 def _integer_sums(x: Tensor, weight: Tensor) -> Tensor:
     """`x @ weight`, exactly, as int32."""
     is_matrix = min(weight.shape) > 1 and (weight.is_contiguous() or weight.mT.is_contiguous())
-    if _HAS_INT8_PRODUCT and x.is_cpu and x.numel() and is_matrix:
+    if x.is_cpu and x.numel() and is_matrix and _has_int8_product():
         return torch._int_mm(x.contiguous().view(-1).view(-1, len(weight)), weight).view(*x.shape[:-1], -1)
     parts = zip(x.split(_EXACT_DEPTH, -1), weight.split(_EXACT_DEPTH), strict=True)
     sums = ((left.float() @ right.float()).int() for left, right in parts)

@@ -15,8 +15,9 @@ from uncann.mhc.cpu.operands import (
 from uncann.runtime.cpu.arrays import Vecs, vectors
 from uncann.runtime.cpu.blocks import SPAN, Block, Span, blockwise, register, spanwise
 from uncann.runtime.cpu.kernel import Kernel
-from uncann.runtime.cpu.lanes import accumulate_products, reduce_sum
+from uncann.runtime.cpu.lanes import reduce_sum
 from uncann.runtime.cpu.pointer import Ptr, prefetch, present, seek
+from uncann.runtime.cpu.products import accumulate_products
 from uncann.runtime.cpu.vector import muladd, ordered_like
 from uncann.runtime.definition import Run
 from uncann.runtime.staging import dense, rows, staged, streams

@@ -28,8 +28,9 @@ from uncann.runtime.cpu.arrays import Vecs, vectors
 from uncann.runtime.cpu.blocks import Block, blockwise, register
 from uncann.runtime.cpu.elementary import sigmoid
 from uncann.runtime.cpu.kernel import Kernel
-from uncann.runtime.cpu.lanes import accumulate_products, reduce_sum
+from uncann.runtime.cpu.lanes import reduce_sum
 from uncann.runtime.cpu.pointer import Ptr, present, seek
+from uncann.runtime.cpu.products import accumulate_products
 from uncann.runtime.cpu.vector import muladd
 from uncann.runtime.definition import Run
 from uncann.runtime.staging import Need, dense, rows, staged, streams

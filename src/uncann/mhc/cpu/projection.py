@@ -15,9 +15,10 @@ from uncann.mhc.cpu.operands import MAX_LOGITS, Streams, at_token, stream
 from uncann.mhc.cpu.planes import GROUP, plane
 from uncann.runtime.cpu.arrays import Vecs, vectors
 from uncann.runtime.cpu.blocks import LANES, Block, fold, register, widen, zeros
-from uncann.runtime.cpu.inlining import inline, keep_order, keep_out_of_line
+from uncann.runtime.cpu.inlining import inline, keep_out_of_line
 from uncann.runtime.cpu.lanes import reduce_sum
 from uncann.runtime.cpu.pointer import Ptr, load, prefetch, seek, stack
+from uncann.runtime.cpu.products import dot_step
 from uncann.runtime.cpu.target import REGISTER_LANES, REGISTERS
 from uncann.runtime.cpu.vector import Vec, muladd
 
@@ -40,18 +41,7 @@ def _widen_chunk(at: Block, squares: Vec, x: Ptr, values: Ptr) -> Vec:
 
 def _tile(tokens: int, rows: int) -> Callable[..., None]:
     """A function that adds the products of so many tokens and rows of phi, over one chunk, to their totals."""
-    products = tokens * rows
-
-    @inline
-    def step(sums: Vecs, values: Ptr, phi: Ptr, last: int, start: int, size: int) -> None:
-        weights = vectors(register(), rows)
-        for row in range(rows):  # rows past the last repeat it
-            weights[row] = widen(phi, load(seek(phi, min(row, last), 0), start, size, REGISTER_LANES))
-        for token in range(tokens):
-            v = load(values, token * _CHUNK + start, REGISTER_LANES, REGISTER_LANES)
-            for row in range(rows):
-                sums[row * tokens + token] = muladd(v, weights[row], sums[row * tokens + token])
-        keep_order()
+    products, step = tokens * rows, dot_step(tokens, rows, _CHUNK)
 
     @inline
     def multiply(totals: Vecs, values: Ptr, phi: Ptr, last: int, size: int, upcoming: Ptr) -> None:

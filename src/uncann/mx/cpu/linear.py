@@ -1,4 +1,4 @@
-"""`mx_linear` on the CPU: the choice between the streaming kernel and the tiled one, which also has its gradient."""
+"""`mx_linear` on the CPU: the choice among its kernels. The tiled one also has its gradient."""
 
 from functools import partial
 
@@ -6,24 +6,74 @@ import torch
 from torch import Tensor
 
 from uncann.mx import linear_slabs
-from uncann.mx.cpu import linear_streamed, linear_tiled
-from uncann.mx.cpu.linear_operands import Shape, decoding_of, scale_tables
+from uncann.mx.cpu import linear_amx, linear_integers, linear_streamed, linear_tiled
+from uncann.mx.cpu.linear_operands import Shape, decoder_of
+from uncann.mx.formats import FORMATS, logical_shape
 from uncann.runtime import staging
+from uncann.runtime.cpu import target
 from uncann.runtime.cpu.job import Absent
 from uncann.runtime.cpu.slabs import row_stride
 from uncann.runtime.definition import Run
 
 
-@partial(linear_slabs.on_decoded_activations, torch.float32)
-def mx_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor, fmt: str) -> Run:
+def _shape(x: Tensor, y: Tensor, width: int) -> Shape:
+    return Shape(x.shape[:-1].numel(), y.shape[-1], width, row_stride(x) or 0, row_stride(y) or 0)
+
+
+def _or_absent(bias: Tensor | None) -> Tensor | Absent:
+    return Absent(torch.uint8) if bias is None else bias
+
+
+def of_floats(
+    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor, fmt: str, *, route: str, pairs: bool
+) -> Run:
+    """The route is "streamed", "tiled" or "amx". For the last, and for `pairs`, bfloat16 must hold the values of x."""
+
     def prepare(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor) -> Run:
-        shape = Shape(x.shape[:-1].numel(), len(codes), x.shape[-1], row_stride(x) or 0, row_stride(y) or 0)
-        kernel = linear_tiled if shape.tokens >= linear_tiled.LEAST_TOKENS else linear_streamed
-        bias_or_none = Absent(torch.uint8) if bias is None else bias
-        return kernel.prepare(shape, decoding_of(fmt), scale_tables(fmt), x, codes, scales, bias_or_none, y)
+        shape, decoder = _shape(x, y, x.shape[-1]), decoder_of(fmt, pairs=pairs)
+        if route == "amx":
+            return linear_amx.prepare(shape, decoder, codes, scales, bias is not None)
+        kernel = linear_tiled if route == "tiled" else linear_streamed
+        return kernel.prepare(shape, decoder, x, codes, scales, _or_absent(bias), y)
 
     needs = [staging.rows(tensor) for tensor in (x, codes, scales, bias, y)]
     return staging.staged(prepare, needs[:4], needs[4:])
+
+
+def of_integers(
+    x: Tensor, x_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor, x_fmt: str, fmt: str
+) -> Run:
+    def prepare(x: Tensor, x_scales: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor) -> Run:
+        shape = _shape(x, y, logical_shape(x.shape, x_fmt)[-1])
+        return linear_integers.prepare(shape, x_fmt, fmt, x, x_scales, codes, scales, _or_absent(bias), y)
+
+    needs = [staging.rows(tensor) for tensor in (x, x_scales, codes, scales, bias, y)]
+    return staging.staged(prepare, needs[:5], needs[5:])
+
+
+def mx_linear(
+    x: Tensor,
+    x_scales: Tensor | None,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    y: Tensor,
+    x_fmt: str | None,
+    fmt: str,
+    dtype: torch.dtype,
+) -> Run:
+    tokens, is_narrow = x.shape[:-1].numel(), x_fmt is not None or x.dtype == torch.bfloat16
+    route = "tiled" if tokens >= linear_tiled.LEAST_TOKENS else "streamed"
+    gives_bfloat16 = dtype == torch.bfloat16 and (bias is None or bias.dtype == dtype)
+    are_fp4 = x_fmt is not None and FORMATS[x_fmt].bits == FORMATS[fmt].bits == 4
+    if tokens >= linear_amx.LEAST_TOKENS and target.MATRIX_UNITS and is_narrow and gives_bfloat16:
+        route = "amx"
+    elif x_fmt and x_scales is not None and are_fp4 and target.BYTE_PRODUCTS and tokens >= linear_tiled.LEAST_TOKENS:
+        return of_integers(x, x_scales, codes, scales, bias, y, x_fmt, fmt)
+    launcher = partial(of_floats, route=route, pairs=is_narrow and target.BFLOAT16_DOTS)
+    return linear_slabs.on_decoded_activations(torch.float32, launcher)(
+        x, x_scales, codes, scales, bias, y, x_fmt, fmt, dtype
+    )
 
 
 def mx_matmul(x: Tensor, codes: Tensor, scales: Tensor, y: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> Run:
@@ -31,8 +81,7 @@ def mx_matmul(x: Tensor, codes: Tensor, scales: Tensor, y: Tensor, fmt: str, axi
         return linear_slabs.mx_matmul(x, codes, scales, y, fmt, axis, dtype)
 
     def prepare(x: Tensor, codes: Tensor, scales: Tensor, y: Tensor) -> Run:
-        shape = Shape(x.shape[:-1].numel(), y.shape[-1], len(codes), row_stride(x) or 0, row_stride(y) or 0)
         operands = (x, codes, scales, Absent(torch.uint8), y)
-        return linear_tiled.prepare(shape, decoding_of(fmt), scale_tables(fmt), *operands, turned=True)
+        return linear_tiled.prepare(_shape(x, y, len(codes)), decoder_of(fmt), *operands, turned=True)
 
     return staging.staged(prepare, [staging.rows(tensor) for tensor in (x, codes, scales)], [staging.rows(y)])

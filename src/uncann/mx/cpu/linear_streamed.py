@@ -1,32 +1,58 @@
 """`mx_linear` for a few tokens: the weights stream from memory, and are decoded and used in registers.
 
-The dot products run along the vector lanes. x is widened once, into the order in which weights come out of `decode`.
+The dot products run along the vector lanes. x is copied once, into the type and the order of decoded weights.
 """
 
 from collections.abc import Callable
+from functools import partial
 
+import torch
 from torch import Tensor
 
-from uncann.mx.cpu.linear_operands import Decoding, Packed, Shape, code_bytes, decode, from_row, store_sums
+from uncann.mx.cpu.linear_operands import (
+    Decoder,
+    Fp4,
+    Fp4Pairs,
+    Fp8,
+    Fp8Pairs,
+    Packed,
+    Plain,
+    PlainPairs,
+    Shape,
+    by_decoder,
+    count_codes,
+    decode,
+    from_row,
+    load_factor,
+    store_sums,
+)
 from uncann.runtime.cpu.arrays import Vecs, as_vectors, vectors
-from uncann.runtime.cpu.blocks import LANES, Block, Weights, block_at, load_weights, register, zeros
+from uncann.runtime.cpu.blocks import LANES, Block, Weights, block_at, register, zeros
 from uncann.runtime.cpu.inlining import inline, keep_order, keep_out_of_line, unrolled
 from uncann.runtime.cpu.job import Absent, Scratch
 from uncann.runtime.cpu.kernel import Kernel
-from uncann.runtime.cpu.lanes import accumulate_products, reduce_sum
-from uncann.runtime.cpu.pointer import Ptr, prefetch
-from uncann.runtime.cpu.target import REGISTERS
+from uncann.runtime.cpu.lanes import reduce_sum
+from uncann.runtime.cpu.pointer import Ptr, itemsize, prefetch, prefetch_once
+from uncann.runtime.cpu.products import accumulate_products
+from uncann.runtime.cpu.target import REGISTER_LANES, REGISTERS
 from uncann.runtime.definition import Run
 
 _GROUP = 4  # tokens that share a decoded block
 _GROUP_ROWS = REGISTERS // 8  # their sums take half the registers
+_MOST_ALONE = 1 if REGISTER_LANES == 16 else 2
 _LONE_ROWS = 4  # enough chains to hide a multiply-add's latency behind the decoding
-_AHEAD = 2  # tiles of rows that are on their way from memory
+_LEAST_PART = 4 << 20  # weights
+_AHEAD = 16 << 10  # bytes on their way from memory. With 4 KiB, Zen 5 reads a fifth less
 
 
 def _tile(tokens: int, rows: int) -> Callable[..., None]:
     """A function that fills `totals[token, row]` for up to 32 rows, so many at a time."""
-    products, span = tokens * rows, rows * LANES
+    products, span, half = tokens * rows, rows * LANES, rows * LANES // 2
+    fetch = prefetch_once if tokens == 1 else prefetch  # a group may be followed by another
+    fetch_codes = by_decoder(
+        dict.fromkeys((Fp8, Fp8Pairs, Plain, PlainPairs), lambda decoder, codes, start: fetch(codes, start, span))
+        | dict.fromkeys((Fp4, Fp4Pairs), lambda decoder, codes, start: fetch(codes, start >> 1, half))
+    )
 
     @unrolled(rows)
     def step(row: int, at: Block, sums: Vecs, values: Vecs, weight: Packed, last: int) -> None:
@@ -34,31 +60,32 @@ def _tile(tokens: int, rows: int) -> Callable[..., None]:
         for token in range(tokens):
             v = values[(at.start >> 5) * _GROUP + token]
             sums[row * tokens + token] = accumulate_products(sums[row * tokens + token], w, v)
-        if tokens > 1:
+        if tokens > 1 and REGISTER_LANES < 16:  # AVX-512 has the registers to keep x for all the rows
             keep_order()
 
     @inline
     def multiply(totals: Vecs, values: Vecs, weight: Packed, count: int, width: int) -> None:
         keep_out_of_line()
         sums, found = vectors(register(), products), vectors(register(), products)
+        ahead = rows * (1 + (_AHEAD - 1) // (rows * count_codes(weight.decoder, width) * itemsize(weight.codes)))
         for first in range(0, count, rows):
             tile, last, start = from_row(weight, first), count - 1 - first, 0
             # Rows are too short for the hardware to learn of them in time. Those of a tile are adjacent, as a rule.
-            upcoming = from_row(tile, _AHEAD * rows)
+            upcoming = from_row(tile, ahead)
             for index in range(products):
                 sums[index] = register()
             while start < width & -LANES:
-                prefetch(upcoming.codes, code_bytes(weight.tables, start * rows), span)
+                fetch_codes(weight.decoder, upcoming.codes, start * rows)
                 prefetch(upcoming.scales, (start >> 5) * rows, 1)
                 step(Block(start, LANES), sums, values, tile, last)
                 start += LANES
             for index in range(products):
                 found[index] = sums[index]
             for row in range(min(rows, last + 1)):
-                w = decode(tile, row, Block(start, width - start)) if start < width else zeros()
                 for token in range(tokens):
                     total = found[row * tokens + token]
                     if start < width:
+                        w = decode(tile, row, Block(start, width - start))
                         total = accumulate_products(total, w, values[(start >> 5) * _GROUP + token])
                     totals[token, first + row] = reduce_sum(total)
 
@@ -72,7 +99,7 @@ _multiply_group, _multiply_lone = _tile(_GROUP, _GROUP_ROWS), _tile(1, _LONE_ROW
 def _streamed(
     start: int,
     stop: int,
-    tables: Ptr,
+    decoder: Decoder,
     x: Weights,
     codes: Ptr,
     scales: Ptr,
@@ -80,19 +107,18 @@ def _streamed(
     y: Weights,
     scratch: Ptr,
     shape: Shape,
-    decoding: Decoding,
 ) -> None:
     """An item is 32 rows of the weight."""
-    weight, totals = Packed(codes, scales, tables, decoding), vectors(zeros(), _GROUP)
+    weight, totals = Packed(codes, scales, decoder), vectors(zeros(), _GROUP)
     model = decode(weight, 0, Block(0, 0))
     values, first = as_vectors(scratch, model), 0
     while first < shape.tokens:
-        # Two tokens alone take no longer than a group does. A group of three repeats its last.
-        tokens = min(shape.tokens - first, _GROUP) if shape.tokens - first > 2 else 1
+        # With AVX2, two tokens alone take no longer than a group does. A smaller group repeats its last.
+        tokens = min(shape.tokens - first, _GROUP) if shape.tokens - first > _MOST_ALONE else 1
         for token in range(_GROUP if tokens > 1 else 1):
             totals[token], source = zeros(), (first + min(token, tokens - 1)) * shape.x_stride
             for column in range(0, shape.width, LANES):
-                values[(column >> 5) * _GROUP + token] = load_weights(x, source, block_at(column, shape.width), model)
+                values[(column >> 5) * _GROUP + token] = load_factor(x, source, block_at(column, shape.width), model)
         for item in range(start, stop):
             at = block_at(item * LANES, shape.rows)
             if tokens > 1:
@@ -100,12 +126,14 @@ def _streamed(
             else:
                 _multiply_lone(totals, values, from_row(weight, at.start), at.size, shape.width)
             for token in range(tokens):
-                store_sums(y, (first + token) * shape.y_stride, at, totals[token], bias, decoding.gain)
+                store_sums(y, (first + token) * shape.y_stride, at, totals[token], bias, decoder.gain)
         first += tokens
 
 
-def prepare(shape: Shape, decoding: Decoding, tables: Tensor, *operands: Tensor | Absent) -> Run:
+def prepare(shape: Shape, decoder: Decoder, *operands: Tensor | Absent) -> Run:
     """The operands are x, codes, scales, bias and y."""
     scratch, flops = Scratch(_GROUP * (shape.width + LANES)), 2 * (shape.tokens + 2) * shape.rows * shape.width
-    run = _streamed.prepare(-(-shape.rows // LANES), tables, *operands, scratch, shape, decoding, flops=flops)
-    return lambda *tensors: run(tables, *tensors)
+    # Each part starts with nothing fetched, and ends fetching another thread's rows.
+    parts = min(max(shape.rows * shape.width // (_LEAST_PART * torch.get_num_threads()), 2), 8)
+    run = _streamed.prepare(-(-shape.rows // LANES), decoder, *operands, scratch, shape, flops=flops, parts=parts)
+    return partial(run, decoder.tables)

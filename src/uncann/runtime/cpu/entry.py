@@ -16,7 +16,7 @@ from uncann.runtime.cpu.job import ITEMS, NEXT, PART, unpacker
 from uncann.runtime.cpu.threads import Entry
 from uncann.runtime.cpu.vector import call_llvm
 
-_SYMBOL = "uncann_kernel"
+SYMBOL = "uncann_kernel"
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _MXCSR_DEFAULT = 0x1F80  # exceptions masked, round to nearest, subnormals kept
 
@@ -68,10 +68,10 @@ def _machine() -> llvm.TargetMachine:
 def _c_wrapper(compiled: Any) -> llvm.ModuleRef:
     """A module with `void uncann_kernel(int64 *job)`, which calls the compiled function in Numba's convention."""
     context, description = compiled.target_context, compiled.fndesc
-    module = context.create_module(_SYMBOL)
+    module = context.create_module(SYMBOL)
     # Call memcpy through the GOT. The loader reserves no room for the stub of a PLT call, and aborts on one.
     module.add_named_metadata("llvm.module.flags", [_I32(7), "RtLibUseGOT", _I32(1)])
-    wrapper = ir.Function(module, ir.FunctionType(ir.VoidType(), [_I64.as_pointer()]), _SYMBOL)
+    wrapper = ir.Function(module, ir.FunctionType(ir.VoidType(), [_I64.as_pointer()]), SYMBOL)
     builder = ir.IRBuilder(wrapper.append_basic_block())
     callee = context.declare_function(module, description)
     context.call_conv.call_function(builder, callee, types.none, description.argtypes, wrapper.args)
@@ -98,7 +98,7 @@ def lower(body: Callable[..., None], parameters: tuple[types.Type, ...]) -> llvm
     module = llvm.parse_assembly(compiled.library.get_llvm_str())
     module.link_in(_c_wrapper(compiled))
     for value in itertools.chain(module.functions, module.global_variables):
-        if value.name != _SYMBOL and not value.is_declaration:
+        if value.name != SYMBOL and not value.is_declaration:
             value.linkage = "internal"
     machine = _machine()
     builder = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(speed_level=3))
@@ -125,6 +125,6 @@ def link(code: bytes) -> Any:
     engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(), use_lmm=True)
     engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    entry: Any = Entry(engine.get_function_address(_SYMBOL))
+    entry: Any = Entry(engine.get_function_address(SYMBOL))
     entry.engine = engine
     return entry

@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import os
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +13,7 @@ from numba.core.compiler_lock import global_compiler_lock
 
 from uncann.runtime.cpu import cache, entry, job, pages, sources, target
 from uncann.runtime.cpu.blocks import Weights
+from uncann.runtime.cpu.chain import Launch, recordings
 from uncann.runtime.cpu.fingerprint import fingerprint
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.pointer import FETCHING, STREAMING
@@ -57,11 +59,14 @@ class Kernel:
         self._entries: dict[tuple[types.Type, ...], Any] = {}
         sources.digests([__name__, body.__module__])  # now, while the files are those that were imported
 
-    def prepare(self, items: int, *arguments: Any, traffic: int | None = None, flops: int = 0) -> Run:
+    def prepare(
+        self, items: int, *arguments: Any, traffic: int | None = None, flops: int = 0, parts: int = _PARTS_PER_THREAD
+    ) -> Run:
         """A function that runs the job on tensors laid out like those among `arguments`, given in the same order.
 
         Every tensor must have a `row_stride`, and be as large as the body takes it to be: nothing is checked here.
-        `traffic` is the bytes that the job reads and writes, if not those of the tensors.
+        `traffic` is the bytes that the job reads and writes, if not those of the tensors. It is cut into so many
+        `parts` for each thread.
         """
         parameters, constants = job.describe(arguments, self._takes_weights)
         function = self._entry(parameters)
@@ -77,12 +82,18 @@ class Kernel:
 
         def run(*tensors: torch.Tensor) -> None:
             threads = 1 if useful_threads == 1 else min(useful_threads, torch.get_num_threads())
-            scratch = pages.empty_bytes(threads * scratch_bytes) if scratch_bytes else None
-            part = items if threads == 1 else -(-items // min(useful_threads, threads * _PARTS_PER_THREAD))
+            stages = recordings.get(threading.get_ident()) if recordings else None
+            callers = threads if stages is None else torch.get_num_threads()  # in a chain, all its threads come by
+            scratch = pages.empty_bytes(callers * scratch_bytes) if scratch_bytes else None
+            part = items if threads == 1 else -(-items // min(useful_threads, threads * parts))
             manner = STREAMING if large and threads >= _STREAMING_THREADS else FETCHING
             header = (0, part, items, manner, 0 if scratch is None else address(scratch))
             words = new_job(pack(*header, *map(address, tensors), constants))
-            if threads == 1:
+            if stages is not None:
+                stages.append(
+                    [Launch(function, bytes(words), threads, tensors if scratch is None else (*tensors, scratch))]
+                )
+            elif threads == 1:
                 function(words)
             else:
                 run_parallel(function, words, threads)

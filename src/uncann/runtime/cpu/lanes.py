@@ -95,22 +95,9 @@ def concatenate(typing: Any, a: Any, b: Any) -> Any:
 
 
 @intrinsic
-def accumulate_products(typing: Any, sums: Any, a: Any, b: Any) -> Any:
-    """`sums`, with the products `a * b` spread over its fewer lanes: a step of a dot product that needs no shuffle."""
-    common = max(a, b, key=lambda vector: vector.order)
-
-    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        total, *factors = (
-            args[0],
-            coerce(context, builder, a, common, args[1]),
-            coerce(context, builder, b, common, args[2]),
-        )
-        for first in range(0, common.lanes, sums.lanes):
-            pieces = [shuffle(builder, range(first, first + sums.lanes), factor) for factor in factors]
-            total = call_llvm(builder, f"fmuladd.{suffix(sums.llvm)}", sums.llvm, *pieces, total)
-        return total
-
-    return sums(sums, a, b), emit
+def as_held(typing: Any, v: Any) -> Any:
+    """The lanes of `v` in their physical order. Two vectors of one order still meet lane for lane."""
+    return v.natural(v), lambda context, builder, _, args: args[0]
 
 
 @intrinsic

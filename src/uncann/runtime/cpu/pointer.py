@@ -7,6 +7,7 @@ from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from uncann.runtime.cpu import target
 from uncann.runtime.cpu.vector import VectorType, call_llvm, coerce, suffix
 
 Ptr: TypeAlias = Any
@@ -57,6 +58,11 @@ def seek(typing: Any, p: Any, row: Any, column: Any) -> Any:
         return builder.insert_value(args[0], _address(builder, p, args[0], index), 0)
 
     return p(p, types.int64, types.int64), emit
+
+
+@intrinsic
+def itemsize(typing: Any, p: Any) -> Any:
+    return types.int64(p), lambda context, builder, _, args: _I64(p.itemsize)
 
 
 @intrinsic
@@ -136,9 +142,9 @@ def load(typing: Any, p: Any, start: Any, count: Any, lanes: Any) -> Any:
     return vector(p, types.int64, types.int64, lanes), emit
 
 
-def _fetch(builder: ir.IRBuilder, address: ir.Value, size: int, *, to_write: bool) -> None:
+def _fetch(builder: ir.IRBuilder, address: ir.Value, size: int, *, to_write: bool, keep: bool = True) -> None:
     for offset in range(0, size, CACHE_LINE):
-        hints = (int(to_write), 2, 1)  # into the second cache level, and as data
+        hints = (int(to_write), 2 * keep, 1)  # into the second cache level or past it, and as data
         call_llvm(builder, "prefetch.p0", ir.VoidType(), builder.gep(address, [_I64(offset)]), *map(_I32, hints))
 
 
@@ -182,15 +188,23 @@ def store(typing: Any, p: Any, start: Any, count: Any, v: Any) -> Any:
     return types.none(p, types.int64, types.int64, v), emit
 
 
-@intrinsic(prefer_literal=True)
-def prefetch(typing: Any, p: Any, start: Any, count: Any) -> Any:
-    """Start to fetch `count` (a constant) elements from `p[start]` on. Any address is safe, and None does nothing."""
+def _prefetcher(*, keep: bool) -> Any:
+    def fetch(typing: Any, p: Any, start: Any, count: Any) -> Any:
+        def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
+            if p != types.none:
+                address, size = _address(builder, p, args[0], args[1]), count.literal_value * p.itemsize
+                _fetch(builder, address, size, to_write=False, keep=keep)
 
-    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> None:
-        if p != types.none:
-            _fetch(builder, _address(builder, p, args[0], args[1]), count.literal_value * p.itemsize, to_write=False)
+        return types.none(p, types.int64, count), emit
 
-    return types.none(p, types.int64, count), emit
+    return intrinsic(prefer_literal=True)(fetch)
+
+
+prefetch = _prefetcher(keep=True)
+"""`prefetch(p, start, count)` starts to fetch a constant count of elements. Any address is safe; None does nothing."""
+
+prefetch_once = _prefetcher(keep=target.CPU != "znver5")
+"""For data that is read once. On Zen 5 it then pushes nothing else out of the caches. Older CPUs were not measured."""
 
 
 def _scalar(context: Any, builder: ir.IRBuilder, signature: Any, args: Any) -> ir.Value:

@@ -88,6 +88,42 @@ def look_up(typing: Any, table: Any, packed: Any) -> Any:
     return result(table, packed), lambda context, builder, _, args: _shuffle_bytes(builder, *args)
 
 
+_WORDS = VectorType(types.uint16, 32)
+
+
+@intrinsic
+def look_up_nibble_words(typing: Any, table: Any, packed: Any) -> Any:
+    """The 16-bit values of the 32 nibbles of 16 bytes, from a table that has its 16 entries twice. It needs AVX-512.
+
+    The bytes are loaded into each quarter of a register, and quarter j is shifted to show nibble j of each word.
+    """
+    result = VectorType(types.uint16, 32, [4 * word + quarter for quarter in range(4) for word in range(8)])
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        words = shuffle(builder, [*range(8)] * 4, builder.bitcast(args[1], VectorType(types.uint16, 8).llvm))
+        indices = builder.lshr(words, _WORDS.llvm([4 * (lane // 8) for lane in range(32)]))
+        values = _load(builder, args[0], _I64(0), _WORDS.llvm)
+        return call_llvm(builder, "x86.avx512.permvar.hi.512", _WORDS.llvm, values, indices)
+
+    return result(table, packed), emit
+
+
+@intrinsic
+def look_up_words(typing: Any, table: Any, indices: Any) -> Any:
+    """`table[indices & 127]`, for 32 indices and entries of 16 bits. It needs AVX-512, which indexes 64 at once."""
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        parts = [_load(builder, args[0], _I64(first), _WORDS.llvm) for first in range(0, 256, 64)]
+        low, high = (
+            call_llvm(builder, "x86.avx512.vpermi2var.hi.512", _WORDS.llvm, parts[first], args[1], parts[first + 1])
+            for first in (0, 2)
+        )
+        is_high = builder.icmp_unsigned("!=", builder.and_(args[1], _WORDS.llvm([64] * 32)), _WORDS.llvm(None))
+        return builder.select(is_high, high, low)
+
+    return indices(table, indices), emit
+
+
 def _exchange(builder: ir.IRBuilder, a: ir.Value, b: ir.Value, bit: int) -> list[ir.Value]:
     """Swap the lanes of `a` whose index has this bit with those of `b` that lack it: a round of a transposition."""
     side = a.type.count
@@ -111,6 +147,36 @@ def transpose(typing: Any, to: Any, to_stride: Any, source: Any, stride: Any) ->
             builder.store(value, builder.bitcast(address, row.as_pointer()), align=1)
 
     return types.none(to, types.int64, source, types.int64), emit
+
+
+@intrinsic
+def sum_rows(typing: Any, rows: Any) -> Any:
+    """The sum of each vector of a square array of float32. Like `row_maxima`, it halves the rows in each round."""
+    vector = rows.vector
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        def reduce(first: int, bit: int) -> ir.Value:
+            if bit == vector.lanes:
+                return builder.load(builder.gep(args[0], [_I64(first)]))
+            return builder.fadd(*_exchange(builder, reduce(first, 2 * bit), reduce(first + bit, 2 * bit), bit))
+
+        return reduce(0, 1)
+
+    return vector(rows), emit
+
+
+@intrinsic
+def largest_lane(typing: Any, v: Any) -> Any:
+    """Of a vector of floats. It may pass over a NaN."""
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        rest = args[0]
+        while (count := rest.type.count) > 1:
+            a, b = (shuffle(builder, range(first, first + count // 2), rest) for first in (0, count // 2))
+            rest = builder.select(builder.fcmp_ordered(">", b, a), b, a)
+        return builder.extract_element(rest, _I32(0))
+
+    return v.lane(v), emit
 
 
 @intrinsic

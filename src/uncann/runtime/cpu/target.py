@@ -20,3 +20,20 @@ REGISTERS = 32 if ARM or REGISTER_LANES == 16 else 16
 
 # Without these instructions LLVM would call `__extendhfsf2`, which no loaded library need provide.
 CONVERTS_FLOAT16 = "+f16c" in FEATURES.split(",") or ARM
+
+
+def _has(*features: str) -> bool:
+    return {f"+{feature}" for feature in features} <= set(FEATURES.split(","))
+
+
+MATRIX_UNITS = _has("amx-bf16")
+"""AMX. No kernel here uses it, but PyTorch's bfloat16 product does."""
+
+BFLOAT16_DOTS = _has("avx512bf16", "avx512vbmi") and not MATRIX_UNITS
+"""Zen 4 and later, where a dot product of pairs is as fast as a multiply-add. Intel's has not been measured."""
+
+BYTE_PRODUCTS = BYTE_LANES == 4 * REGISTER_LANES > 16
+"""Whether a whole register of bytes is multiplied at once,"""
+
+INT8_DOTS = BYTE_PRODUCTS and _has("avx512vnni" if REGISTER_LANES == 16 else "avxvnni")
+"""and added to 32-bit sums in the same instruction."""

@@ -23,6 +23,16 @@ def _openmp() -> Callable[..., None] | None:
 
 
 @functools.cache
+def _openmp_barrier() -> Any:
+    return _openmp() and getattr(ctypes.CDLL(None), "GOMP_barrier", None)
+
+
+def barrier() -> Any:
+    """A C function at which the threads of `run_parallel` wait for each other, or None where they cannot."""
+    return None if _forked else _openmp_barrier()
+
+
+@functools.cache
 def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="uncann")
 

@@ -1,0 +1,126 @@
+"""Decoding on the CPU: a quantised model's short way for one new token a sequence, which skips its modules' code.
+
+transformers' own loop still runs. Each layer but the last notes its arguments and hands its input on, and the last runs
+a `Plan` of them all. That is done only where nothing could tell, which is checked for every token, so a user may hook
+or change the model at any time.
+"""
+
+import dataclasses
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from uncann.models import fitness
+from uncann.models.modules import RMSNorm, layer_forward
+
+_CACHES = ("DynamicCache", "StaticCache")  # which copy what they are given
+
+
+@dataclasses.dataclass
+class _Pass:
+    decoder: nn.Module
+    layers: list[Any]
+    plans: dict[bool, Any] | None = None
+    """By whether attention is our own. None until the first layer has found that the short way may be taken."""
+    masks: list[Any] = dataclasses.field(default_factory=list)
+
+
+class _Thread(threading.local):
+    """A plan has buffers of its own, so each thread has its own plans."""
+
+    def __init__(self) -> None:
+        self.current: _Pass | None = None
+        self.plans: weakref.WeakKeyDictionary[nn.Module, tuple[list[Any], Any]] = weakref.WeakKeyDictionary()
+
+
+_THREAD = _Thread()
+
+
+def head_forward(head: Any, input: Tensor) -> Tensor:
+    """The forward pass of a `Linear`. PyTorch's own reads the weight at a fraction of the memory's speed."""
+    if fitness.is_unwatched() and fitness.is_few_tokens(input) and fitness.is_dense(head, input.shape[-1], input.dtype):
+        from uncann.models.cpu import dense
+
+        return dense.linear(input, head.weight, head.bias)
+    return nn.Linear.forward(head, input)
+
+
+def decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
+    """transformers' forward pass. The layers may put off their work only within it, as it calls all, and in order."""
+    forward = type(decoder).forward
+    if not fitness.is_unwatched() or not fitness.is_transformers_own(forward):
+        return forward(decoder, *args, **kwargs)
+    layers = list(decoder.layers._modules.values())[: decoder.config.num_hidden_layers]
+    outer, _THREAD.current = _THREAD.current, _Pass(decoder, layers)
+    try:
+        return forward(decoder, *args, **kwargs)
+    finally:
+        _THREAD.current = outer
+
+
+def _plans(current: _Pass, x: Any, cache: Any, tables: Any) -> dict[bool, Any] | None:
+    """Those that have been made for the model as it is now, or None if it must take the long way."""
+    if not (fitness.is_few_tokens(x) and x.shape[1:-1] == (1,) and type(cache).__name__ in _CACHES):
+        return None
+    if type(tables) is not tuple or len(tables) != 2 or tables[0].shape != tables[1].shape:
+        return None
+    if tables[0].shape[:-1] not in ((1, 1), (len(x), 1)) or not tables[0].dtype == tables[1].dtype == x.dtype:
+        return None
+    if (signature := fitness.signature(current.layers)) is None:
+        return None
+    signature += (x.shape, x.dtype, head := tables[0].shape[-1], torch.get_num_threads())
+    known, plans = _THREAD.plans.get(current.decoder, (None, None))
+    if known != signature:
+        are_ours = all(getattr(layer.forward, "func", None) is quantised_layer_forward for layer in current.layers)
+        plans = {} if are_ours and all(fitness.fits_a_plan(layer, x, head) for layer in current.layers) else None
+        _THREAD.plans[current.decoder] = (signature, plans)
+    return plans
+
+
+def _has_plain_attention(step: Any) -> bool:
+    """Whether each layer appends to keys and values of its own, and attends to all of them."""
+    caches = step.cache.layers
+    if len(caches) < len(step.layers) or getattr(step.cache, "offloading", False):
+        return False
+    if any(mask is not None for mask in step.masks) or step.layers[0].self_attn.config._attn_implementation != "sdpa":
+        return False
+    in_order = all(layer._modules["self_attn"].layer_idx == index for index, layer in enumerate(step.layers))
+    return in_order and {kind.__name__ for kind in set(map(type, caches))} == {"DynamicLayer"}
+
+
+def _run(current: _Pass, plans: dict[bool, Any], *arguments: Any) -> tuple[Tensor, Tensor]:
+    from uncann.models.cpu.plan import Plan, Step
+
+    step = Step(current.layers, *arguments)
+
+    def run(own_attention: bool) -> Any:
+        if own_attention not in plans:
+            weights = [*current.decoder.parameters(), *current.decoder.buffers()]
+            with torch.inference_mode(False), torch.no_grad():  # its buffers will be written in either mode
+                plans[own_attention] = Plan(step, weights, own_attention=own_attention)
+        return plans[own_attention](step)
+
+    return (_has_plain_attention(step) and run(True)) or run(False)
+
+
+def quantised_layer_forward(layer: Any, next_norm: RMSNorm, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """`layer_forward`, or the layer's part in the short way."""
+    current = None if torch.compiler.is_compiling() else _THREAD.current
+    if current is not None and not args:
+        options = dict(kwargs)
+        cache = options.pop("cache" if "cache" in options else "past_key_values", None)  # by transformers' release
+        tables, mask = options.pop("position_embeddings", None), options.pop("attention_mask", None)
+        if current.plans is None and layer is current.layers[0]:
+            current.plans = _plans(current, hidden_states, cache, tables)
+        if current.plans is not None:
+            current.masks.append(mask)
+            if len(current.masks) < len(current.layers):
+                return hidden_states
+            _THREAD.current = None
+            y, residual = _run(current, current.plans, hidden_states, tables, cache, current.masks, options)
+            return next_norm.add_ahead(y, residual, hooked=False) if next_norm.can_run_ahead() else y + residual
+        _THREAD.current = None
+    return layer_forward(layer, next_norm, hidden_states, *args, **kwargs)
