@@ -76,7 +76,7 @@ _TABLE = {
         "mx.cpu.linear_amx._decode": {" * weight.decoder.gain": ""},
     },
     "decoding": {
-        "models.cpu.pointwise._rotate": {"_rounded(y, b) + _rounded(y, a)": "b + a"},
+        "models.cpu.pointwise._rotate": {"_rounded(y, b * cos[later])": "b * cos[later]"},
         "models.cpu.pointwise._swiglu": {"seek(up, row, column)": "seek(up, row, 0)"},
         "models.cpu.attention._attend": {
             "muladd(state[blocks + block], fading, total)": "state[blocks + block] + total",

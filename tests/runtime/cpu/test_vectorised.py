@@ -18,13 +18,17 @@ WIDEST = {"avx2": r"%ymm", "avx512": r"%zmm", "zen4": r"%zmm", "neon": r"\.(4s|8
 FEWEST_LANES = 16
 SCALAR_BY_DESIGN = {
     "ascend.softmax._measure": "one loop, in which each row's 32 maxima become one",
+    "mx.linear_integers._pack": "one loop, which ends each block of x with its sum and its scale",
     "mhc.post._backward": "one loop, which ends the 20 reductions of each token",
     "mhc.sinkhorn._forward": "one loop, which gathers tokens into planes",
     "mhc.sinkhorn._backward": "likewise",
 }
 SORTS = "ascend.experts._select"
 HALF_WIDTH = ("mx.dequantize._rows_by_table",)  # a table serves one block, whose indices are 32 bytes
-TAIL_IN_LOOP = "mx.linear_tiled._pack"  # its loop holds the branch that copies a partial block
+TAIL_IN_LOOP = (
+    "mx.linear_tiled._pack",
+    "mx.linear_integers._pack",
+)  # their loops hold the branch that copies a partial block
 
 # In the matrix products, so many multiply-adds follow each other with their sums in registers.
 PRODUCTS = ("mx.linear_streamed._streamed", "mx.linear_tiled._tiled", "mhc.pre._pre", "ascend.attention._flash")
@@ -51,7 +55,7 @@ def faults(name, assembly, target):
         yield f"{name} works lane by lane in the loops {scalarised}"
 
     widest = WIDEST["avx2" if kernel in HALF_WIDTH and target != "neon" else target]
-    hot = [body for label, body in bodies.items() if kernel == TAIL_IN_LOOP or not counts[label]["call"]]
+    hot = [body for label, body in bodies.items() if kernel in TAIL_IN_LOOP or not counts[label]["call"]]
     if kernel != SORTS and not any(sum(bool(re.search(widest, line)) for line in body) >= 4 for body in hot):
         yield f"{name} has no loop that fills the widest registers and calls nothing"
 

@@ -76,8 +76,10 @@ class Plan:
         tables = [table[:, 0] for table in self._tables]
 
         def end_chain(*python: Callable[[Step], None]) -> None:
-            chain = Chain(stages, weights)
-            self._actions += [lambda _: chain(), *python]
+            if stages:
+                chain = Chain(stages, weights)
+                self._actions.append(lambda _: chain())
+            self._actions += python
             stages.clear()
 
         with recording() as stages:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from uncann.runtime.cpu.blocks import LANES, Block, block_at, blockwise
+from uncann.runtime.cpu.blocks import LANES, Block, blockwise
 from uncann.runtime.cpu.elementary import exp
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.kernel import Kernel
@@ -20,17 +20,20 @@ def _rounded(like: Ptr, v: Vec) -> Vec:
     return room[Block(0, LANES)]
 
 
+@blockwise
+def _turn(at: Block, x: Ptr, cos: Ptr, sin: Ptr, y: Ptr, half: int) -> None:
+    """y = x * cos + (-second half, first half) * sin"""
+    later = Block(at.start + half, at.size)
+    a, b = x[at], x[later]
+    y[at] = _rounded(y, a * cos[at]) - _rounded(y, b * sin[at])
+    y[later] = _rounded(y, b * cos[later]) + _rounded(y, a * sin[later])
+
+
 @Kernel
 def _rotate(start: int, stop: int, x: Ptr, cos: Ptr, sin: Ptr, y: Ptr, heads: int, half: int) -> None:
-    """y = x * cos + (-second half, first half) * sin. An item is a head of a token."""
+    """An item is a head of a token."""
     for item in range(start, stop):
-        first, second, token = seek(x, item, 0), seek(x, item, half), item // heads
-        for column in range(0, half, LANES):
-            at = block_at(column, half)
-            a, b = first[at], second[at]
-            seek(y, item, 0)[at] = _rounded(y, a * seek(cos, token, 0)[at]) - _rounded(y, b * seek(sin, token, 0)[at])
-            b, a = b * seek(cos, token, half)[at], a * seek(sin, token, half)[at]
-            seek(y, item, half)[at] = _rounded(y, b) + _rounded(y, a)
+        _turn(half, seek(x, item, 0), seek(cos, item // heads, 0), seek(sin, item // heads, 0), seek(y, item, 0), half)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -15,6 +15,10 @@ from uncann.runtime.cpu.job import Absent
 from uncann.runtime.cpu.slabs import row_stride
 from uncann.runtime.definition import Run
 
+# The tokens that the streaming kernel, in groups of four, takes no longer over than the first of a kernel's panels.
+_MOST_STREAMED = {"floats": 12 if target.REGISTER_LANES == 16 else 8, "pairs": 20}
+_MOST_BEFORE_INTEGERS = {"floats": 8, "pairs": 16}
+
 
 def _shape(x: Tensor, y: Tensor, width: int) -> Shape:
     return Shape(x.shape[:-1].numel(), y.shape[-1], width, row_stride(x) or 0, row_stride(y) or 0)
@@ -63,14 +67,15 @@ def mx_linear(
     dtype: torch.dtype,
 ) -> Run:
     tokens, is_narrow = x.shape[:-1].numel(), x_fmt is not None or x.dtype == torch.bfloat16
-    route = "tiled" if tokens >= linear_tiled.LEAST_TOKENS else "streamed"
+    words = "pairs" if is_narrow and target.BFLOAT16_DOTS else "floats"
+    route = "tiled" if tokens > _MOST_STREAMED[words] else "streamed"
     gives_bfloat16 = dtype == torch.bfloat16 and (bias is None or bias.dtype == dtype)
-    are_fp4 = x_fmt is not None and FORMATS[x_fmt].bits == FORMATS[fmt].bits == 4
+    in_bytes = target.BYTE_PRODUCTS and x_fmt is not None and FORMATS[x_fmt].bits == FORMATS[fmt].bits == 4
     if tokens >= linear_amx.LEAST_TOKENS and target.MATRIX_UNITS and is_narrow and gives_bfloat16:
         route = "amx"
-    elif x_fmt and x_scales is not None and are_fp4 and target.BYTE_PRODUCTS and tokens >= linear_tiled.LEAST_TOKENS:
+    elif x_fmt and x_scales is not None and in_bytes and tokens > _MOST_BEFORE_INTEGERS[words]:
         return of_integers(x, x_scales, codes, scales, bias, y, x_fmt, fmt)
-    launcher = partial(of_floats, route=route, pairs=is_narrow and target.BFLOAT16_DOTS)
+    launcher = partial(of_floats, route=route, pairs=words == "pairs")
     return linear_slabs.on_decoded_activations(torch.float32, launcher)(
         x, x_scales, codes, scales, bias, y, x_fmt, fmt, dtype
     )

@@ -58,15 +58,14 @@ def _tile(tokens: int, rows: int) -> Callable[..., None]:
     def step(row: int, at: Block, sums: Vecs, values: Vecs, weight: Packed, last: int) -> None:
         w = decode(weight, min(row, last), at)  # rows past the last repeat it
         for token in range(tokens):
-            v = values[(at.start >> 5) * _GROUP + token]
-            sums[row * tokens + token] = accumulate_products(sums[row * tokens + token], w, v)
-        if tokens > 1 and REGISTER_LANES < 16:  # AVX-512 has the registers to keep x for all the rows
+            sums[row * tokens + token] = accumulate_products(sums[row * tokens + token], w, values[token])
+        if tokens > 1:
             keep_order()
 
     @inline
     def multiply(totals: Vecs, values: Vecs, weight: Packed, count: int, width: int) -> None:
         keep_out_of_line()
-        sums, found = vectors(register(), products), vectors(register(), products)
+        sums, found, held = vectors(register(), products), vectors(register(), products), vectors(values[0], tokens)
         ahead = rows * (1 + (_AHEAD - 1) // (rows * count_codes(weight.decoder, width) * itemsize(weight.codes)))
         for first in range(0, count, rows):
             tile, last, start = from_row(weight, first), count - 1 - first, 0
@@ -77,7 +76,11 @@ def _tile(tokens: int, rows: int) -> Callable[..., None]:
             while start < width & -LANES:
                 fetch_codes(weight.decoder, upcoming.codes, start * rows)
                 prefetch(upcoming.scales, (start >> 5) * rows, 1)
-                step(Block(start, LANES), sums, values, tile, last)
+                block = values + (start >> 5) * _GROUP
+                if REGISTER_LANES == 16:  # there are registers enough to hold x for all the rows
+                    for token in range(tokens):
+                        held[token] = block[token]
+                step(Block(start, LANES), sums, held if REGISTER_LANES == 16 else block, tile, last)
                 start += LANES
             for index in range(products):
                 found[index] = sums[index]

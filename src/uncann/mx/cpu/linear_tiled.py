@@ -48,9 +48,6 @@ from uncann.runtime.definition import Run
 
 _DECODED, _PAIRS = TILE * CHUNK, LANES // 2
 
-LEAST_TOKENS = 9
-"""Two groups of the streaming kernel take about as long as half a panel."""
-
 
 def _by_word(floats: Callable[..., Any], pairs: Callable[..., Any]) -> Callable[..., Any]:
     return by_decoder({Fp4: floats, Fp8: floats, Fp4Pairs: pairs, Fp8Pairs: pairs})
