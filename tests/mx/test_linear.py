@@ -12,8 +12,10 @@ from tests.support import DTYPES, Guarded
 from uncann import MXTensor, mx_linear, mx_quantize
 from uncann.bench.compare import assert_close, assert_same_bits, assert_sums_close
 from uncann.mx import linear_slabs
+from uncann.mx.cpu import linear_amx
 from uncann.mx.formats import FORMATS
-from uncann.mx.linear import mx_matmul
+from uncann.mx.linear import linear_raw, mx_matmul
+from uncann.runtime.cpu import target
 
 FEW_AND_MANY = pytest.mark.parametrize("tokens", [1, 7, 40])
 
@@ -86,6 +88,36 @@ def test_mx_activations(fmt, tokens, kernels):
     y = mx_linear(x, weight, bias)
     assert y.dtype == torch.bfloat16 and y[-1].isnan().all()
     assert_sums_close(y, x.dequantize(), weight.dequantize(), bias)
+
+
+@pytest.mark.parametrize(("x_fmt", "fmt"), [("e2m1", "e2m1"), ("e1m2", "e1m2")])
+@pytest.mark.parametrize(("tokens", "rows", "width"), [(17, 1, 2), (33, 97, 1090), (257, 7, 64)])
+def test_fp4_by_fp4_is_exact_up_to_its_largest_sums(x_fmt, fmt, tokens, rows, width):
+    """Any codes, and rows of the largest ones, with gaps between the rows and guard bands around the result."""
+
+    def operand(count, name):
+        codes = torch.randint(0, 256, (count, width // 2 + 3), dtype=torch.uint8)[:, : width // 2]
+        codes[0], codes[-1] = 0x77, 0xFF
+        return MXTensor(codes, torch.randint(126, 129, (count, -(-width // 32)), dtype=torch.uint8), name)
+
+    x, weight = operand(tokens, x_fmt), operand(rows, fmt)
+    out = (guard := Guarded(0xAB, 5)).like(torch.empty(tokens, rows))
+    torch.ops.uncann.mx_linear_out(x.codes, x.scales, weight.codes, weight.scales, None, x_fmt, fmt, out.dtype, out)
+    assert torch.equal(out.double(), x.dequantize().double() @ weight.dequantize().double().T)
+    guard.assert_untouched()
+
+
+def test_with_matrix_units_slabs_go_through_pytorchs_product(monkeypatch):
+    monkeypatch.setattr(target, "MATRIX_UNITS", True)
+    monkeypatch.setattr(linear_amx, "_SLAB_ELEMENTS", 64 * 301)
+    monkeypatch.setattr(linear_raw, "_calls", {})
+    slabs, addmm = [], torch.addmm
+    monkeypatch.setattr(torch, "addmm", lambda *args, out: slabs.append(addmm(*args, out=out).shape))
+    check_exact(40, 150, 301, "e4m3", torch.bfloat16, 3)
+    assert slabs == [(40, 64), (40, 64), (40, 22)]
+    x, weight, _ = operands(40, 150, 300, dtype=torch.bfloat16)
+    assert_sums_close(mx_linear(x.view(2, 20, 300), weight), x.view(2, 20, 300), weight.dequantize())
+    assert_sums_close(mx_linear(x := mx_quantize(x), weight), x.dequantize(), weight.dequantize())
 
 
 def test_dtypes_and_leading_dimensions(backend):

@@ -60,8 +60,8 @@ def _generating(model: Any, expected: Tensor) -> Callable[[], Any]:
     """`expected` are the logits after 8 tokens, which decoding must reach one token at a time."""
     with torch.no_grad():
         _check(model(_prompt(8)[:, 7:], None, None, model(_prompt(7))[1]).logits[0, -1].float(), expected)
-    options = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
-    return partial(model.generate, _prompt(1), **options)
+    model.generation_config.eos_token_id = None  # as for llama.cpp, no token ends the text
+    return partial(model.generate, _prompt(1), max_new_tokens=_NEW_TOKENS, do_sample=False, pad_token_id=0)
 
 
 def _prompt_beside_transformers() -> Pair:

@@ -65,8 +65,9 @@ class _Pool:
         for buffer in filter(_Buffer.is_free, alike[::-1]):  # the latest is the likeliest to be in a cache
             if buffer.is_as_new():
                 self.by_age.move_to_end(buffer)
-                alike.remove(buffer)
-                alike.append(buffer)
+                if buffer is not alike[-1]:
+                    alike.remove(buffer)
+                    alike.append(buffer)
                 return buffer.tensor
             self.forget(buffer)
         if len(alike) == _MOST_ALIKE:

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.runtime.cpu.cross import TARGETS
 from tests.support import run_python
+from uncann.runtime.cpu import target
 
 TESTS = Path(__file__).parents[2]
 LOAD = re.compile(r"vmov[ua]ps\s+-?\d*\(")
@@ -38,6 +40,23 @@ sys.exit(pytest.main(["-q", "-p", "no:cacheprovider", sys.argv[1], "-m", "not tr
 """
     output = run_python(code, TESTS / selection[0], selection[1], NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES="")
     assert " passed" in output
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize(("cpu", "features"), [TARGETS["avx2"][1:], TARGETS["avx512"][1:]], ids=["avx2", "avx512"])
+def test_the_products_of_older_instruction_sets(cpu, features):
+    """Each has other instructions for bytes, and decodes into another order."""
+    if not set(features.split(",")) <= set(target.FEATURES.split(",")):
+        pytest.skip("this CPU cannot run them")
+    code = """
+import torch
+from uncann.bench.check import checks
+for check in checks():
+    if check.operator.startswith("mx_linear") and check.dtype == torch.bfloat16:
+        check.run(torch.device("cpu")), print("passed")
+"""
+    assert run_python(code, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES=features).split() == ["passed"] * 2
 
 
 def assembly_of(calls, cpu, features):

@@ -9,6 +9,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from uncann.mx.cpu import linear_wide
 from uncann.mx.cpu.linear_operands import (
     Decoder,
     Fp4,
@@ -37,10 +38,9 @@ from uncann.runtime.cpu.products import accumulate_products
 from uncann.runtime.cpu.target import REGISTER_LANES, REGISTERS
 from uncann.runtime.definition import Run
 
-_GROUP = 4  # tokens that share a decoded block
+_GROUP = linear_wide.GROUP  # tokens that share a decoded block
 _GROUP_ROWS = REGISTERS // 8  # their sums take half the registers
 _MOST_ALONE = 1 if REGISTER_LANES == 16 else 2
-_LONE_ROWS = 4  # enough chains to hide a multiply-add's latency behind the decoding
 _LEAST_PART = 4 << 20  # weights
 _AHEAD = 16 << 10  # bytes on their way from memory. With 4 KiB, Zen 5 reads a fifth less
 
@@ -53,6 +53,7 @@ def _tile(tokens: int, rows: int) -> Callable[..., None]:
         dict.fromkeys((Fp8, Fp8Pairs, Plain, PlainPairs), lambda decoder, codes, start: fetch(codes, start, span))
         | dict.fromkeys((Fp4, Fp4Pairs), lambda decoder, codes, start: fetch(codes, start >> 1, half))
     )
+    first_steps = linear_wide.multiply if tokens == 1 else inline(lambda *args: 0)
 
     @unrolled(rows)
     def step(row: int, at: Block, sums: Vecs, values: Vecs, weight: Packed, last: int) -> None:
@@ -63,16 +64,18 @@ def _tile(tokens: int, rows: int) -> Callable[..., None]:
             keep_order()
 
     @inline
-    def multiply(totals: Vecs, values: Vecs, weight: Packed, count: int, width: int) -> None:
+    def multiply(totals: Vecs, scratch: Ptr, weight: Packed, count: int, width: int) -> None:
         keep_out_of_line()
+        values = as_vectors(scratch, decode(weight, 0, Block(0, 0)))
         sums, found, held = vectors(register(), products), vectors(register(), products), vectors(values[0], tokens)
         ahead = rows * (1 + (_AHEAD - 1) // (rows * count_codes(weight.decoder, width) * itemsize(weight.codes)))
         for first in range(0, count, rows):
-            tile, last, start = from_row(weight, first), count - 1 - first, 0
+            tile, last = from_row(weight, first), count - 1 - first
             # Rows are too short for the hardware to learn of them in time. Those of a tile are adjacent, as a rule.
             upcoming = from_row(tile, ahead)
             for index in range(products):
                 sums[index] = register()
+            start = first_steps(weight.decoder, sums, scratch, tile, upcoming, last, width)
             while start < width & -LANES:
                 fetch_codes(weight.decoder, upcoming.codes, start * rows)
                 prefetch(upcoming.scales, (start >> 5) * rows, 1)
@@ -95,7 +98,7 @@ def _tile(tokens: int, rows: int) -> Callable[..., None]:
     return multiply
 
 
-_multiply_group, _multiply_lone = _tile(_GROUP, _GROUP_ROWS), _tile(1, _LONE_ROWS)
+_multiply_group, _multiply_lone = _tile(_GROUP, _GROUP_ROWS), _tile(1, linear_wide.ROWS)
 
 
 @Kernel
@@ -122,12 +125,14 @@ def _streamed(
             totals[token], source = zeros(), (first + min(token, tokens - 1)) * shape.x_stride
             for column in range(0, shape.width, LANES):
                 values[(column >> 5) * _GROUP + token] = load_factor(x, source, block_at(column, shape.width), model)
+        if tokens == 1:
+            linear_wide.arrange(decoder, scratch, shape.width)
         for item in range(start, stop):
             at = block_at(item * LANES, shape.rows)
             if tokens > 1:
-                _multiply_group(totals, values, from_row(weight, at.start), at.size, shape.width)
+                _multiply_group(totals, scratch, from_row(weight, at.start), at.size, shape.width)
             else:
-                _multiply_lone(totals, values, from_row(weight, at.start), at.size, shape.width)
+                _multiply_lone(totals, scratch, from_row(weight, at.start), at.size, shape.width)
             for token in range(tokens):
                 store_sums(y, (first + token) * shape.y_stride, at, totals[token], bias, decoder.gain)
         first += tokens

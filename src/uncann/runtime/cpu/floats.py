@@ -18,7 +18,7 @@ _MASKS = target.BYTE_LANES == 64  # AVX-512 can add under a mask
 @intrinsic
 def split_words(typing: Any, v: Any) -> Any:
     """The high and the low 16 bits of each float32 lane, as two uint16 vectors."""
-    words = VectorType(types.uint16, v.lanes)
+    words = VectorType(types.uint16, v.lanes, () if v == v.paired else v.order)
     result = types.UniTuple(words, 2)
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:

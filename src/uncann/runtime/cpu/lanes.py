@@ -94,6 +94,15 @@ def concatenate(typing: Any, a: Any, b: Any) -> Any:
     return vector(a, b), lambda context, builder, _, args: shuffle(builder, range(vector.lanes), *args)
 
 
+@intrinsic(prefer_literal=True)
+def repeat_lanes(typing: Any, v: Any, times: Any) -> Any:
+    """Each lane so many times (a constant) in a row."""
+    places = [place for place in map(v.order.index, range(v.lanes)) for _ in range(times.literal_value)]
+    return VectorType(v.lane, len(places))(v, times), lambda context, builder, _, args: shuffle(
+        builder, places, args[0]
+    )
+
+
 @intrinsic
 def as_held(typing: Any, v: Any) -> Any:
     """The lanes of `v` in their physical order. Two vectors of one order still meet lane for lane."""

@@ -91,6 +91,16 @@ def look_up(typing: Any, table: Any, packed: Any) -> Any:
 _WORDS = VectorType(types.uint16, 32)
 
 
+def _index_words(builder: ir.IRBuilder, table: ir.Value, indices: ir.Value) -> ir.Value:
+    return call_llvm(builder, "x86.avx512.permvar.hi.512", _WORDS.llvm, table, indices)
+
+
+@intrinsic
+def index_words(typing: Any, table: Any, indices: Any) -> Any:
+    """`table[indices & 31]`, for vectors of 32 words. It needs AVX-512."""
+    return indices(table, indices), lambda context, builder, _, args: _index_words(builder, *args)
+
+
 @intrinsic
 def look_up_nibble_words(typing: Any, table: Any, packed: Any) -> Any:
     """The 16-bit values of the 32 nibbles of 16 bytes, from a table that has its 16 entries twice. It needs AVX-512.
@@ -102,8 +112,7 @@ def look_up_nibble_words(typing: Any, table: Any, packed: Any) -> Any:
     def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
         words = shuffle(builder, [*range(8)] * 4, builder.bitcast(args[1], VectorType(types.uint16, 8).llvm))
         indices = builder.lshr(words, _WORDS.llvm([4 * (lane // 8) for lane in range(32)]))
-        values = _load(builder, args[0], _I64(0), _WORDS.llvm)
-        return call_llvm(builder, "x86.avx512.permvar.hi.512", _WORDS.llvm, values, indices)
+        return _index_words(builder, _load(builder, args[0], _I64(0), _WORDS.llvm), indices)
 
     return result(table, packed), emit
 
