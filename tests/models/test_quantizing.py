@@ -16,6 +16,7 @@ from tests.models.obfuscated import edit_json, save_plain, tensors
 from tests.models.quantised import DOWN, LAYOUTS, MOE, edit_tensor, logits, read, rounded, same_bits, save_even
 from uncann.models import Recipe, load
 from uncann.models.quantizing import quantize
+from uncann.runtime import pool
 
 FP4 = Recipe("e2m1", "e2m1")
 
@@ -150,7 +151,7 @@ def test_an_interrupted_run_leaves_nothing(moe, tmp_path):
 
 
 MEASURE = """
-import json, pathlib, re, sys, time
+import gc, json, pathlib, re, sys, time, torch, uncann
 from uncann.models import Recipe, load
 from uncann.models.quantizing import quantize
 
@@ -164,7 +165,10 @@ def measure(step):
 root = pathlib.Path(sys.argv[1])
 quantize(root / "warm", root / "warm-out", Recipe("e2m1")), load(root / "warm-out")
 found = {size: measure(lambda: quantize(root / size, root / f"{size}-out", Recipe("e2m1"))) for size in ("1", "10")}
-print(json.dumps(found | {"load": measure(lambda: load(root / "10-out"))}))
+found["load"] = measure(lambda: load(root / "10-out"))
+generate = lambda name, count: load(root / name)[0].generate(torch.ones(1, count, dtype=torch.long), max_new_tokens=8)
+generate("1-out", 64), gc.collect(), uncann.empty_pool()
+print(json.dumps(found | {"generate": measure(lambda: generate("10-out", 64))}))
 """
 
 
@@ -200,3 +204,4 @@ def test_ten_times_the_model_takes_the_memory_of_one_shard():
     print(found := json.loads(output), {"bytes": (sum(small), sum(large)), "shard": max(large), "packed": packed})
     assert sum(large) > 9.99 * sum(small) and found["10"]["peak"] < max(large)
     assert found["load"]["peak"] < packed + max(large)
+    assert found["generate"]["peak"] < 1.1 * packed + pool.bound()

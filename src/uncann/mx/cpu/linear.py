@@ -17,7 +17,7 @@ from uncann.runtime.definition import Run
 
 # The tokens that the streaming kernel, in groups of four, takes no longer over than the first of a kernel's panels.
 _MOST_STREAMED = {"floats": 12 if target.REGISTER_LANES == 16 else 8, "pairs": 20}
-_MOST_BEFORE_INTEGERS = {"floats": 8, "pairs": 16}
+_MOST_BEFORE_INTEGERS = {"floats": 12 if target.REGISTER_LANES == 16 else 8, "pairs": 16}
 
 
 def _shape(x: Tensor, y: Tensor, width: int) -> Shape:
@@ -75,7 +75,7 @@ def mx_linear(
         route = "amx"
     elif x_fmt and x_scales is not None and in_bytes and tokens > _MOST_BEFORE_INTEGERS[words]:
         return of_integers(x, x_scales, codes, scales, bias, y, x_fmt, fmt)
-    launcher = partial(of_floats, route=route, pairs=words == "pairs")
+    launcher = partial(of_floats, route=route, pairs=words == "pairs" and route != "amx")
     return linear_slabs.on_decoded_activations(torch.float32, launcher)(
         x, x_scales, codes, scales, bias, y, x_fmt, fmt, dtype
     )

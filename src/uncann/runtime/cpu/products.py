@@ -37,8 +37,8 @@ CHUNK = 256
 
 QUADS = 8
 """In a block of 32 bytes."""
-QUAD_TILE = TILE // 2
-"""Each sum has an integer one beside it."""
+QUAD_TILE = 6 if REGISTERS == 32 else 2
+"""Each sum has an integer one beside it. With 16 registers, three rows would leave too few for the factors."""
 QUAD_BLOCK = QUADS + 2
 """A panel's words for a block: its quads, what its integer sums start from, and its scale."""
 
@@ -172,11 +172,27 @@ def _add_quads_x86(typing: Any, sums: Any, unsigned: Any, signed: Any) -> Any:
                 return call_llvm(builder, f"x86.avx512.vpdpbusd.{32 * REGISTER_LANES}", total.type, total, *factors)
             name = "x86.avx512.pmaddubs.w.512" if REGISTER_LANES == 16 else "x86.avx2.pmadd.ub.sw"
             halves = call_llvm(builder, name, words, *(builder.bitcast(factor, octets) for factor in factors))
-            return builder.bitcast(builder.add(builder.bitcast(total, words), halves), total.type)
+            # It never saturates. LLVM would reorder plain additions into a tree, which spills.
+            added = call_llvm(builder, f"sadd.sat.{suffix(words)}", words, builder.bitcast(total, words), halves)
+            return builder.bitcast(added, total.type)
 
         return _by_register(builder, add, REGISTER_LANES, *args)
 
     return sums(sums, unsigned, signed), emit
+
+
+@intrinsic
+def _add_halves_x86(typing: Any, sums: Any) -> Any:
+    words = VectorType(types.int16, 2 * REGISTER_LANES).llvm
+    name = "x86.avx512.pmaddw.d.512" if REGISTER_LANES == 16 else "x86.avx2.pmadd.wd"
+
+    def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
+        def add(total: ir.Value) -> ir.Value:
+            return call_llvm(builder, name, total.type, builder.bitcast(total, words), words([1] * words.count))
+
+        return args[0] if target.INT8_DOTS else _by_register(builder, add, REGISTER_LANES, args[0])
+
+    return sums(sums), emit
 
 
 @inline
@@ -187,7 +203,7 @@ def _add_quads_anywhere(sums: Vec, unsigned: Vec, signed: Vec) -> Vec:
 
 # Without int8 dot products, each word keeps two sums of 16 bits until its block ends.
 _add_quads = _add_quads_x86 if target.BYTE_PRODUCTS else _add_quads_anywhere
-_total = inline((lambda sums: sums) if target.INT8_DOTS else lambda sums: ((sums << 16) >> 16) + (sums >> 16))
+_total = _add_halves_x86 if target.BYTE_PRODUCTS else inline(lambda sums: ((sums << 16) >> 16) + (sums >> 16))
 START_MASK = -1 if target.INT8_DOTS else 0xFFFF
 """The bits of an integer that a panel holds, for its sums to start from."""
 
