@@ -1,7 +1,9 @@
 """The short way for one token gives what the modules give, and is taken only where nothing could tell."""
 
 import copy
+import functools
 import gc
+import inspect
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -116,7 +118,26 @@ def test_hidden_states_are_each_layers_own():
 
 def halve_rotary(model, monkeypatch):
     home = transformers.models.llama.modeling_llama
-    monkeypatch.setattr(home, "apply_rotary_pos_emb", lambda q, k, *_: (q / 2, k))
+    halved = functools.wraps(home.apply_rotary_pos_emb)(lambda q, k, *_: (q / 2, k))
+    monkeypatch.setattr(home, "apply_rotary_pos_emb", halved)
+
+
+def replace_attention(model, monkeypatch):
+    sdpa = (functions := transformers.modeling_utils.ALL_ATTENTION_FUNCTIONS)["sdpa"]
+    halved = functools.wraps(sdpa)(lambda attn, query, *args, **kwargs: sdpa(attn, query / 2, *args, **kwargs))
+    monkeypatch.setitem(functions._global_mapping, "sdpa", halved)
+
+
+def replace_update(model, monkeypatch):
+    update = transformers.DynamicCache.update
+    monkeypatch.setattr(
+        transformers.DynamicCache, "update", lambda cache, key, *a, **k: update(cache, key / 2, *a, **k)
+    )
+
+
+class Skipped(torch.nn.Module):
+    def forward(self, x, **_):
+        return x
 
 
 CHANGES = {
@@ -127,7 +148,11 @@ CHANGES = {
     "forward": lambda model, _: setattr(model.model.layers[0].mlp, "forward", torch.neg),
     "layers": lambda model, _: setattr(model.config, "num_hidden_layers", 2),
     "scaling": lambda model, _: setattr(model.model.layers[0].self_attn, "scaling", 1.0),
-    "function": halve_rotary,
+    "rotary": halve_rotary,
+    "attention": replace_attention,
+    "cache": replace_update,
+    "layer": lambda model, _: model.model.layers.__setitem__(2, Skipped()),
+    "head": lambda model, patch: patch.setattr(torch.nn.Linear, "forward", lambda head, x: -x @ head.weight.T),
 }
 
 
@@ -174,6 +199,21 @@ def test_a_plan_keeps_neither_the_model_nor_its_weights_alive():
     del model, linear
     gc.collect()
     assert decoder() is None
+
+
+def test_a_layer_that_is_compiled_in_place_runs():
+    expected = decode(model := make())
+    model.model.layers[1].compile(backend="eager")
+    assert_alike(decode(model), expected)
+
+
+def test_the_decoder_and_the_head_can_still_be_inspected_copied_and_scripted():
+    model, x = make(), torch.ones(1, 64)
+    assert "input_ids" in inspect.signature(model.model.forward).parameters
+    (twin := copy.copy(model.lm_head))._parameters = {"weight": torch.nn.Parameter(torch.ones(2, 64)), "bias": None}
+    with torch.no_grad():
+        assert twin(x).tolist() == [[64, 64]]
+        torch.testing.assert_close(torch.jit.script(model.lm_head)(x), model.lm_head(x))
 
 
 def test_the_head_keeps_its_gradient():

@@ -120,6 +120,12 @@ def test_with_matrix_units_slabs_go_through_pytorchs_product(monkeypatch):
     assert_sums_close(mx_linear(x := mx_quantize(x), weight), x.dequantize(), weight.dequantize())
 
 
+@pytest.mark.parametrize("tokens", [1, 5, 40])
+def test_the_largest_inputs_under_small_scales(tokens):
+    x, weight = torch.full((tokens, 128), 3e38).bfloat16(), mx_quantize(torch.full((4, 128), 1e-30), "e2m1")
+    assert_sums_close(mx_linear(x, weight), x, weight.dequantize())
+
+
 def test_dtypes_and_leading_dimensions(backend):
     x, weight, bias = operands(6, 20, 64, dtype=torch.float16)
     y = mx_linear(x.view(2, 3, 64), weight, bias.float(), dtype=torch.float32)

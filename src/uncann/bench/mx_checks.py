@@ -98,7 +98,7 @@ def _gradients(dtype: torch.dtype, on: On) -> None:
 def _linear(dtype: torch.dtype, on: On) -> None:
     """Sums, and then single weights: every finite code under every scale that keeps all formats normal float32."""
     every = torch.arange(256, dtype=torch.uint8)
-    for (name, form), tokens in itertools.product(FORMATS.items(), (5, 64)):
+    for (name, form), tokens in itertools.product(FORMATS.items(), (5, 73)):
         fmt = cast(FormatName, name)
         width = 256 * 8 // form.bits
         x, values, bias = (inputs.normal(*shape, dtype=dtype) for shape in ((tokens, width), (256, width), (256,)))
@@ -119,7 +119,7 @@ def _linear(dtype: torch.dtype, on: On) -> None:
 
 def _long_products(dtype: torch.dtype, on: On) -> None:
     """Several of every kernel's steps along the sum, and a ragged last block. Then the gradient's product."""
-    for fmt, tokens in itertools.product(("e2m1", "e4m3"), (1, 6, 70)):
+    for fmt, tokens in itertools.product(("e2m1", "e4m3"), (1, 6, 81)):
         x, grad, values = (inputs.normal(*shape, dtype=dtype) for shape in ((tokens, 1102), (tokens, 70), (70, 1102)))
         weight = ops.mx_quantize(values.flip(0), cast(FormatName, fmt))
         weight.scales[3, 5] = 255

@@ -6,6 +6,7 @@ or change the model at any time.
 """
 
 import dataclasses
+import sys
 import threading
 import weakref
 from typing import Any
@@ -16,7 +17,8 @@ from torch import Tensor, nn
 from uncann.models import fitness
 from uncann.models.modules import RMSNorm, layer_forward
 
-_CACHES = ("DynamicCache", "StaticCache")  # which copy what they are given
+_CACHES = ("DynamicCache", "StaticCache")
+_LINEAR_FORWARD = nn.Linear.forward
 
 
 @dataclasses.dataclass
@@ -39,26 +41,54 @@ class _Thread(threading.local):
 _THREAD = _Thread()
 
 
-def head_forward(head: Any, input: Tensor) -> Tensor:
-    """The forward pass of a `Linear`. PyTorch's own reads the weight at a fraction of the memory's speed."""
-    if fitness.is_unwatched() and fitness.is_few_tokens(input) and fitness.is_dense(head, input.shape[-1], input.dtype):
-        from uncann.models.cpu import dense
+class Linear(nn.Linear):
+    """The class of a quantised model's head. PyTorch's own reads the weight at a fraction of the memory's speed."""
 
-        return dense.linear(input, head.weight, head.bias)
-    return nn.Linear.forward(head, input)
+    def forward(self, input: Tensor) -> Tensor:
+        if not torch.jit.is_scripting():
+            return _stream(self, input) if _can_stream(self, input) else nn.Linear.forward(self, input)
+        return nn.functional.linear(input, self.weight, self.bias)
 
 
-def decoder_forward(decoder: Any, *args: Any, **kwargs: Any) -> Any:
-    """transformers' forward pass. The layers may put off their work only within it, as it calls all, and in order."""
-    forward = type(decoder).forward
-    if not fitness.is_unwatched() or not fitness.is_transformers_own(forward):
-        return forward(decoder, *args, **kwargs)
-    layers = list(decoder.layers._modules.values())[: decoder.config.num_hidden_layers]
-    outer, _THREAD.current = _THREAD.current, _Pass(decoder, layers)
-    try:
-        return forward(decoder, *args, **kwargs)
-    finally:
-        _THREAD.current = outer
+def _stream(head: Linear, x: Tensor) -> Tensor:
+    from uncann.models.cpu import dense
+
+    return dense.linear(x, head.weight, head.bias)
+
+
+def _can_stream(head: Linear, x: Tensor) -> bool:
+    if not fitness.is_unwatched() or nn.Linear.forward is not _LINEAR_FORWARD:
+        return False
+    return fitness.is_few_tokens(x) and fitness.is_dense(head, x.shape[-1], x.dtype)
+
+
+def _begin(decoder: Any, _: Any) -> None:
+    """The layers may put off their work only within transformers' forward pass, which calls all, and in order."""
+    if not torch.compiler.is_compiling():
+        is_plain = fitness.is_unwatched() and fitness.is_transformers_own(decoder.forward)
+        layers = list(decoder.layers)[: decoder.config.num_hidden_layers] if is_plain else None
+        _THREAD.current = _Pass(decoder, layers) if layers else None
+
+
+def _end(decoder: Any, _: Any, output: Any) -> None:
+    if not torch.compiler.is_compiling():
+        current, _THREAD.current = _THREAD.current, None
+        if current and current.masks and output is not None:
+            raise RuntimeError("the model did not call all its layers: give one a hook, and each will run by itself")
+
+
+def install(model: nn.Module) -> None:
+    """Open the short way to a model whose layers have `quantised_layer_forward`."""
+    decoder: Any = model.base_model
+    decoder.register_forward_pre_hook(_begin)
+    decoder.register_forward_hook(_end, always_call=True)
+    if type(head := getattr(model, "lm_head", None)) is nn.Linear:
+        head.__class__ = Linear
+
+
+def _is_ours(layer: Any) -> bool:
+    forward = vars(layer).get("forward")
+    return getattr(forward, "func", None) is quantised_layer_forward and forward.args[0] is layer  # type: ignore[union-attr]
 
 
 def _plans(current: _Pass, x: Any, cache: Any, tables: Any) -> dict[bool, Any] | None:
@@ -69,13 +99,12 @@ def _plans(current: _Pass, x: Any, cache: Any, tables: Any) -> dict[bool, Any] |
         return None
     if tables[0].shape[:-1] not in ((1, 1), (len(x), 1)) or not tables[0].dtype == tables[1].dtype == x.dtype:
         return None
-    if (signature := fitness.signature(current.layers)) is None:
+    if not all(map(_is_ours, current.layers)) or (signature := fitness.signature(current.layers)) is None:
         return None
     signature += (x.shape, x.dtype, head := tables[0].shape[-1], torch.get_num_threads())
     known, plans = _THREAD.plans.get(current.decoder, (None, None))
     if known != signature:
-        are_ours = all(getattr(layer.forward, "func", None) is quantised_layer_forward for layer in current.layers)
-        plans = {} if are_ours and all(fitness.fits_a_plan(layer, x, head) for layer in current.layers) else None
+        plans = {} if all(fitness.fits_a_plan(layer, x, head) for layer in current.layers) else None
         _THREAD.plans[current.decoder] = (signature, plans)
     return plans
 
@@ -86,6 +115,10 @@ def _has_plain_attention(step: Any) -> bool:
     if len(caches) < len(step.layers) or getattr(step.cache, "offloading", False):
         return False
     if any(mask is not None for mask in step.masks) or step.layers[0].self_attn.config._attn_implementation != "sdpa":
+        return False
+    home = sys.modules[type(step.layers[0].self_attn).__module__]
+    functions = (home.ALL_ATTENTION_FUNCTIONS["sdpa"], step.cache.update, caches[0].update)
+    if not all(map(fitness.is_transformers_own, functions)) or any("update" in vars(cache) for cache in caches):
         return False
     in_order = all(layer._modules["self_attn"].layer_idx == index for index, layer in enumerate(step.layers))
     return in_order and {kind.__name__ for kind in set(map(type, caches))} == {"DynamicLayer"}
@@ -115,12 +148,13 @@ def quantised_layer_forward(layer: Any, next_norm: RMSNorm, hidden_states: Tenso
         tables, mask = options.pop("position_embeddings", None), options.pop("attention_mask", None)
         if current.plans is None and layer is current.layers[0]:
             current.plans = _plans(current, hidden_states, cache, tables)
-        if current.plans is not None:
+        if current.plans is not None and layer is current.layers[len(current.masks)]:
             current.masks.append(mask)
             if len(current.masks) < len(current.layers):
                 return hidden_states
             _THREAD.current = None
             y, residual = _run(current, current.plans, hidden_states, tables, cache, current.masks, options)
             return next_norm.add_ahead(y, residual, hooked=False) if next_norm.can_run_ahead() else y + residual
-        _THREAD.current = None
+        if current.plans is None:
+            _THREAD.current = None
     return layer_forward(layer, next_norm, hidden_states, *args, **kwargs)

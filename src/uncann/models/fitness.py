@@ -16,7 +16,7 @@ from uncann.runtime.checks import FLOATS
 from uncann.runtime.operator import PLAIN_TENSORS, observed
 
 _MOST_TOKENS = 8  # beyond that, a product's arithmetic counts for more than its weight's bytes
-_PLAIN, _SETTINGS = frozenset(PLAIN_TENSORS), ("quantizer", "variance_epsilon", "scaling", "layer_idx")
+_PLAIN, _SETTINGS = frozenset(PLAIN_TENSORS), ("fmt", "quantizer", "variance_epsilon", "scaling", "layer_idx")
 _WATCHERS = itemgetter("_forward_hooks", "_forward_pre_hooks", "training")
 _TENSORS, _flat = itemgetter("_parameters", "_buffers"), itertools.chain.from_iterable
 
@@ -46,8 +46,13 @@ def is_dense(linear: Any, width: int, dtype: torch.dtype) -> bool:
     return bias is None or (is_readable(bias) and bias.dtype == dtype and bias.shape == weight.shape[:1])
 
 
-def is_transformers_own(value: Any) -> bool:
-    return getattr(value, "__module__", "").startswith("transformers.")
+def is_transformers_own(function: Any) -> bool:
+    """By the globals of its code, since `functools.wraps` gives a user's function the other's name and module.
+
+    transformers wraps some of its functions with its `kernels` package, and makes objects of others.
+    """
+    home = function.__globals__.get("__name__", "") if hasattr(function, "__globals__") else type(function).__module__
+    return home.startswith(("transformers.", "kernels."))
 
 
 def _parts(layer: Any) -> list[Any]:
@@ -67,10 +72,15 @@ def signature(layers: Sequence[Any]) -> list[Any] | None:
 
     This runs for every token, so its loops are `map`'s, which cost far less than Python's.
     """
-    parts = [*layers, *_flat(map(_parts, layers))]
+    try:
+        parts = [*layers, *_flat(map(_parts, layers))]
+    except (KeyError, AttributeError):  # a part has been taken out
+        return None
     kinds = list(map(type, parts))
     owns: list[Any] = list(map(vars, parts))
     if modules._global_forward_hooks or modules._global_forward_pre_hooks or any(_flat(map(_WATCHERS, owns))):
+        return None
+    if any(map(dict.get, owns, itertools.repeat("_compiled_call_impl"))):
         return None
     tensors = [t for t in _flat(map(dict.values, _flat(map(_TENSORS, owns)))) if t is not None]
     if not _PLAIN.issuperset(map(type, tensors)):
@@ -99,7 +109,7 @@ def fits_a_plan(layer: Any, x: Tensor, head: int) -> bool:
     """Whether its parts are those that a plan stands for, with sizes that agree, and tensors that kernels can read."""
     attn, mlp, parts = layer.self_attn, layer.mlp, _parts(layer)
     wholes: list[Any] = [part for part in (attn, mlp, getattr(mlp, "act_fn", None)) if part in parts]
-    own_code = [_rotary(layer), *map(type, wholes), *(type(part).forward for part in wholes)]
+    own_code = [_rotary(layer), *(type(part).forward for part in wholes)]
     if not all(map(is_transformers_own, own_code)) or attn.head_dim != head:
         return False
     if mlp in parts and type(mlp.act_fn).__name__ != "SiLUActivation":

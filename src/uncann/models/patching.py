@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from uncann.models import deepseek, experts
-from uncann.models.decoding import decoder_forward, head_forward, quantised_layer_forward
+from uncann.models import decoding, deepseek, experts
+from uncann.models.decoding import quantised_layer_forward
 from uncann.models.modules import MXLinear, RMSNorm, check_replaceable, layer_forward, mlp_forward
 from uncann.models.recipe import Recipe, check_skip, quantize_weight, skips
 from uncann.mx.formats import FORMATS
@@ -128,11 +128,8 @@ def install(model: nn.Module, quantised: Mapping[str, Any]) -> None:
 
     for name, module in swaps.items():  # nothing can fail from here on
         model.set_submodule(name, module.train(model.get_submodule(name).training))
-    head = modules.get("lm_head")
-    if quantised and type(head) is nn.Linear and "forward" not in vars(head):
-        head.forward = partial(head_forward, head)  # type: ignore[method-assign]
-    if quantised and "forward" not in vars(decoder):
-        decoder.forward = partial(decoder_forward, decoder)
+    if quantised:
+        decoding.install(model)
     following = [*(layer.input_layernorm for layer in layers.values()), decoder.norm][1:]
     for layer, next_norm in zip(layers.values(), following, strict=True):
         layer.forward = partial(quantised_layer_forward if quantised else layer_forward, layer, next_norm)

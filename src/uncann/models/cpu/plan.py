@@ -54,7 +54,10 @@ def _attend_in_transformers(index: int, query: Tensor, key: Tensor, value: Tenso
     places = (
         [{"cache_position": at}] if (at := step.options.get("cache_position")) is not None else []
     )  # older releases
-    home, cached = sys.modules[type(attn).__module__], step.cache.update(key, value, attn.layer_idx, *places)
+    home, cached = (
+        sys.modules[type(attn).__module__],
+        step.cache.update(key.clone(), value.clone(), attn.layer_idx, *places),
+    )
     function = home.ALL_ATTENTION_FUNCTIONS.get(attn.config._attn_implementation, home.eager_attention_forward)
     y.copy_(
         function(attn, query, *cached, step.masks[index], dropout=0.0, scaling=attn.scaling, **step.options)[0][:, 0]

@@ -24,7 +24,8 @@ ROWS = 4  # enough chains to hide a multiply-add's latency behind the decoding
 GROUP = 4
 """The scratch has a register of x for each block and each token of a group. One token leaves the second free."""
 _WIDE, _BYTES, _QUARTER, _FETCHED = 4 * LANES, 2 * LANES, LANES // 4, ROWS * 2 * LANES
-_ONE = 127  # the scale byte
+_HEADROOM = 6  # the values are looked up 2^6 too small, so that 8 products of up to 6 * x cannot overflow
+_GAIN = 2.0**_HEADROOM
 
 
 def _for_fp4_pairs(function: Callable[..., int]) -> Callable[..., int]:
@@ -60,11 +61,13 @@ def _step(row: int, sums: Vecs, x: Ptr, table: Vec, weight: Packed, last: int, s
 
 @_for_fp4_pairs
 def multiply(decoder: Fp4Pairs, sums: Vecs, scratch: Ptr, tile: Packed, upcoming: Packed, last: int, width: int) -> int:
-    """Add to the sums of a tile's rows as far as whole registers of codes go. Returns how far that is."""
-    start, table = 0, load(decoder.tables, _ONE * LANES, LANES, LANES)
+    """Fill the sums of a tile's rows, which are zero, as far as whole registers of codes go. Returns how far."""
+    start, table = 0, load(decoder.tables, (127 - _HEADROOM) * LANES, LANES, LANES)
     while start < width & -_WIDE:
         prefetch_once(upcoming.codes, (start >> 1) * ROWS, _FETCHED)
         prefetch(upcoming.scales, (start >> 5) * ROWS, 1)
         _step(sums, seek(retype(scratch, "uint16"), 0, start * GROUP), table, tile, last, start)
         start += _WIDE
+    for row in range(ROWS):
+        sums[row] *= _GAIN
     return start
