@@ -151,7 +151,7 @@ def test_an_interrupted_run_leaves_nothing(moe, tmp_path):
 
 
 MEASURE = """
-import gc, json, pathlib, re, sys, time, torch, uncann
+import ctypes, gc, json, pathlib, re, sys, time, torch, uncann
 from uncann.models import Recipe, load
 from uncann.models.quantizing import quantize
 
@@ -167,7 +167,7 @@ quantize(root / "warm", root / "warm-out", Recipe("e2m1")), load(root / "warm-ou
 found = {size: measure(lambda: quantize(root / size, root / f"{size}-out", Recipe("e2m1"))) for size in ("1", "10")}
 found["load"] = measure(lambda: load(root / "10-out"))
 generate = lambda name, count: load(root / name)[0].generate(torch.ones(1, count, dtype=torch.long), max_new_tokens=8)
-generate("1-out", 64), gc.collect(), uncann.empty_pool()
+generate("1-out", 64), gc.collect(), uncann.empty_pool(), ctypes.CDLL(None).malloc_trim(0)
 print(json.dumps(found | {"generate": measure(lambda: generate("10-out", 64))}))
 """
 
@@ -204,4 +204,4 @@ def test_ten_times_the_model_takes_the_memory_of_one_shard():
     print(found := json.loads(output), {"bytes": (sum(small), sum(large)), "shard": max(large), "packed": packed})
     assert sum(large) > 9.99 * sum(small) and found["10"]["peak"] < max(large)
     assert found["load"]["peak"] < packed + max(large)
-    assert found["generate"]["peak"] < 1.1 * packed + pool.bound()
+    assert 0.9 * packed < found["generate"]["peak"] < 1.1 * packed + pool.bound()

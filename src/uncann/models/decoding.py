@@ -88,7 +88,7 @@ def install(model: nn.Module) -> None:
 
 def _is_ours(layer: Any) -> bool:
     forward = vars(layer).get("forward")
-    return getattr(forward, "func", None) is quantised_layer_forward and forward.args[0] is layer  # type: ignore[union-attr]
+    return getattr(forward, "func", None) is quantised_layer_forward and forward.args[0] is layer
 
 
 def _plans(current: _Pass, x: Any, cache: Any, tables: Any) -> dict[bool, Any] | None:
