@@ -9,6 +9,7 @@ from torch import Tensor
 
 from uncann import ops
 from uncann.bench import llama_cpp_peer
+from uncann.bench.machine import HAS_BFLOAT16
 from uncann.bench.ratios import Pair, Ratio
 from uncann.bench.timing import fastest
 
@@ -88,12 +89,11 @@ def _decoding_beside_reading() -> Pair:
 
 
 def ratios() -> list[Ratio]:
-    has_bfloat16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
     prompt, decode = f"prompt MXFP4 Llama-1B {_PROMPT}", f"decode MXFP4 Llama-1B {_NEW_TOKENS}"
     both = f"transformers {llama_cpp_peer.NEEDS}"
     return [
         Ratio(prompt, "bfloat16 or float32", 1 / 0.9, _prompt_beside_transformers, "transformers"),
-        Ratio(f"{prompt} llama.cpp", "llama.cpp", 1.0 if has_bfloat16 else None, _prompt_beside_llama_cpp, both),
+        Ratio(f"{prompt} llama.cpp", "llama.cpp", 1.0 if HAS_BFLOAT16 else None, _prompt_beside_llama_cpp, both),
         Ratio(decode, "a sum of as many bytes", 1 / 0.8, _decoding_beside_reading, "transformers"),
         Ratio(f"{decode} llama.cpp", "llama.cpp", 1 / 1.1, _decoding_beside_llama_cpp, both),
     ]

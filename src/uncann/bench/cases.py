@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from uncann.bench import mhc_workloads, mx_workloads
+from uncann.bench.machine import HAS_BFLOAT16
 from uncann.bench.workload import Workload
 
 
@@ -59,7 +60,15 @@ CASES = [
     *(Case(operator, fmt, 4096, 7168, copy_target=0.8) for operator in _OTHERS for fmt in _FORMATS),
     Case("add_rms_norm", None, 4096, 7168, copy_target=0.8),
     Case("rms_norm", None, 4096, 7168, copy_target=0.8),
-    Case("mhc_pre_sinkhorn", None, 1024, 4096, peer_target=2.5, sgemm_target=0.7),
+    Case(
+        "mhc_pre_sinkhorn",
+        None,
+        1024,
+        4096,
+        peer_target=2.5,
+        sgemm_target=0.7,
+        copy_target=0.75 if HAS_BFLOAT16 else None,
+    ),
     Case("mhc_pre_sinkhorn", None, 1, 4096, peer_target=3),
     Case("mhc_post", None, 1024, 4096, copy_target=0.9),
     Case("mhc_training", None, 1024, 4096, peer_target=2, saved_target=0.5),  # pre and post, forward and backward

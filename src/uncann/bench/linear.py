@@ -15,7 +15,7 @@ from uncann.bench.timing import fastest
 from uncann.mx.formats import FormatName
 
 _ROWS, _WIDTH = 14336, 4096
-_TOKENS = (1, 2, 4, 8, 13, 16, 21, 33, 64, 256, 1024, 4096)  # with the first that each larger tile takes
+_TOKENS = (1, 2, 4, 8, 12, 16, 21, 33, 37, 64, 256, 1024, 4096)  # with counts that fill their tiles worst
 _UNCACHED_BYTES = 1 << 30
 _CHECKED = slice(None, None, 61)
 

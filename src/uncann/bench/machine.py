@@ -21,6 +21,9 @@ _SETTINGS = (
 )
 _PACKAGES = ("numpy", "llvmlite", "triton", "transformers", "safetensors", "huggingface_hub", "torch_npu")
 
+HAS_BFLOAT16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
+"""Whether the CPU has instructions for bfloat16 products, which raises some targets."""
+
 
 def devices() -> list[torch.device]:
     return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]

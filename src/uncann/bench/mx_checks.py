@@ -119,7 +119,7 @@ def _linear(dtype: torch.dtype, on: On) -> None:
 
 def _long_products(dtype: torch.dtype, on: On) -> None:
     """Several of every kernel's steps along the sum, and a ragged last block. Then the gradient's product."""
-    for fmt, tokens in itertools.product(("e2m1", "e4m3"), (1, 6, 81)):
+    for fmt, tokens in itertools.product(("e2m1", "e4m3"), (1, 6, 34, 85)):
         x, grad, values = (inputs.normal(*shape, dtype=dtype) for shape in ((tokens, 1102), (tokens, 70), (70, 1102)))
         weight = ops.mx_quantize(values.flip(0), cast(FormatName, fmt))
         weight.scales[3, 5] = 255

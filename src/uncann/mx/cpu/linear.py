@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from uncann.mx import linear_slabs
-from uncann.mx.cpu import linear_amx, linear_integers, linear_streamed, linear_tiled
+from uncann.mx.cpu import linear_amx, linear_integers, linear_streamed, linear_tiled, linear_wide
 from uncann.mx.cpu.linear_operands import Shape, decoder_of
 from uncann.mx.formats import FORMATS, logical_shape
 from uncann.runtime import staging
@@ -15,9 +15,10 @@ from uncann.runtime.cpu.job import Absent
 from uncann.runtime.cpu.slabs import row_stride
 from uncann.runtime.definition import Run
 
-# The tokens that the streaming kernel, in groups of four, takes no longer over than the first of a kernel's panels.
-_MOST_STREAMED = {"floats": 12 if target.REGISTER_LANES == 16 else 8, "pairs": 20}
-_MOST_BEFORE_INTEGERS = {"floats": 12 if target.REGISTER_LANES == 16 else 8, "pairs": 16}
+
+def _most_streamed(fmt: str, *, pairs: bool) -> int:
+    """The tokens that stream, in groups of four, in the time of half a panel. Each group decodes the weight anew."""
+    return 12 if target.REGISTER_LANES == 16 and not (pairs and FORMATS[fmt].bits == 8) else 8
 
 
 def _shape(x: Tensor, y: Tensor, width: int) -> Shape:
@@ -37,8 +38,20 @@ def of_floats(
         shape, decoder = _shape(x, y, x.shape[-1]), decoder_of(fmt, pairs=pairs)
         if route == "amx":
             return linear_amx.prepare(shape, decoder, codes, scales, bias is not None)
-        kernel = linear_tiled if route == "tiled" else linear_streamed
-        return kernel.prepare(shape, decoder, x, codes, scales, _or_absent(bias), y)
+        operands = (x, codes, scales, _or_absent(bias), y)
+        if route == "streamed":
+            return linear_streamed.prepare(shape, decoder, *operands)
+        if not 0 < (rest := shape.tokens % target.REGISTER_LANES) <= linear_wide.GROUP:
+            return linear_tiled.prepare(shape, decoder, *operands)
+        # One group that is left over streams in half the time of half a panel.
+        most = linear_tiled.prepare(shape._replace(tokens=shape.tokens - rest), decoder, *operands)
+        last = linear_streamed.prepare(shape._replace(tokens=rest), decoder, *operands)
+
+        def run(x: Tensor, *others: Tensor) -> None:
+            most(x, *others)
+            last(x.view(-1, shape.width)[-rest:], *others[:-1], others[-1].view(-1, shape.rows)[-rest:])
+
+        return run
 
     needs = [staging.rows(tensor) for tensor in (x, codes, scales, bias, y)]
     return staging.staged(prepare, needs[:4], needs[4:])
@@ -67,15 +80,15 @@ def mx_linear(
     dtype: torch.dtype,
 ) -> Run:
     tokens, is_narrow = x.shape[:-1].numel(), x_fmt is not None or x.dtype == torch.bfloat16
-    words = "pairs" if is_narrow and target.BFLOAT16_DOTS else "floats"
-    route = "tiled" if tokens > _MOST_STREAMED[words] else "streamed"
+    pairs = is_narrow and target.BFLOAT16_DOTS
+    route = "tiled" if tokens > _most_streamed(fmt, pairs=pairs) else "streamed"
     gives_bfloat16 = dtype == torch.bfloat16 and (bias is None or bias.dtype == dtype)
     in_bytes = target.BYTE_PRODUCTS and x_fmt is not None and FORMATS[x_fmt].bits == FORMATS[fmt].bits == 4
     if tokens >= linear_amx.LEAST_TOKENS and target.MATRIX_UNITS and is_narrow and gives_bfloat16:
         route = "amx"
-    elif x_fmt and x_scales is not None and in_bytes and tokens > _MOST_BEFORE_INTEGERS[words]:
+    elif x_fmt and x_scales is not None and in_bytes and route == "tiled":
         return of_integers(x, x_scales, codes, scales, bias, y, x_fmt, fmt)
-    launcher = partial(of_floats, route=route, pairs=words == "pairs" and route != "amx")
+    launcher = partial(of_floats, route=route, pairs=pairs and route != "amx")
     return linear_slabs.on_decoded_activations(torch.float32, launcher)(
         x, x_scales, codes, scales, bias, y, x_fmt, fmt, dtype
     )
