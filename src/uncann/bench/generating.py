@@ -10,18 +10,14 @@ import torch
 from uncann import ops
 from uncann.bench.compare import assert_close
 from uncann.bench.ratios import Pair
-from uncann.bench.timing import race
+from uncann.bench.timing import fastest
 
 _PROMPT, _NEW_TOKENS = 16, 32
 
 
 def _fastest(models: Iterable[Any], prompt: torch.Tensor) -> Callable[[], Any]:
     options = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS, "do_sample": False, "pad_token_id": 0}
-    calls = {str(model.dtype): partial(model.generate, prompt, **options) for model in models}
-    for call in calls.values():
-        call(min_new_tokens=2, max_new_tokens=2)
-    seconds = race(calls, rounds=1)
-    return calls[min(seconds, key=seconds.__getitem__)]
+    return fastest([partial(model.generate, prompt, **options) for model in models])
 
 
 def packed_and_plain(sizes: dict[str, Any]) -> Pair:

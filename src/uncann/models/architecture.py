@@ -9,13 +9,12 @@ import torch
 import transformers
 
 from uncann.models.experts import as_stored
+from uncann.models.fusion import EXPERT
 from uncann.models.patching import ARCHITECTURES
 from uncann.models.reading import CONFIG, blaming
-from uncann.models.rehearsal import Reader, model_classes
+from uncann.models.rehearsal import CANNOT_LOAD, Reader, model_classes
 from uncann.models.shards import Shards
 from uncann.models.skeleton import make_skeleton, stored_shapes
-
-_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.+)")
 
 
 class Architecture(NamedTuple):
@@ -28,7 +27,7 @@ class Architecture(NamedTuple):
 def check_experts(shards: Shards) -> None:
     """Each of a layer's experts must have what the others have."""
     parts, counts = collections.defaultdict(set), collections.Counter[str]()
-    for found in filter(None, map(_EXPERT.fullmatch, shards.entries)):
+    for found in filter(None, map(EXPERT.fullmatch, shards.entries)):
         parts[found[1]].add(found[3])
         counts[found[1]] = max(counts[found[1]], min(int(found[2]), len(shards.entries)) + 1)
     names = [f"{layer}.{index}.{part}" for layer in parts for index in range(counts[layer]) for part in parts[layer]]
@@ -52,7 +51,7 @@ def find_flaws(shards: Shards, reader: Reader, names: list[str]) -> list[str]:
         place = reader.place(name)
         if place and not place.converter and entry.shape != (shape := tuple(reader.state[place.parameters[0]].shape)):
             flaws.append(f"by its config, {name} must be {shape}, but is {entry.shape}")
-    return [f"transformers cannot load the output, nor the input: {flaw}" for flaw in flaws[:1]]
+    return [f"{CANNOT_LOAD}, nor the input: {flaw}" for flaw in flaws[:1]]
 
 
 def _untagged(record: dict[str, Any]) -> Any:

@@ -32,12 +32,13 @@ _GROUPS = [
 """Names of neighbours. A layer belongs to the first group that is there in full."""
 _GATED = {"olmo_hybrid", "step5", "kimi_k3"}
 """Architectures whose attention has its `g_proj` in the group. Others keep theirs apart."""
-_EXPERT = re.compile(r"(.*\.experts)\.\d+\..+")
+EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(.+)")
+"""A name within an expert: the experts' module, the number, and the rest."""
 
 
 def experts_of(layer: str) -> str | None:
     """The name of the experts that this layer is a part of."""
-    return found[1] if (found := _EXPERT.fullmatch(layer)) else None
+    return found[1] if (found := EXPERT.fullmatch(layer)) else None
 
 
 def groups(layers: Iterable[str], model_type: str) -> list[list[str]]:

@@ -14,6 +14,8 @@ import torch
 import transformers
 from torch import nn
 
+CANNOT_LOAD = "transformers cannot load the output"
+"""How every warning of that kind begins."""
 _MAPPINGS = ("CAUSAL_LM", "MULTIMODAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
 
 

@@ -9,8 +9,8 @@ import torch
 
 import uncann
 from tests.models.sweep import tiny
-from uncann.models.layouts.readers import CANNOT_LOAD
 from uncann.models.quantizing import quantize
+from uncann.models.rehearsal import CANNOT_LOAD
 from uncann.mx.formats import FORMATS
 
 

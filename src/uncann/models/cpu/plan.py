@@ -50,18 +50,13 @@ def _mlp(mlp: Any, x: Any) -> Tensor:
 
 
 def _attend_in_transformers(index: int, query: Tensor, key: Tensor, value: Tensor, y: Tensor, step: Step) -> None:
-    attn = step.layers[index].self_attn
-    places = (
-        [{"cache_position": at}] if (at := step.options.get("cache_position")) is not None else []
-    )  # older releases
-    home, cached = (
-        sys.modules[type(attn).__module__],
-        step.cache.update(key.clone(), value.clone(), attn.layer_idx, *places),
-    )
+    attn, position = step.layers[index].self_attn, step.options.get("cache_position")
+    places = [] if position is None else [{"cache_position": position}]  # as older releases' caches need
+    cached = step.cache.update(key.clone(), value.clone(), attn.layer_idx, *places)
+    home = sys.modules[type(attn).__module__]
     function = home.ALL_ATTENTION_FUNCTIONS.get(attn.config._attn_implementation, home.eager_attention_forward)
-    y.copy_(
-        function(attn, query, *cached, step.masks[index], dropout=0.0, scaling=attn.scaling, **step.options)[0][:, 0]
-    )
+    attended = function(attn, query, *cached, step.masks[index], dropout=0.0, scaling=attn.scaling, **step.options)[0]
+    y.copy_(attended[:, 0])
 
 
 def _run_experts(index: int, x: Tensor, y: Tensor, step: Step) -> None:

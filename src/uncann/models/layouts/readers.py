@@ -11,10 +11,9 @@ import torch
 
 from uncann.models.fusion import experts_of
 from uncann.models.layouts.layout import Choice
-from uncann.models.rehearsal import Reader
+from uncann.models.rehearsal import CANNOT_LOAD, Reader
 from uncann.mx.formats import BLOCK
 
-CANNOT_LOAD = "transformers cannot load the output"
 _ACTIVATIONS: dict[tuple[str, str | None], str] = {
     ("e2m1", None): "vllm-ascend will quantise the activations all the same, as may vLLM on Blackwell",
     ("e4m3", None): "vllm-ascend will refuse FP8 weights alone, and vLLM on Blackwell will quantise the activations",
