@@ -12,17 +12,7 @@ from uncann.ascend import aclnn
 from uncann.ascend.aclnn.enums import FORMATS
 from uncann.ascend.bindings.torch import register
 from uncann.ascend.dtypes import GE_NUMBERS
-from uncann.bench import (
-    ascend_attention,
-    ascend_layers,
-    ascend_matmul,
-    ascend_rows,
-    billion,
-    decoding,
-    generating,
-    inputs,
-    npu_device,
-)
+from uncann.bench import billion, decoding, generating, inputs, npu_device, vendor
 from uncann.bench.compare import assert_close, assert_close_overall, assert_same_bits
 from uncann.bench.ratios import Pair, Ratio
 from uncann.obfuscation import Obfuscator, obfuscation_calculate
@@ -172,8 +162,5 @@ OVERHEADS = [
         needs="transformers",
     ),
     *billion.ratios(),
-    *ascend_rows.RATIOS,
-    *ascend_attention.RATIOS,
-    *ascend_layers.RATIOS,
-    *ascend_matmul.RATIOS,
+    *vendor.ratios(),
 ]
