@@ -59,7 +59,7 @@ def fill_torch_npu(package: ModuleType) -> None:
     for form in register():
         namespace, name = getattr(torch.ops, form.namespace), form.name.partition(".")[0]
         namespace.__class__ = _Namespace
-        if form.namespace == "npu" and not form.private:
+        if form.namespace in ("npu", "atb") and not form.private:
             setattr(package, name, getattr(namespace, name))
     for owner in (package, npu, npu.utils):
         vars(owner).update(obfuscation.FUNCTIONS)

@@ -1,0 +1,117 @@
+"""Writing the rows of a paged cache, at a cost that depends on the tokens alone.
+
+*Pages* are a view of a cache as [blocks, block_size, ...], in which `pages[block, row]` is one token. An ND cache is
+its own pages, and `nz_pages` and `as_nz_pages` view an NZ one so.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from uncann.ascend.contract.checks import may_read
+from uncann.ascend.status import INVALID, Refusal
+
+STRIP_BYTES = 32
+"""What an NZ block holds of one token, before it goes on to the next token."""
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_FEW = 64
+"""Up to this many slots, Python finds their range sooner than PyTorch."""
+_WORTH_WIDENING = 1 << 14
+
+
+def nz_pages(cache: Tensor) -> Tensor:
+    """Of a cache whose shape is that of NZ: [blocks, strips, block_size, C], with the strips in any number of axes."""
+    return cache.movedim(-2, 1)
+
+
+def as_nz_pages(cache: Tensor, strip: int | None = None) -> Tensor:
+    """Of a cache whose shape is [blocks, block_size, ...], and whose blocks, each contiguous, are in NZ all the same.
+
+    `strip` is the width of a strip in elements, where that is not 32 bytes.
+    """
+    blocks, block_size, *token = cache.shape
+    strip = strip or STRIP_BYTES // cache.itemsize
+    return nz_pages(cache.view(blocks, math.prod(token) // strip, block_size, strip))
+
+
+def as_bits(tensor: Tensor) -> Tensor:
+    """PyTorch cannot index every dtype."""
+    return tensor.view(_INTEGERS[tensor.itemsize])
+
+
+def start_from(old: Tensor, new: Tensor) -> Tensor:
+    """For an output that updates an input: `new`, holding `old`. In place, there is nothing to copy."""
+    if new.data_ptr() != old.data_ptr():
+        as_bits(new).copy_(as_bits(old))
+    return new
+
+
+def _is_in_words(tensor: Tensor) -> bool:
+    each = 8 // tensor.itemsize
+    counts = (tensor.shape[-1], tensor.storage_offset(), *tensor.stride()[:-1])
+    return tensor.stride(-1) == 1 and tensor.data_ptr() % 8 == 0 and not any(count % each for count in counts)
+
+
+def widened(*tensors: Tensor) -> list[Tensor]:
+    """Their bits, in words of 8 bytes if all allow it: indexing costs by the element."""
+    if tensors[0].itemsize < 8 and all(map(_is_in_words, tensors)):
+        return [tensor.view(torch.int64) for tensor in tensors]
+    return [as_bits(tensor) for tensor in tensors]
+
+
+class Slots:
+    """Checked places in a cache. Make all that a call needs before its first write, so that a refusal writes nothing.
+
+    Args:
+        name: The caller's name for `slots`.
+        slots: `block * block_size + row` for each token, in any shape. A negative one is padding.
+    """
+
+    def __init__(self, name: str, slots: Tensor, blocks: int, block_size: int) -> None:
+        self.count, capacity = slots.numel(), blocks * block_size
+        slots = slots if slots.ndim == 1 else slots.flatten()
+        self._tokens: Tensor | None = None
+        """Those that are written, if not all."""
+        self._any: Tensor | None = None
+        self._only: tuple[int, int] | None = None
+        self._is_empty = not self.count
+        if self._is_empty:
+            return
+        if not may_read(slots):  # a skipped token repeats one that is written
+            valid = (slots >= 0) & (slots < capacity)
+            self._tokens = torch.arange(self.count, device=slots.device).where(valid, valid.byte().argmax())
+            self._any, slots = valid.any(), slots[self._tokens].clamp(0, capacity - 1)
+        else:
+            values = slots.tolist() if self.count <= _FEW else torch.stack(slots.aminmax()).tolist()
+            if (most := max(values)) >= capacity:
+                raise Refusal(INVALID, f"{name} must be less than the cache's {capacity} slots, got {most}")
+            self._is_empty = most < 0
+            if self._is_empty:
+                return
+            if self.count == 1:
+                self._only = divmod(most, block_size)
+                return
+            if min(values) < 0:
+                self._tokens = (slots >= 0).nonzero()[:, 0]
+                slots = slots[self._tokens]
+        self._places = (slots // block_size, slots % block_size)
+
+    def write(self, pages: Tensor, rows: Tensor) -> None:
+        """`rows` has the dtype of `pages`, and holds a token for each slot, in any shape."""
+        if self._is_empty:
+            return
+        if self._only:
+            token = pages[self._only]
+            token, rows = (token, rows) if rows.itemsize > 1 else (as_bits(token), as_bits(rows))
+            token.copy_(rows.reshape(token.shape))
+            return
+        rows = rows.reshape(self.count, *pages.shape[2:])
+        is_large = rows.numel() >= _WORTH_WIDENING and rows.ndim > 1
+        pages, rows = widened(pages, rows) if is_large else (as_bits(pages), as_bits(rows))
+        if self._tokens is not None:
+            rows = rows.index_select(0, self._tokens)
+        if self._any is not None:
+            rows = rows.where(self._any, pages[self._places])
+        pages.index_put_(self._places, rows)
