@@ -271,7 +271,6 @@ def test_refusals(changes, message):
     ("name", "value"),
     [
         ("pse_shift", torch.zeros(1)),
-        ("query_rope", torch.zeros(2, 4, 8)),
         ("antiquant_mode", 1),
         ("actual_shared_prefix_len", [1]),
         ("key", torch.zeros(5, 2, 1, 4, 16)),

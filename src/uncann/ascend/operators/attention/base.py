@@ -36,6 +36,8 @@ class Attention(VendorOperator):
     inner_precise: int = 0
     query_lengths: list[int] | None = None
     key_lengths: list[int] | None = None
+    query_rope: Tensor | None = None
+    key_rope: Tensor | None = None
 
     def check_operands(self, given: Operands, mask_dtypes: Sequence[torch.dtype]) -> None:
         if math.inf > abs(self.scale) > torch.finfo(torch.float32).max:

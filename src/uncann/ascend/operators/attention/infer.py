@@ -89,7 +89,7 @@ class FusedInferAttentionScore(InferenceAttention):
         _V5_PAGE,
         _MASK_CHECKS,
     )
-    missing = (*MISSING, "dequant_scale_query", "query_quant_mode", "learnable_sink")
+    missing = MISSING
     in_place = {"attention_out": _OPERANDS}
 
     workspace: Tensor | None = None
@@ -128,10 +128,17 @@ class FusedInferAttentionScore(InferenceAttention):
             window = self.pre_tokens if self.pre_tokens > 0 else UNBOUNDED
             segments = [segment._replace(low=max(segment.keys - window, 0)) for segment in segments]
         problem = Problem(query, key, value, self.scale, segments, self.whole_mask(), pages=table)
+        if self.query_rope is not None and self.key_rope is not None and self.rope_width:
+            problem = problem._replace(
+                query_rope=as_bnsd(self.query_rope, self.layout, self.heads, len(g.extents)),
+                key_rope=as_bnsd(self.key_rope, self.cache_layout, g.key.heads, len(g.extents)),
+            )
         is_an_operand = attention_out.data_ptr() in (query.data_ptr(), key.data_ptr(), value.data_ptr())
         is_direct = attention_out.is_contiguous() and not is_an_operand
         out = attention_out if is_direct else attention_out.new_empty(attention_out.shape)
-        largest, total = attend(problem, out, self.output_layout)
+        largest, total = attend(
+            problem, out, self.output_layout, None if self.learnable_sink is None else self.learnable_sink.float()
+        )
         if not is_direct:
             attention_out.copy_(out)
         if softmax_lse is not None:
@@ -226,10 +233,10 @@ class FusedInferAttentionScore(InferenceAttention):
         yield _sample(*packed, **on_950, query_lengths=[1, 3], key_lengths=[2, 7], exceeds="packed_totals")
         yield _sample(*packed, chip=ASCEND_910B, query_lengths=[1, 3], key_lengths=[2, 7], exceeds="query_total")
         yield _sample(*batch, **on_950, key_lengths=[6, 5], refused=(INVALID, "key_lengths"))
-        yield _sample(*batch, **on_950, query_rope=normal(2, 2, 3, 8), refused=(NotImplementedError, "query_rope"))
+        yield _sample(*batch, **on_950, query_rope=normal(2, 2, 3, 8), refused=(INVALID, "key_rope"))
 
 
-@vendor(infer_forms.WORKSPACE)
+@vendor(*infer_forms.WORKSPACES)
 class FusedInferAttentionScoreWorkspace(InferenceAttention):
     """The workspace for `npu_fused_infer_attention_score.out`, whose other arguments it takes and checks.
 

@@ -1,5 +1,6 @@
 """How PyTorch and C spell the inference operator."""
 
+import functools
 import re
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -31,6 +32,38 @@ _IN_TORCH: dict[str, Any] = {
     "query_lengths": "actual_seq_lengths",
     "key_lengths": "actual_seq_lengths_kv",
 }
+_V2_ARGUMENTS = (
+    "Tensor query, Tensor key, Tensor value, *, Tensor? query_rope=None, Tensor? key_rope=None, "
+    "Tensor? pse_shift=None, Tensor? atten_mask=None, SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_kvlen=None, "
+    "Tensor? block_table=None, Tensor? dequant_scale_query=None, Tensor? dequant_scale_key=None, "
+    "Tensor? dequant_offset_key=None, Tensor? dequant_scale_value=None, Tensor? dequant_offset_value=None, "
+    "Tensor? dequant_scale_key_rope=None, Tensor? quant_scale_out=None, Tensor? quant_offset_out=None, "
+    "Tensor? quant_scale_p=None, Tensor? learnable_sink=None, int num_query_heads=1, int num_key_value_heads=0, "
+    'float softmax_scale=1.0, int pre_tokens=2147483647, int next_tokens=2147483647, str input_layout="BSH", '
+    "int sparse_mode=0, int block_size=0, int query_quant_mode=0, int key_quant_mode=0, int value_quant_mode=0, "
+    "int inner_precise=0, bool return_softmax_lse=False, int? query_dtype=None, int? key_dtype=None, "
+    "int? value_dtype=None, int? query_rope_dtype=None, int? key_rope_dtype=None, int? key_shared_prefix_dtype=None, "
+    "int? value_shared_prefix_dtype=None, int? dequant_scale_query_dtype=None, int? dequant_scale_key_dtype=None, "
+    "int? dequant_scale_value_dtype=None, int? dequant_scale_key_rope_dtype=None, int? out_dtype=None"
+)
+_IN_V2: dict[str, Any] = {
+    "heads": "num_query_heads",
+    "scale": "softmax_scale",
+    "query_lengths": "actual_seq_qlen",
+    "key_lengths": "actual_seq_kvlen",
+    "softmax_lse_flag": "return_softmax_lse",
+    "key_antiquant_scale": "dequant_scale_key",
+    "key_antiquant_offset": "dequant_offset_key",
+    "key_antiquant_mode": "key_quant_mode",
+    "value_antiquant_scale": "dequant_scale_value",
+    "value_antiquant_offset": "dequant_offset_value",
+    "value_antiquant_mode": "value_quant_mode",
+    "key_rope_antiquant_scale": "dequant_scale_key_rope",
+    "quant_scale1": "quant_scale_p",
+    "quant_scale2": "quant_scale_out",
+    "quant_offset2": "quant_offset_out",
+}
+_VERSIONS = ((_NAME, _ARGUMENTS, _IN_TORCH), (f"{_NAME}_v2", _V2_ARGUMENTS, _IN_V2))
 _ROLES_IN_C = {
     "actualSeqLengths": "query_lengths",
     "actualSeqLengthsKv": "key_lengths",
@@ -62,11 +95,13 @@ _V2_OPTIONS = f"{_V1_OPTIONS}, int64_t keyAntiquantMode, int64_t valueAntiquantM
 _V4_OPTIONS = f"{_V2_OPTIONS}, int64_t queryQuantMode"
 
 
-def _out(*args: Tensor, out: Sequence[Tensor], workspace: Tensor | None = None, **kwargs: Any) -> tuple[Tensor, Tensor]:
+def _out(
+    name: str, *args: Tensor, out: Sequence[Tensor], workspace: Tensor | None = None, **kwargs: Any
+) -> tuple[Tensor, Tensor]:
     """It returns the tensors of `out` themselves, which a kernel cannot declare for the members of a list."""
     if len(out) != 2:
         raise Refusal(INVALID, f"out must hold two tensors, for the output and the log-sum-exp, got {len(out)}")
-    torch.ops.npu._npu_fused_infer_attention_score_into(*args, **kwargs, attention_out=out[0], softmax_lse=out[1])
+    getattr(torch.ops.npu, f"_{name}_into")(*args, **kwargs, attention_out=out[0], softmax_lse=out[1])
     return out[0], out[1]
 
 
@@ -119,19 +154,18 @@ def _c(version: str, tensors: str, options: str, chips: Collection[str]) -> C:
     )
 
 
+def _overloads(name: str, arguments: str, renamed: dict[str, Any]) -> list[Torch]:
+    out = f"{name}.out({arguments}, Tensor? workspace=None, Tensor(a!)[] out) -> (Tensor, Tensor)"
+    into = f"_{name}_into({arguments}, Tensor(a!) attention_out, Tensor(b!) softmax_lse) -> ()"
+    return [
+        Torch(f"{name}({arguments}) -> (Tensor, Tensor)", **renamed),
+        Torch(out, composite=functools.partial(_out, name), **renamed),
+        Torch(into, returns=(), private=True, **renamed),
+    ]
+
+
 FORMS = (
-    Torch(f"{_NAME}({_ARGUMENTS}) -> (Tensor, Tensor)", **_IN_TORCH),
-    Torch(
-        f"{_NAME}.out({_ARGUMENTS}, Tensor? workspace=None, Tensor(a!)[] out) -> (Tensor, Tensor)",
-        composite=_out,
-        **_IN_TORCH,
-    ),
-    Torch(
-        f"_{_NAME}_into({_ARGUMENTS}, Tensor(a!) attention_out, Tensor(b!) softmax_lse) -> ()",
-        returns=(),
-        private=True,
-        **_IN_TORCH,
-    ),
+    *(form for version in _VERSIONS for form in _overloads(*version)),
     _c("", _V1_TENSORS, _V1_OPTIONS, ONLY_910B),
     _c("V2", _V2_TENSORS, _V2_OPTIONS, ONLY_910B),
     _c("V3", _V3_TENSORS, _V2_OPTIONS, ONLY_910B),
@@ -139,4 +173,6 @@ FORMS = (
     _c("V5", _V5_TENSORS, f"{_V4_OPTIONS}, int64_t pseType", ONLY_950),
 )
 
-WORKSPACE = Torch(f"_{_NAME}_get_max_workspace({_ARGUMENTS}) -> Tensor", **_IN_TORCH)
+WORKSPACES = [
+    Torch(f"_{name}_get_max_workspace({arguments}) -> Tensor", **renamed) for name, arguments, renamed in _VERSIONS
+]

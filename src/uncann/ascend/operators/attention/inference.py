@@ -3,10 +3,18 @@
 import torch
 from torch import Tensor
 
-from uncann.ascend.contract import Operands, Spec
+from uncann.ascend.contract import FLOATS, Operands, Spec
 from uncann.ascend.contract.checks import has_shape
 from uncann.ascend.operators.attention.base import TRIANGLE, Attention
-from uncann.ascend.operators.attention.layouts import Extent, Geometry, Sizes, operand_sizes, packed_extents, unpack
+from uncann.ascend.operators.attention.layouts import (
+    Extent,
+    Geometry,
+    Sizes,
+    operand_sizes,
+    packed_extents,
+    rope_width,
+    unpack,
+)
 from uncann.ascend.settings import ASCEND_910B
 from uncann.runtime.checks import either
 
@@ -22,7 +30,21 @@ MISSING = (
     *("antiquant_scale", "antiquant_offset", "antiquant_mode", "key_antiquant_scale", "key_antiquant_offset"),
     *("key_antiquant_mode", "value_antiquant_scale", "value_antiquant_offset", "value_antiquant_mode"),
     *("query_padding_size", "kv_padding_size", "key_shared_prefix", "value_shared_prefix", "actual_shared_prefix_len"),
-    *("query_rope", "key_rope", "key_rope_antiquant_scale", _NZ_CACHE),
+    *("key_rope_antiquant_scale", "dequant_scale_query", "query_quant_mode", _NZ_CACHE),
+    *(
+        "query_dtype",
+        "key_dtype",
+        "value_dtype",
+        "query_rope_dtype",
+        "key_rope_dtype",
+        "key_shared_prefix_dtype",
+        "value_shared_prefix_dtype",
+        "dequant_scale_query_dtype",
+        "dequant_scale_key_dtype",
+        "dequant_scale_value_dtype",
+        "dequant_scale_key_rope_dtype",
+        "out_dtype",
+    ),
 )
 
 
@@ -32,6 +54,7 @@ class InferenceAttention(Attention):
     block_table: Tensor | None = None
     block_size: int = 0
     softmax_lse_flag: bool = False
+    learnable_sink: Tensor | None = None
 
     def plan_results(self, given: Operands) -> tuple[Spec, Spec]:
         """Check the arguments. Returns the output, and the log-sum-exp as it is with the flag."""
@@ -45,8 +68,15 @@ class InferenceAttention(Attention):
         query, key, value = operand_sizes(given, self.layout, paged_layout)
         if (stated := self.num_key_value_heads) != key.heads and (stated, query.heads) != (0, key.heads):
             raise given.refusal("num_key_value_heads", f"must be the number of heads in key, {key.heads}", stated)
+        self.rope_width = rope_width(given, query, key, self.layout, self.cache_layout)
+        if self.rope_width:
+            given.check_dtype((self.query.dtype,), "query_rope", "key_rope")
+        given.check_dtype(FLOATS, "learnable_sink")
+        given.check_shape("learnable_sink", (self.heads,))
         # The 910B has a kernel of its own for this, which takes fewer options.
-        self.is_decoding_on_910b = self.chip == ASCEND_910B and not self.is_packed and bool(query.tokens == 1)
+        self.is_decoding_on_910b = (
+            self.chip == ASCEND_910B and not (self.is_packed or self.rope_width) and bool(query.tokens == 1)
+        )
         self.geometry = Geometry(query, key, value, self._extents(given, query, key))
         self.mode = self._check_mask(given)
         out = Spec(self.geometry.output_shape(self.output_layout), self.query.dtype)

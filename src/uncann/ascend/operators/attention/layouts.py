@@ -102,6 +102,19 @@ def operand_sizes(given: Operands, layout: str, paged_layout: str = "") -> tuple
     return query, key, value
 
 
+def rope_width(given: Operands, query: Sizes, key: Sizes, layout: str, key_layout: str) -> int:
+    """The head size of `query_rope` and `key_rope`, or 0 without them. Their other sizes are those of query and key."""
+    if not any(tensor.numel() for _, tensor in given.tensors(("query_rope", "key_rope"))):
+        return 0
+    for role, other in (("query_rope", "key_rope"), ("key_rope", "query_rope")):
+        if given[role] is None:
+            raise given.refusal(role, f"must be given with {given.name(other)}", None)
+    width = _sizes(given, "query_rope", layout, heads=query.heads).width
+    given.check_shape("query_rope", query._replace(width=width).shape(layout))
+    given.check_shape("key_rope", key._replace(width=width).shape(key_layout))
+    return width
+
+
 def unpack(given: Operands, role: str, tokens: int) -> list[tuple[int, int]]:
     """The first token and the length of each packed sequence. Trailing zeros are unused slots, of length 0."""
     if not given[role]:

@@ -40,6 +40,9 @@ class Problem(NamedTuple):
     keep: float = 1.0
     """The share of the probabilities that dropout keeps."""
     seed: int = 0
+    query_rope: Tensor | None = None
+    key_rope: Tensor | None = None
+    """Further columns of query and key, which are laid out and paged as those are. Only a forward pass takes them."""
 
 
 class Softmax(NamedTuple):

@@ -64,11 +64,18 @@ def _parts(p: Problem) -> Iterator[tuple[Problem, _Index, _Index]]:
         if segment.queries and segment.keys and segment.low <= segment.high:
             queries = sequences, every, slice(segment.first_query, segment.first_query + segment.queries)
             keys = sequences, every, slice(segment.first_key, segment.first_key + segment.keys)
-            key, value = (
-                t[keys] if p.pages is None else _gather(t, p.pages[sequences], segment.keys) for t in (p.key, p.value)
+            query, (key, value, *rope) = (
+                p.query[queries],
+                (
+                    t[keys] if p.pages is None else _gather(t, p.pages[sequences], segment.keys)
+                    for t in (p.key, p.value, p.key_rope)
+                    if t is not None
+                ),
             )
+            if p.query_rope is not None:
+                query, key = torch.cat([query, p.query_rope[queries]], -1), torch.cat([key, *rope], -1)
             mask, bias = (None if t is None else _cut(t, sequences) for t in (p.mask, p.bias))
-            part = Problem(p.query[queries], key, value, p.scale, [segment], mask, bias, keep=p.keep)
+            part = Problem(query, key, value, p.scale, [segment], mask, bias, keep=p.keep)
             yield part, queries, keys
 
 

@@ -55,17 +55,20 @@ class _Layout(NamedTuple):
     softmax: _Steps
     mask: _Steps
     bias: _Steps
+    query_rope: _Steps
+    key_rope: _Steps
     key_heads: int
     group: int
     width: int
     value_width: int
+    rope_width: int
     page: int
     """The tokens in a block of a paged cache, or 0."""
     pages_per_sequence: int
     items_per_head: int
 
 
-_LAYOUT_NUMBERS, _SEGMENT_NUMBERS = 7 * 3 + 7, 6
+_LAYOUT_NUMBERS, _SEGMENT_NUMBERS = 9 * 3 + 8, 6
 
 
 class _Masks(NamedTuple):
@@ -95,7 +98,26 @@ def _read_steps(numbers: Ptr, index: int) -> _Steps:
 def _read_layout(p: Ptr) -> _Layout:
     query, key, value, out = _read_steps(p, 0), _read_steps(p, 1), _read_steps(p, 2), _read_steps(p, 3)
     softmax, mask, bias = _read_steps(p, 4), _read_steps(p, 5), _read_steps(p, 6)
-    return _Layout(query, key, value, out, softmax, mask, bias, p[21], p[22], p[23], p[24], p[25], p[26], p[27])
+    query_rope, key_rope, n = _read_steps(p, 7), _read_steps(p, 8), seek(p, 0, 9 * 3)
+    return _Layout(
+        query,
+        key,
+        value,
+        out,
+        softmax,
+        mask,
+        bias,
+        query_rope,
+        key_rope,
+        n[0],
+        n[1],
+        n[2],
+        n[3],
+        n[4],
+        n[5],
+        n[6],
+        n[7],
+    )
 
 
 @inline
@@ -203,12 +225,15 @@ def _flash(
     mask: Ptr,
     bias: Weights,
     pages: Ptr,
+    query_rope: Weights,
+    key_rope: Weights,
     scratch: Ptr,
     scale: float,
 ) -> None:
     """`numbers` holds the layout, and then each segment."""
     layout = _read_layout(numbers)
-    width, value_width = _whole_blocks(layout.width), _whole_blocks(layout.value_width)
+    rope_column, value_width = _whole_blocks(layout.width), _whole_blocks(layout.value_width)
+    width = rope_column + _whole_blocks(layout.rope_width)
     state = Rows(scratch, seek(scratch, 0, _ROWS * width), stack("float32", _ROWS), stack("float32", _ROWS))
     keys = seek(state.outs, 0, _ROWS * value_width)
     chunk = Chunk(keys, seek(keys, 0, CHUNK * width), width, value_width)
@@ -228,6 +253,8 @@ def _flash(
                 row = min(panel + lane, rows - 1)  # lanes past the last row repeat it
                 to = seek(own.queries if rows <= _FEW else unturned, 0, lane * width)
                 _widen(to, 1, query, _offset(layout.query, item, row, segment.first_query), layout.width, scale)
+                place = _offset(layout.query_rope, item, row, segment.first_query)
+                _widen(seek(to, 0, rope_column), 1, query_rope, place, layout.rope_width, scale)
                 place = _offset(layout.softmax, item, row, segment.first_query)
                 own.tops[lane], own.totals[lane] = largest[place], total[place]
                 masks.mask_rows[row] = _offset(layout.mask, item, row, 0)
@@ -242,6 +269,9 @@ def _flash(
         for first in range(max(_token(item, 0) + segment.low, 0), end, CHUNK):
             count = min(end - first, CHUNK)
             _stage_chunk(chunk.keys, key, layout.key, layout.width, item, first, count, own_pages, page)
+            if layout.rope_width:
+                ropes = seek(chunk.keys, 0, rope_column * CHUNK)
+                _stage_chunk(ropes, key_rope, layout.key_rope, layout.rope_width, item, first, count, own_pages, page)
             _stage_chunk(chunk.values, value, layout.value, layout.value_width, item, first, count, own_pages, page)
             _attend(state, rows, chunk, first, count, masks, item)
 
@@ -274,26 +304,28 @@ def _with_rows(tensor: Tensor) -> Tensor:
 
 @functools.lru_cache(256)
 def _prepared(dtype: torch.dtype, given: tuple[bool, ...], items: int, widths: int, scale: float, flops: int) -> Run:
-    """`given` says which of mask, bias and pages are."""
-    dtypes = (*[dtype] * 4, torch.float32, torch.float32, torch.int64, torch.uint8, dtype, torch.int32)
+    """`given` says which of mask, bias, pages and the two rope parts are."""
+    dtypes = (*[dtype] * 4, torch.float32, torch.float32, torch.int64, torch.uint8, dtype, torch.int32, dtype, dtype)
     pointers = [
         torch.empty(1, dtype=kind, device="meta") if there else Absent(kind)
         for kind, there in zip(dtypes, (*[True] * 7, *given), strict=True)
     ]
-    scratch = Scratch((_ROWS + CHUNK) * (widths + 2 * LANES))
+    scratch = Scratch((_ROWS + CHUNK) * (widths + 3 * LANES))
     return _flash.prepare(items, *pointers, scratch, scale, traffic=0, flops=flops)
 
 
 def forward(p: Problem, out: Tensor, softmax: Softmax) -> None:
     """As in `tiles.py`, without dropout. The segments and the pages must have been checked."""
     query, key, value = map(_with_rows, (p.query, p.key, p.value))
-    optional = mask, bias, pages = [None if t is None else _with_rows(t) for t in (p.mask, p.bias, p.pages)]
+    optional = [None if t is None else _with_rows(t) for t in (p.mask, p.bias, p.pages, p.query_rope, p.key_rope)]
+    mask, bias, pages, *ropes = optional
     (_, heads, _, width), (_, key_heads, tokens, value_width) = query.shape, value.shape
-    group, widths = heads // key_heads, width + value_width
+    rope_width = 0 if p.key_rope is None else p.key_rope.shape[3]
+    group, widths = heads // key_heads, width + rope_width + value_width
     items_per_head = -(-max(segment.queries for segment in p.segments) * group // _ROWS)
-    numbers = [step for tensor in (query, key, value, out, softmax.largest, mask, bias) for step in _steps(tensor)]
-    numbers += [key_heads, group, width, value_width, *((0, 0) if pages is None else (tokens, pages.stride(0)))]
-    numbers.append(items_per_head)
+    numbers = [step for t in (query, key, value, out, softmax.largest, mask, bias, *ropes) for step in _steps(t)]
+    numbers += [key_heads, group, width, value_width, rope_width]
+    numbers += [*((0, 0) if pages is None else (tokens, pages.stride(0))), items_per_head]
     for segment in p.segments:
         numbers += segment.first_query, segment.queries, segment.first_key, segment.keys, segment.low, segment.high
     # The work only decides how many threads to wake, so a power of two is near enough.
