@@ -63,3 +63,42 @@ def scaled(x, weight, scale, token_scale=None, bias=None, dtype=torch.int8):
     y = y if token_scale is None else y * token_scale[:, None]
     y = y if bias is None or is_integer else y + bias.float()
     return (y.round().clamp(-128, 127) if dtype == torch.int8 else y).to(dtype)
+
+
+def in_words(codes):
+    """Eight 4-bit codes to an int32, along the last dimension, the first in the lowest bits."""
+    return sum((codes[..., i::8].long() & 15) << 4 * i for i in range(8)).int()
+
+
+def int4(*shape):
+    return torch.randint(-8, 8, shape)
+
+
+def e2m1_values(codes):
+    return torch.tensor(VALUES[E2M1] + [-value for value in VALUES[E2M1]])[codes.long()]
+
+
+def small_floats(kind, *shape):
+    """Codes, and their values in float64. Those of hifloat8 are the ones from 1 to 1.875, and their negatives."""
+    if kind != "hifloat8":
+        codes = torch.randn(shape).to(kind)
+        return codes, codes.double()
+    sign, mantissa = torch.randint(2, shape), torch.randint(8, shape)
+    return (sign << 7 | 8 | mantissa).to(torch.uint8), (1 - 2 * sign) * (1 + mantissa.double() / 8)
+
+
+def spread(scale, shape, block):
+    """A scale for each value, from one for each block."""
+    rows, columns = (torch.arange(size) // step for size, step in zip(shape, block, strict=True))
+    return scale.double()[..., rows[:, None], columns]
+
+
+def assert_sums(y, left, right, bias=0):
+    """`y` is `left @ right + bias`, but for float32's error in K terms and their scales, and its own rounding."""
+    left, right, bias = left.double(), right.double(), torch.as_tensor(bias).double()
+    expected, size = left @ right + bias, left.abs() @ right.abs() + bias.abs()
+    slack = size * (left.shape[-1] + 4) * 2.0**-24
+    finest = torch.finfo(y.dtype).smallest_normal
+    bound = slack + (expected.abs() + slack).clamp(min=finest) * torch.finfo(y.dtype).eps / 2
+    assert y.shape == expected.shape
+    assert ((y.double() - expected).abs() <= bound).all(), (y.double() - expected).abs().max()

@@ -225,22 +225,6 @@ def test_mx_needs_both_scales_and_the_950(monkeypatch):
     assert matmul(**int8_case()).shape == (2, 4)
 
 
-@pytest.mark.parametrize(
-    "changes",
-    [
-        {"y_scale": torch.ones(4)},
-        {"group_sizes": [1, 128, 128]},
-        {"x1_dtype": 290},
-        {"x2": torch.ones(8, 4, dtype=torch.int32)},
-        {"x1": torch.ones(2, 8).to(torch.float8_e4m3fn)},
-    ],
-    ids=lambda changes: next(iter(changes)),
-)
-def test_what_is_missing_is_named(changes):
-    with pytest.raises(NotImplementedError, match=f"does not support .*{next(iter(changes))}"):
-        matmul(**int8_case(**changes))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("transposed", [False, True])
 def test_compiled_with_dynamic_shapes(transposed):

@@ -1,9 +1,11 @@
-"""One matrix product, of floats, int8 or MX codes, written into a given tensor. The arguments have been checked."""
+"""One matrix product, of floats or of any codes, written into a given tensor. The arguments have been checked."""
 
 import torch
 from torch import Tensor
 
-from uncann.ascend.operators.matmul.factors import Matrix
+from uncann.ascend.contract import HALVES
+from uncann.ascend.operators.matmul.elements import antiquantised, decoded, in_bytes
+from uncann.ascend.operators.matmul.factors import PACKED, Matrix
 from uncann.ascend.operators.matmul.trans_quant_param import unpack_offsets, unpack_scales
 from uncann.mx.formats import BLOCK
 from uncann.mx.linear import linear_raw, mx_matmul
@@ -15,7 +17,7 @@ _EXACT_DEPTH = 1 << 10
 
 def _packed(codes: Tensor, pairs: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:
     """From `[..., size, K]`, codes and scales as an `MXTensor` has them, which is `[..., K, size]` unless `along_k`."""
-    codes, pairs = codes.view(torch.uint8), pairs.view(torch.uint8)
+    codes, pairs = in_bytes(codes), pairs.view(torch.uint8)
     blocks = (matrix.depth + BLOCK - 1) // BLOCK
     if matrix.along_k:
         return codes, pairs.flatten(-2)[..., :blocks]
@@ -24,7 +26,14 @@ def _packed(codes: Tensor, pairs: Tensor, matrix: Matrix) -> tuple[Tensor, Tenso
 
 
 def activations(x: Tensor, scale: Tensor | None, matrix: Matrix) -> Tensor:
-    """`[..., M, K]`. MX codes become float32, since `dequantize` would lose a NaN on the way to 16 bits."""
+    """`[..., M, K]`, with the scales in it if they change along K. int4 becomes int8.
+
+    Other codes become float32, also those of MX, since `dequantize` would lose a NaN on the way to 16 bits.
+    """
+    if matrix.kind is not None:
+        if matrix.block is None or scale is None:
+            return decoded(x.mT, matrix).mT
+        return antiquantised(x.mT, scale.mT, None, matrix, torch.float32).mT
     if matrix.fmt is None or scale is None:
         return x
     (values,) = dequantize_raw(_packed(x, scale, matrix), (matrix.fmt, -1 if matrix.along_k else -2, torch.float32))
@@ -60,25 +69,61 @@ def _integer_sums(x: Tensor, weight: Tensor) -> Tensor:
     return total
 
 
-def _multiply_int8(
+def finish(total: Tensor, token_scale: Tensor | None, scale: Tensor | None, bias: Tensor | None, out: Tensor) -> None:
+    """total * scale * token_scale + bias, in float32. `total` is overwritten. Packed words bring an int8's offset."""
+    total = total.float()
+    if scale is not None:
+        total *= unpack_scales(scale) if scale.dtype in PACKED else scale
+    if token_scale is not None:
+        total *= token_scale.reshape(-1, 1)
+    if bias is not None:
+        total += bias
+    if out.dtype == torch.int8:
+        total.nan_to_num_(0).round_()
+        if scale is not None and scale.dtype in PACKED:  # the chip has 9 bits before it adds the offset
+            total.clamp_(-256, 255).add_(unpack_offsets(scale))
+        total.clamp_(-128, 127)
+    out.copy_(total)
+
+
+def _multiply_codes(
     x: Tensor, token_scale: Tensor | None, weight: Tensor, scale: Tensor | None, bias: Tensor | None, out: Tensor
 ) -> None:
-    """(x @ weight + int32 bias) * scale * token_scale + float bias, in float32 from the bracket on."""
-    total = _integer_sums(x, weight)
-    if bias is not None and bias.dtype == torch.int32:
+    """The sums start from a bias of int32, and for FP8 from one beside packed words. Any other is added last."""
+    is_integer, is_packed = x.dtype == torch.int8, scale is not None and scale.dtype in PACKED
+    total = _integer_sums(x, weight) if is_integer else x @ weight
+    if bias is not None and (bias.dtype == torch.int32 if is_integer else is_packed):
         total, bias = total.add_(bias), None
-    if scale is not None and out.dtype != torch.int32:
-        total = total.float().mul_(scale if scale.is_floating_point() else unpack_scales(scale))
-        if token_scale is not None:
-            total *= token_scale[:, None]
-        if bias is not None:
-            total += bias
-        if out.dtype == torch.int8:
-            total.nan_to_num_(0).round_()
-            if not scale.is_floating_point():  # the chip has 9 bits before it adds the offset
-                total.clamp_(-256, 255).add_(unpack_offsets(scale))
-            total.clamp_(-128, 127)
-    out.copy_(total)
+    if out.dtype == torch.int32:
+        out.copy_(total)
+    else:
+        finish(total, token_scale, scale, bias, out)
+
+
+def multiply_int8_by_int4(
+    x: Tensor,
+    token_scale: Tensor | None,
+    weight: Tensor,
+    scale: Tensor,
+    matrix: Matrix,
+    correction: Tensor | None,
+    out: Tensor,
+) -> None:
+    """((x - 8) @ (weight * scale) + correction) * token_scale.
+
+    The chip splits x into two int4, of which the lower has 8 taken off. The caller makes up for that with a
+    `correction` of 8 * (weight * scale).sum(K).
+    """
+    total = x.float().sub_(8) @ antiquantised(weight, scale, None, matrix, torch.float32)
+    finish(total if correction is None else total.add_(correction), token_scale, None, None, out)
+
+
+def multiply_e4m3_by_e2m1(
+    x: Tensor, weight: Tensor, scale: Tensor, matrix: Matrix, out_scale: Tensor, out: Tensor
+) -> None:
+    """(x @ e4m3(weight * scale)) * out_scale, where `scale` has 16 bits. The chip multiplies only FP8 by FP8."""
+    values = antiquantised(weight, scale, None, matrix, scale.dtype).to(torch.float8_e4m3fn)
+    finish(x @ values.float(), None, out_scale, None, out)
 
 
 def multiply_floats(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
@@ -102,11 +147,24 @@ def multiply(
     matrix: Matrix,
     bias: Tensor | None,
     out: Tensor,
+    offset: Tensor | None = None,
 ) -> None:
-    """`x` is from `activations`, `weight` is one `matrix`, and `bias` is `[N]`. Only int8 reads `token_scale`."""
+    """`x` is from `activations`, `weight` is one `matrix`, and `bias` is `[N]`.
+
+    `token_scale` is `[M]`, `[M, 1]` or `[1]`. It is None if `activations` took the scales in, though MX ignores it.
+    `scale` is `[N]` or `[1]`, or `[K blocks, N blocks]` if `matrix` has a `block`. `offset` has its shape, and is added
+    to the codes of a weight that has a `block` or meets a float `x`.
+    """
     if matrix.fmt is not None and scale is not None:
         _multiply_mx(x, weight, scale, matrix, bias, out)
-    elif x.dtype == torch.int8:
-        _multiply_int8(x, token_scale, weight, scale, bias, out)
-    else:
+    elif matrix.kind is None and x.dtype != torch.int8:
         multiply_floats(x, weight, bias, out)
+    elif x.dtype in HALVES and scale is not None and scale.dtype in PACKED:
+        total = x.float() @ antiquantised(weight, None, offset, matrix, x.dtype).float()
+        finish(total, None, unpack_scales(scale).to(x.dtype), bias, out)
+    elif x.dtype in HALVES:
+        multiply_floats(x, antiquantised(weight, scale, offset, matrix, x.dtype), bias, out)
+    elif matrix.block is not None:
+        finish(x.float() @ antiquantised(weight, scale, offset, matrix, torch.float32), token_scale, None, bias, out)
+    else:
+        _multiply_codes(x, token_scale, decoded(weight, matrix), scale, bias, out)

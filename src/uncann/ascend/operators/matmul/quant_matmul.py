@@ -1,4 +1,4 @@
-"""`npu_quant_matmul`, on int8 and on MX operands."""
+"""`npu_quant_matmul`, on operands of every kind."""
 
 import itertools
 from collections.abc import Iterator, Sequence
@@ -22,28 +22,30 @@ from uncann.ascend.contract import (
 )
 from uncann.ascend.dtypes import torch_name
 from uncann.ascend.operators.matmul import factors, products
-from uncann.ascend.operators.matmul.factors import LACKED_OPERANDS, MAX_MATMUL_RANK, PACKED, Product, Side
-from uncann.ascend.operators.matmul.sample_operands import as_e2m1, e2m1, e4m3, e8m0, int8, int32, scales
+from uncann.ascend.operators.matmul.factors import E2M1, INTEGERS, MAX_MATMUL_RANK, PACKED, Product, Side
+from uncann.ascend.operators.matmul.quant_modes import plan_mode, unpack_group_size
+from uncann.ascend.operators.matmul.sample_operands import as_e2m1, e2m1, e4m3, e8m0, int4, int8, int32, scales
 from uncann.ascend.operators.matmul.trans_quant_param import pack
 from uncann.ascend.settings import ASCEND_910B, ASCEND_950, ONLY_910B
 from uncann.ascend.status import INVALID, NO_KERNEL, Refusal
 from uncann.mx.formats import BLOCK
 
 _CHECKS = "ops-nn: matmul/quant_batch_matmul_v3/op_api"
-_LACKED_GROUPS = "`group_sizes` without MX scales"
 _MAX_LAST_SIZE = 65535
 
 
 def _from_c(call: "QuantMatmul", given: Operands) -> None:
-    """C gives a transposed operand, and its MX scales, in the order of its memory."""
+    """C gives a transposed operand in the order of its memory, and its scales too unless it is int4."""
     for role, scale_role in (("x1", "pertoken_scale"), ("x2", "scale")):
         values, scale = given[role], given[scale_role]
         if given[f"transpose_{role}"] and values.ndim >= 2:
             setattr(call, role, values.mT)
-            if scale is not None and scale.ndim >= 3:
+            if scale is not None and scale.itemsize == 1 and scale.ndim >= 3:
                 setattr(call, scale_role, scale.transpose(-3, -2))
+            elif scale is not None and scale.ndim >= 2 and given.element_type(role) not in ("int4", "int32"):
+                setattr(call, scale_role, scale.mT)
     if given.has("group_size"):
-        call.group_sizes = [call.group_size >> 32, call.group_size >> 16 & 0xFFFF, call.group_size & 0xFFFF]
+        call.group_sizes = unpack_group_size(call.group_size)
 
 
 def _from_old_c(call: "QuantMatmul", given: Operands) -> None:
@@ -94,21 +96,42 @@ class QuantMatmul(VendorOperator):
 
     `bias` is `[N]`, or `[batch, 1, N]` for a result of rank 3, or on the 950 `[1, N]` for a result of rank 2.
 
-    | | int8 | MX |
-    |---|---|---|
-    | `scale` | `[N]` or `[1]`: float32, bfloat16, or packed words | `[..., ceil(K/64), N, 2]` |
-    | `pertoken_scale` | float32 `[M]`, or None | `[..., M, ceil(K/64), 2]` |
-    | `bias` | int32, added before scaling, or a float, added after | float32 |
-    | `output_dtype` | int8 (the default), int32, float16, bfloat16 or float32 | One of the three floats; required |
+    | Operands | `scale` | `pertoken_scale` | `bias` | Result |
+    |---|---|---|---|---|
+    | int8 | `[N]` or `[1]`: float32, bfloat16 or packed | `[M]` or None | int32 or a float | int8, int32 or a float |
+    | int4 | The same | `[M]`, or None for float16 | The same | 16 bits |
+    | FP8, or hifloat8 | `[N]` or `[1]`: float32 or packed | `[M]`, `[1]` or None | float32 | A float |
+    | Those or int8, in blocks | `[..., K/128, N/128]` | `[..., M or M/128, K/128]` | float32, for int8 | A float |
+    | int4 in groups | `[K/256, N]` | `[M, 1]` | None | 16 bits |
+    | int8 with int4 | Packed `[N]` or `[K/256, N]` | `[M]` or `[M, 1]` | None | 16 bits |
+    | E4M3 with E2M1 | `[K/32, N]`, in the result's dtype | None | None | 16 bits |
+    | MX | `[..., K/64, N, 2]` | `[..., M, K/64, 2]` | float32 | A float |
+
+    Quotients are rounded up, and scales are float32 unless stated. `output_dtype` is int8 by default. `group_sizes`
+    may repeat how many values share a scale along M, N and K, with 0 for any of them. FP8, hifloat8 and FP4 need the
+    950. hifloat8 is bytes, with `x1_dtype` and `x2_dtype` of 290. int4 comes eight to an int32.
 
     **int8** sums are exact, in int32. They are multiplied by `scale` and then by `pertoken_scale`, in float32. An int32
-    result is not scaled. An int8 result is rounded to even and clamped to [-256, 255], gets its offset, and saturates.
+    bias is added before that, and a float one after. An int32 result is not scaled. An int8 result is rounded to even
+    and clamped to [-256, 255], gets its offset, and saturates. **int4** is the same, with an `x2` of rank 2.
 
     Packed words come from `npu_trans_quant_param`, and **keep 10 bits of a scale's mantissa**. In PyTorch, a float32
-    `scale` without `pertoken_scale` is packed for you, with `offset`, unless the result is int32, or is bfloat16 and
-    `x1_dtype` is None. `offset` is float32 `[N]` or `[1]`, for an int8 result only. Words that are packed already bring
-    their own offset, and `offset` is then not read. The 950 also keeps only 10 bits of a single `scale`, if there is
-    neither `pertoken_scale` nor a float bias.
+    `scale` without `pertoken_scale` is packed for you, with `offset`, unless the result is int32, or is bfloat16 from
+    integers with no `x1_dtype`. `offset` is float32 `[N]` or `[1]`, for an int8 result only. Words that are packed
+    already bring their own offset, and `offset` is then not read. The 950 also keeps only 10 bits of a single `scale`,
+    if there is neither `pertoken_scale` nor a float bias.
+
+    **FP8 and hifloat8** sums are in float32. Without `pertoken_scale`, **the bias is added before scaling**. Two single
+    scales without a bias are multiplied first, and keep 10 bits. In blocks, each scale covers 128 values along K, and
+    an operand and its scales are both transposed views or both not.
+
+    **int4 in groups** gives `(x1 @ ((x2 - offset) * scale)) * pertoken_scale`. `offset` is float16, in the shape of
+    `scale`. `x2` is transposed, K is a multiple of 1024, and N of 256.
+
+    **int8 with int4**, on the 910B, gives `((x1 - 8) @ (x2 * scale) + offset) * pertoken_scale`. So `offset`, which is
+    `yOffset` in C, should be the float32 `8 * (x2 * scale).sum(0)`. The chip sums in float16, and uncann in float32.
+
+    **E4M3 with E2M1** and scales of 16 bits gives `(x1 @ e4m3(x2 * scale)) * y_scale`, for packed `y_scale` `[1, N]`.
 
     **MX** sums are in float32, and are rounded once. A scale of 255 gives NaN. The scales are `float8_e8m0fnu`, or
     uint8 with `scale_dtype` and `pertoken_scale_dtype` of 293. `group_sizes` is None or `[1, 1, 32]`, and any of the
@@ -119,11 +142,13 @@ class QuantMatmul(VendorOperator):
     - E4M3 with an E2M1 weight. Both have rank 2, `x2` is a transposed view, and K is a multiple of 8. The result has
       16 bits, and `bias` is `[1, N]` in its dtype.
 
-    **FP4 is packed along the dimension of stride 1**: a transposed `x2` is `[K/2, N]`, and a contiguous one `[K, N/2]`.
+    **4-bit codes are packed along the dimension of stride 1**: a transposed `x2` of bytes is `[K/2, N]`, and a
+    contiguous one `[K, N/2]`. An E2M1 weight may also be float32 words from `npu_convert_weight_to_int4pack`.
 
     In C, `transposeX2` says that `x2` is `[..., N, K]` and its MX scales `[..., N, ceil(K/64), 2]`, and `transposeX1`
-    likewise. `groupSize` is `M << 32 | N << 16 | K`, of the three group sizes. The first two versions give float16,
-    and V2 takes uint64 words that are padded to a multiple of 16.
+    likewise. Other scales of rank 2 are transposed too, but for those of int4. `groupSize` is `M << 32 | N << 16 | K`,
+    of the three group sizes. The first two versions give float16, and V2 takes uint64 words that are padded to a
+    multiple of 16.
 
     A transposed MX weight runs the kernels of `mx_linear`. A contiguous one, which is how vllm-ascend keeps MXFP8, is
     decoded a slab at a time, and is slower for a few tokens. int8 uses PyTorch's integer product on CPUs with AVX-512
@@ -151,7 +176,6 @@ class QuantMatmul(VendorOperator):
         "ops-nn: matmul/quant_batch_matmul_v3",
         "ops-nn: matmul/quant_matmul",
     )
-    missing = ("y_scale", "x1_offset", "y_offset", LACKED_OPERANDS, _LACKED_GROUPS)
 
     x1: Tensor
     x2: Tensor
@@ -165,7 +189,10 @@ class QuantMatmul(VendorOperator):
     pertoken_scale_dtype: int | None = None
     scale_dtype: int | None = None
     group_sizes: Sequence[int] | None = None
+    y_scale: Any = None
     # Only C has these.
+    x1_offset: Tensor | None = None
+    y_offset: Tensor | None = None
     transpose_x1: bool = False
     transpose_x2: bool = False
     group_size: int = 0
@@ -178,46 +205,26 @@ class QuantMatmul(VendorOperator):
             Side(given.name(role), given[role], given.name(scale), given[scale], (f"{role}_dtype", f"{scale}_dtype"), k)
             for role, scale, k in (("x1", "pertoken_scale", -1), ("x2", "scale", -2))
         )
-        groups, self.packs = "group_size" if given.in_c else "group_sizes", False
-        if self.group_sizes and any(self.group_sizes) and len(self.group_sizes) != 3:
-            raise given.refusal(groups, "must hold three sizes", self.group_sizes)
-        if given.has(groups) and factors.is_mx(given, x1, x2):
-            self.product = product = factors.plan_mx(given, x1, x2)
-            if any(size not in (0, only) for size, only in zip(self.group_sizes or (), (1, 1, BLOCK), strict=False)):
-                expected = f"must give [1, 1, {BLOCK}] for MX operands, where any may be 0"
-                raise given.refusal(groups, expected, self.group_sizes)
-            given.check_dtype((product.dtype if product.is_mixed else torch.float32,), "bias")
-        else:
-            if any(self.group_sizes or ()):
-                raise given.lacks(_LACKED_GROUPS.replace("group_sizes", groups), self.group_sizes)
-            self.product = product = factors.plan_int8(given, x1, x2, ("bias", self.bias))
-            self._plan_scales(given, product)
-        if self.offset is not None:
-            if product.dtype != torch.int8:
-                raise given.refusal("offset", "must be None unless the result is int8", "a tensor")
-            given.check_dtype((torch.float32,), "offset")
-            given.check_shape("offset", (product.right.size,), (1,))
-            if not (self.packs or self.scale.dtype in PACKED):
-                raise given.refusal("scale", "must be packed, or one that gets packed, beside an offset", "another")
-
+        self.product = product = plan_mode(given, x1, x2)
+        self.packs = self._packs(given, product)
+        if self.offset is not None and product.dtype == torch.int8 and not (self.packs or self.scale.dtype in PACKED):
+            raise given.refusal("scale", "must be packed, or one that gets packed, beside an offset", "another")
         batches, width = self._batches(), product.right.size
-        if product.is_mixed:
-            given.check_rank((2,), "x1", "x2")
-            given.check_shape("bias", (1, width))
-        else:
-            has_rows = len(batches) == 1 or (not batches and self.chip == ASCEND_950)
-            given.check_shape("bias", (width,), *[(*batches, 1, width)] * has_rows)
+        has_rows = len(batches) == 1 or (not batches and self.chip == ASCEND_950)
+        given.check_shape("bias", (width,), *[(*batches, 1, width)] * has_rows)
         return {"y": Spec((*batches, product.left.size, width), product.dtype)}
 
-    def _plan_scales(self, given: Operands, product: Product) -> None:
-        given.check_shape("scale", (product.right.size,), (1,))
-        if self.pertoken_scale is not None and product.dtype == torch.int32:
-            raise given.refusal("pertoken_scale", "must be None for an int32 result", "a tensor")
-        if self.scale.dtype == torch.float32 and self.pertoken_scale is None and product.dtype != torch.int32:
-            by_adapter = not given.in_c and (product.dtype != torch.bfloat16 or self.x1_dtype is not None)
-            has_float_bias = self.bias is not None and self.bias.dtype != torch.int32
-            by_kernel = self.chip == ASCEND_950 and product.dtype == torch.bfloat16 and not has_float_bias
-            self.packs = by_adapter or (by_kernel and bool(self.scale.shape[0] == 1))
+    def _packs(self, given: Operands, product: Product) -> bool:
+        """Whether a float32 scale loses all but 10 bits of its mantissa."""
+        if self.scale.dtype != torch.float32 or product.dtype == torch.int32 or product.right.block:
+            return False
+        is_integer, is_single = product.left.kind in INTEGERS, bool(self.scale.shape[0] == 1)
+        if self.pertoken_scale is not None:
+            return not is_integer and is_single and self.bias is None and bool(self.pertoken_scale.shape[0] == 1)
+        by_adapter = not given.in_c and (product.dtype != torch.bfloat16 or self.x1_dtype is not None or not is_integer)
+        has_float_bias = self.bias is not None and self.bias.dtype != torch.int32
+        by_kernel = self.chip == ASCEND_950 and product.dtype == torch.bfloat16 and not has_float_bias
+        return by_adapter or (by_kernel and is_single)
 
     def _batches(self) -> Sequence[int]:
         first, second = self.x1.shape[:-2], self.x2.shape[:-2]
@@ -229,7 +236,17 @@ class QuantMatmul(VendorOperator):
     def compute(self, y: Tensor) -> None:
         (left, right, _), batches, own_batches = self.product, y.shape[:-2], self.x2.shape[:-2]
         x = products.activations(self.x1, self.pertoken_scale, left).expand(*batches, left.size, left.depth)
-        scale = pack(self.scale, self.offset) if self.packs else self.scale
+        scale, token_scale = self.scale, None if left.block else self.pertoken_scale
+        if (left.kind, right.kind) == ("int8", "int4"):
+            correction = self.y_offset if self.form.in_c else self.offset
+            products.multiply_int8_by_int4(x, token_scale, self.x2, scale, right, correction, y)
+            return
+        if right.kind == E2M1:
+            products.multiply_e4m3_by_e2m1(x, self.x2, scale, right, self.y_scale, y)
+            return
+        if self.packs:
+            scale, token_scale = pack(scale if token_scale is None else scale * token_scale, self.offset), None
+        offset = -self.offset if self.offset is not None and right.block else None
         bias: Any = self.bias if self.bias is None or self.bias.ndim == 1 else self.bias.squeeze(-2)
         bias_varies = bias is not None and bias.ndim == 2
         is_one_product = own_batches.numel() == 1 and not bias_varies
@@ -238,15 +255,18 @@ class QuantMatmul(VendorOperator):
             own = tuple(
                 at % size for at, size in zip(padded[len(padded) - len(own_batches) :], own_batches, strict=True)
             )
-            own_scale, own_bias = scale[own] if right.fmt else scale, bias[index] if bias_varies else bias
-            products.multiply(x[index], self.pertoken_scale, self.x2[own], own_scale, right, own_bias, y[index])
+            own_scale, own_bias = (
+                scale[own] if right.fmt or right.block else scale,
+                bias[index] if bias_varies else bias,
+            )
+            products.multiply(x[index], token_scale, self.x2[own], own_scale, right, own_bias, y[index], offset)
 
     @limit(_CHECKS)
     def int8_dtypes(self, given: Operands) -> None:
         """int8 operands give no float32. `pertoken_scale` needs a result of 16 bits, and a bfloat16 `scale` one of
         bfloat16 or int32. Without `pertoken_scale`, int8 and float16 need a scale that is or gets packed, and an int32
         bias. A 16-bit bias has the dtype of the result."""
-        if self.product.left.fmt:
+        if self.product.right.kind != "int8" or self.product.right.block:
             return
         dtype, per_token = self.product.dtype, self.pertoken_scale is not None
         result, case = "y" if given.in_c else "output_dtype", f"for a result of {torch_name(dtype)}"
@@ -302,6 +322,10 @@ class QuantMatmul(VendorOperator):
         flipped = {"x2": as_e2m1(codes), "x2_dtype": ..., "scale": fp8["scale"].transpose(0, 1), "transpose_x2": True}
         yield sample(fp8, in_c | flipped, x2=codes.T, x2_dtype=fp4)
 
+        yield sample(plain, x1=int4(3, 2), x2=int4(5, 2).T, pertoken_scale=scales(3))
+        tiles = {"x1": e4m3(3, 130), "x2": e4m3(130, 4), "scale": scales(2, 1), "pertoken_scale": scales(3, 2)}
+        yield sample(plain | tiles, in_c | {"group_size": 0})
+
         yield sample(plain, output_dtype=torch.float32, exceeds="int8_dtypes")
         yield sample(halves, {"scale": words}, bias=torch.ones(5), exceeds="int8_dtypes")
         long = {"x1": int8(2, 65536), "x2": int8(65536, 1), "scale": scales(1), "output_dtype": torch.bfloat16}
@@ -311,4 +335,4 @@ class QuantMatmul(VendorOperator):
         yield sample(plain, offset=torch.ones(5), refused=(INVALID, "offset"))
         yield sample(plain, bias=torch.ones(1, 5), chip=ASCEND_910B, refused=(INVALID, "bias"))
         yield sample(fp8, in_c, chip=ASCEND_910B, refused=(NO_KERNEL, "x1"))
-        yield sample(plain, y_scale=torch.ones(1, 5), refused=(NotImplementedError, "y_scale"))
+        yield sample(plain, y_scale=torch.ones(1, 5), refused=(INVALID, "y_scale"))

@@ -10,6 +10,11 @@ def int8(*shape: int) -> Tensor:
     return torch.randint(-128, 128, shape, dtype=torch.int8)
 
 
+def int4(*shape: int) -> Tensor:
+    """`shape` counts words of eight."""
+    return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
+
+
 def int32(*shape: int) -> Tensor:
     return torch.randint(-999, 999, shape, dtype=torch.int32)
 
