@@ -162,13 +162,6 @@ def test_the_910b_needs_h_res(name, monkeypatch):
     assert_refused(name, NULL, "hRes", {"hRes": None})
 
 
-@pytest.mark.parametrize("name", [UNFUSED, UNFUSED_BACK])
-def test_the_910bs_mode_with_permutations_is_missing(name, monkeypatch):
-    monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
-    _, status, message = plan(name, calls.unfused_pre() | {"phi": torch.ones(32, 512), "bias": torch.ones(32)})
-    assert status == 561000 and "does not support a phi of 2n + n! rows" in message
-
-
 @pytest.mark.parametrize("name", [PRE, PRE_BACK, UNFUSED, UNFUSED_BACK])
 def test_a_v2_is_in_both_headers(name):
     for header in (f"{snake_case(name)}.h", f"{snake_case(name)}_v2.h"):

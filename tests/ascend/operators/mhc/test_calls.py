@@ -107,7 +107,7 @@ ON_THE_950 = [
     ("fused_backward", {"d": 64, "k": 10}, INVALID, "multiple of 128, up to 100000, got 64"),
     ("fused_backward", {"k": 10}, 561103, "sumOut must hold 20 iterations, got 10"),
     ("vllm_pre", {"x": half(3, 4, 128).half()}, INVALID, "x dtype must be BFLOAT16, got FLOAT16"),
-    ("vllm_pre", {}, INVALID, "x must have a hidden size of 4096 or 7168, got 128"),
+    ("vllm_pre", {"d": 0}, INVALID, "x must not be empty"),
     ("vllm_pre", {"d": 4096, "k": 0}, INVALID, "hc_sinkhorn_iters must be from 1"),
     ("vllm_pre", {"d": 4096, "hc_base": single(8)}, INVALID, "hc_base shape must be [24]"),
     ("vllm_post", {}, INVALID, "residual dim must be 4"),

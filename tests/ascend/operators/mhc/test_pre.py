@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.mhc import oracle
+from uncann.ascend import aclnn
 from uncann.bench import inputs
 from uncann.bench.compare import assert_close, assert_same_bits
 
@@ -19,12 +20,12 @@ def pre_oracle(x, phi, alpha, bias, gamma=None, *, hc_eps, norm_eps, rounded=lam
     n = x.shape[-2]
     m = rounded((x if gamma is None else x * gamma).flatten(-2)) @ rounded(phi).T
     r = (x.square().mean((-2, -1)) + norm_eps) ** -0.5
-    z = m * r[..., None] * alpha[([0] * n + [1] * n + [2] * n * n)[: len(phi)]] + bias
+    z = m * r[..., None] * alpha[([0] * n + [1] * n + [2] * len(phi))[: len(phi)]] + bias
     h_pre, h_post = z[..., :n].sigmoid() + hc_eps, 2 * z[..., n : 2 * n].sigmoid()
     h_in = (h_pre[..., None] * x).sum(-2)
     if len(alpha) == 2:
         return h_in, h_post + hc_eps, torch.zeros(1), r, m, h_pre
-    return h_in, h_post, z[..., 2 * n :].unflatten(-1, (n, n)), r, m, h_pre
+    return h_in, h_post, z[..., 2 * n :].unflatten(-1, (n, n) if len(phi) == n * n + 2 * n else (-1,)), r, m, h_pre
 
 
 def eleven_bits(values):
@@ -91,6 +92,30 @@ def test_pre_backward_rounds_the_operands_of_its_products_to_hf32(with_gamma):
     grad_scaled = (grad_mix @ eleven_bits(phi)).view(x.shape)
     assert_close(found[:2], [grad_scaled * scale, grad_mix.T @ eleven_bits(x * scale).flatten(1)])
     assert_close(found[4:], [(grad_scaled * x).sum(0) * with_gamma])
+
+
+@pytest.mark.parametrize("with_gamma", [False, True])
+def test_a_logit_for_each_permutation(with_gamma, monkeypatch):
+    """Only the 910B has them, and so only C."""
+
+    def run(name, *arguments):
+        size, executor, status = getattr(aclnn, f"{name}GetWorkspaceSize")(*arguments)
+        assert status == 0 == getattr(aclnn, name)(None, size, executor, None), aclnn.aclGetRecentErrMsg()
+
+    monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
+    x, _, alpha, _ = oracle.pre_operands((2, 3), 4, 128)
+    tensors = x, torch.randn(32, 512) / 20, alpha, torch.randn(32), gamma_for(4, 128) if with_gamma else None
+    expected = pre_oracle(*(wide := oracle.wide(*tensors)), **EPS)
+    results = [torch.empty(t.shape, dtype=F32 if i else BF16) for i, t in enumerate(expected)]
+    run("aclnnMhcPre", *tensors, EPS["norm_eps"], EPS["hc_eps"], *results)
+    assert_close(results, expected)
+
+    upstream, grads = oracle.upstream_for(results[:3]), [t if t is None else torch.empty_like(t) for t in tensors]
+    run("aclnnMhcPreBackward", *tensors[:3], *upstream, *results[3:], results[1], tensors[4], None, 1e-2, *grads)
+    found, exact = grads[: 4 + with_gamma], list(oracle.gradients(expected[:3], wide, upstream))
+    # alpha's is a sum of 144 terms of about 1 that cancel, each with the error of a float32 projection, about 2^-21.
+    torch.testing.assert_close(found.pop(2).double(), exact.pop(2), rtol=0, atol=144 * 2**-21)
+    assert_close(found, exact)
 
 
 def test_autocast_changes_nothing():

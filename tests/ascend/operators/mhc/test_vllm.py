@@ -24,11 +24,18 @@ def test_vllm_pair(chip, monkeypatch):
     assert not y.requires_grad and not mixed.requires_grad
 
 
-@pytest.mark.parametrize(("dtype", "coefficients"), [(F32, F32), (F32, torch.float16), (BF16, BF16)])
-def test_post_takes_any_float_dtypes_and_sizes(dtype, coefficients, monkeypatch):
+@pytest.mark.parametrize("pre_mix", [None, torch.linspace(-1, 2, 12).view(3, 4)])
+def test_the_third_version_takes_and_gives_the_streams_weights(pre_mix):
+    tensors = oracle.pre_operands((3,), 4, 40)
+    results = torch.ops._C_ascend.npu_hc_pre_v3(*tensors, pre_mix, hc_sinkhorn_iters=3, **EPS)
+    assert_close(results, oracle.trace(*oracle.wide(*tensors, pre_mix), iters=3, **EPS)[:4])
+
+
+@pytest.mark.parametrize(("dtype", "coefficients", "n"), [(F32, F32, 2), (F32, torch.float16, 9), (BF16, BF16, 2)])
+def test_post_takes_any_float_dtypes_and_sizes(dtype, coefficients, n, monkeypatch):
     monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
     monkeypatch.setenv("UNCANN_BACKEND", "reference")
-    residual, comb, x, post = inputs.post_operands((1, 3), 2, 20, dtype)
+    residual, comb, x, post = inputs.post_operands((1, 3), n, 20, dtype)
     comb, post = comb.to(coefficients), post.to(coefficients)
     mixed = torch.ops._C_ascend.npu_hc_post(x, residual, post, comb)
     assert mixed.dtype == dtype

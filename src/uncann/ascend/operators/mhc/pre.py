@@ -22,7 +22,7 @@ from uncann.ascend.contract import (
     normal,
     vendor,
 )
-from uncann.ascend.operators.mhc import streams
+from uncann.ascend.operators.mhc import permutations, streams
 from uncann.ascend.operators.mhc.streams import FLOAT32, PARAMETERS
 from uncann.ascend.settings import ASCEND_910B, ONLY_950
 from uncann.ascend.status import INVALID, NULL, Refusal
@@ -30,7 +30,6 @@ from uncann.mhc import vendor_modes
 from uncann.mhc.shapes import collapsed, logit_count, per_token
 
 _RESULTS, _SAVED = ("h_in", "h_post", "h_res"), ("inv_rms", "h_mix", "h_pre")
-_PERMUTATIONS = "a `phi` of 2n + n! rows, which the 910B takes"
 _BACKWARD_TILING = "ops-transformer 17f7a86c: mhc/mhc_pre_backward/op_host/op_tiling/arch35/mhc_pre_backward_tiling.cpp"
 
 
@@ -40,17 +39,18 @@ def _check_inputs(given: Operands, *, residual: bool) -> dict[str, Spec]:
     given.check_dtype(HALVES, "x")
     given.check_dtype(FLOAT32, *PARAMETERS, "gamma")
     n, hidden = (x := given["x"]).shape[-2:]
+    matrix = [n, n]
     if given.chip == ASCEND_910B:
         streams.check_streams(given, (4,))
         streams.check_hidden(given, 128, streams.MAX_HIDDEN)
         if residual and given["phi"].shape == (2 * n + math.factorial(n), n * hidden):
-            raise given.lacks(_PERMUTATIONS)
+            matrix = [math.factorial(n)]
     else:
         streams.check_streams(given, streams.EVEN_STREAMS)
         streams.check_hidden(given, 16, 16384)
-    logits = logit_count(n) if residual else 2 * n
+    logits = 2 * n + residual * math.prod(matrix)
     given.check_shapes(phi=(logits, n * hidden), bias=(logits,), gamma=(n, hidden))
-    specs = [collapsed(x), per_token(x, n), per_token(x, n, n), per_token(x), per_token(x, logits), per_token(x, n)]
+    specs = [collapsed(x), per_token(x, n), per_token(x, *matrix), per_token(x), per_token(x, logits), per_token(x, n)]
     return dict(zip(_RESULTS + _SAVED, specs, strict=True))
 
 
@@ -91,6 +91,8 @@ class MhcPre(VendorOperator):
       ties away from zero. Together with `gamma`, it runs in plain PyTorch.
     - With an `alpha` of two entries, `M` is `2n`, `h_post` gets `hc_eps` too, and the logits are one zero. In C, `hRes`
       is then not written, and may be null. This mode has no backward pass.
+    - On the 910B, `phi` and `bias` may have `M = 2n + n!` rows: a logit for each permutation of the streams. The logits
+      are then `[L, n!]`, and are computed in plain PyTorch.
 
     ```python
     x, phi = torch.randn(2, 4, 128).bfloat16().npu(), torch.randn(24, 512).npu() / 20
@@ -104,7 +106,6 @@ class MhcPre(VendorOperator):
         "ops-transformer 3f7b59db: mhc/mhc_pre/op_host/op_api/aclnn_mhc_pre.cpp",
         "ops-transformer 43c6433c: mhc/mhc_pre/README_en.md",
     )
-    missing = (_PERMUTATIONS,)
 
     x: Tensor
     phi: Tensor
@@ -148,7 +149,10 @@ class MhcPre(VendorOperator):
             (self.x, self.phi, self.alpha, self.bias, self.gamma),
             (h_in, h_post, h_res, inv_rms, h_mix, h_pre),
         )
-        vendor_modes.pre(inputs, self.norm_eps, self.hc_eps, self.inner_precise == 1, out)
+        if len(self.phi) > logit_count(self.x.shape[-2]):
+            permutations.pre(inputs, self.norm_eps, self.hc_eps, out)
+        else:
+            vendor_modes.pre(inputs, self.norm_eps, self.hc_eps, self.inner_precise == 1, out)
 
     def gradient(
         self,
@@ -222,7 +226,6 @@ class MhcPreBackward(VendorOperator):
         "ops-transformer 17f7a86c: mhc/mhc_pre_backward/op_host",
         "ops-transformer 05fab00a: mhc/mhc_pre_backward/docs/aclnnMhcPreBackwardV2.md",
     )
-    missing = (_PERMUTATIONS,)
 
     x: Tensor
     phi: Tensor
@@ -251,8 +254,9 @@ class MhcPreBackward(VendorOperator):
         given.check_dtype(FLOAT32, *upstream[1:], *saved)
         streams.check_shapes(given, specs | streams.gradient_specs(specs, *_RESULTS), *upstream, *saved)
         given.check_same_shape("x", "grad_x_post")
+        logits = self.phi.shape[0]
         grad_gamma = Placeholder(self.x.shape[-2:], torch.float32) if self.gamma is None else like(self.gamma)
-        parameters = streams.gradient_specs(streams.parameter_specs(self.x), *PARAMETERS)
+        parameters = {"grad_phi": like(self.phi), "grad_alpha": like(self.alpha), "grad_bias": streams.floats(logits)}
         return {"grad_x": like(self.x), **parameters, "grad_gamma": grad_gamma}
 
     @limit(_BACKWARD_TILING, chips=ONLY_950)
@@ -269,7 +273,10 @@ class MhcPreBackward(VendorOperator):
         carried = None if self.grad_x_post is None else self.grad_x_post.flatten(0, last)
         out = (grad_x.flatten(0, last), grad_phi, grad_alpha, grad_bias, grad_gamma)
         parameters = (self.phi, self.alpha, self.gamma)
-        vendor_modes.pre_backward(parameters, by_token, carried, self.hc_eps, self.inner_precise == 1, out)
+        if len(self.phi) > logit_count(self.x.shape[-2]):
+            permutations.pre_backward(parameters, by_token, carried, self.hc_eps, out)
+        else:
+            vendor_modes.pre_backward(parameters, by_token, carried, self.hc_eps, self.inner_precise == 1, out)
 
     @staticmethod
     def samples() -> Iterator[Sample]:

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from uncann.ascend.contract import FLOATS, Operands, Outputs, Sample, Torch, VendorOperator, like, limit, normal, vendor
 from uncann.ascend.operators.mhc import streams
-from uncann.ascend.settings import ONLY_950
+from uncann.ascend.settings import ASCEND_910B, ONLY_950
 from uncann.ascend.status import INVALID
+from uncann.mhc import reference
 from uncann.mhc.post import post_raw
 from uncann.mhc.shapes import MAX_STREAMS
 
 _BINDING = "vllm-ascend: csrc/torch_binding.cpp"
-_MANY_STREAMS = f"more than {MAX_STREAMS} streams in `x`"
 
 
 @vendor(
@@ -29,7 +29,8 @@ class HcPost(VendorOperator):
     """`out[j] = post[j] * x + sum_i comb[i, j] * residual[i]`, in float32, and rounded once. It is for inference.
 
     **`x` is the sublayer's output**, `[B, S, D]`, and `residual` is the streams, `[B, S, n, D]`. Those two share a
-    dtype, and so do `post` `[B, S, n]` and `comb` `[B, S, n, n]`. Each dtype is float16, bfloat16 or float32.
+    dtype, and so do `post` `[B, S, n]` and `comb` `[B, S, n, n]`. Each dtype is float16, bfloat16 or float32. More
+    than 8 streams run in plain PyTorch.
 
     ```python
     x, residual = torch.randn(1, 2, 128).bfloat16().npu(), torch.randn(1, 2, 4, 128).bfloat16().npu()
@@ -39,7 +40,6 @@ class HcPost(VendorOperator):
     """
 
     sources = (_BINDING, "vllm-ascend: csrc/moe/hc_post")
-    missing = (_MANY_STREAMS,)
 
     x: Tensor
     h_res: Tensor
@@ -53,8 +53,6 @@ class HcPost(VendorOperator):
         given.check_rank((4,), "x")
         streams.check_shapes(given, streams.post_specs(self.x), "h_res", "h_out", "h_post")
         self.is_empty = 0 in self.x.shape
-        if not self.is_empty and self.x.shape[-2] > MAX_STREAMS:
-            raise given.lacks(_MANY_STREAMS, self.x.shape[-2])
         return {"out": like(self.x)}
 
     @limit(_BINDING)
@@ -68,8 +66,11 @@ class HcPost(VendorOperator):
         streams.check_streams(given, (4,))
 
     def compute(self, out: Tensor) -> None:
-        if not self.is_empty:
-            post_raw.fill((self.x, self.h_res.float(), self.h_out, self.h_post.float()), (), (out,))
+        inputs = (self.x, self.h_res.float(), self.h_out, self.h_post.float())
+        if self.x.shape[-2] > MAX_STREAMS:
+            out.copy_(reference.post(*inputs)[0])
+        elif not self.is_empty:
+            post_raw.fill(inputs, (), (out,))
 
     @staticmethod
     def samples() -> Iterator[Sample]:
@@ -80,4 +81,4 @@ class HcPost(VendorOperator):
         yield Sample(tensors, h_res=normal(1, 3, 4, 4), refused=(INVALID, "h_res"))
         two, nine = ({"x": normal(1, 3, n, 20), "h_res": normal(1, 3, n, n), "h_post": normal(1, 3, n)} for n in (2, 9))
         yield Sample(tensors | two, exceeds="four_streams")
-        yield Sample(tensors | nine, refused=(NotImplementedError, "x"))
+        yield Sample(tensors | nine, chip=ASCEND_910B)
