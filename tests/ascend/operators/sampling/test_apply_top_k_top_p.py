@@ -5,9 +5,7 @@ import math
 import pytest
 import torch
 
-from uncann.ascend.bindings.torch import register
-
-register()
+from tests.ascend.layer_oracle import plain_950  # noqa: F401
 
 
 def filtered(row, p, k):
