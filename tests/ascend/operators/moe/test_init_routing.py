@@ -137,3 +137,68 @@ def test_mxfp4_is_the_mx_quantiser():
     assert [(t.dtype, t.shape) for t in found] == [(t.dtype, t.shape) for t in expected]
     assert_same_bits(found, expected)
     assert [len(t) for t in route(x[:0], IDS[:0], quant_mode=9)] == [0] * 4
+
+
+FP8_PAIR = [torch.float8_e5m2, torch.float8_e4m3fn]
+
+
+def uneven_tokens():
+    """Three groups of 128, the last one short, of ordinary, tiny and zero values."""
+    sizes = torch.tensor([[1, 1e-6, 30], [0, 1, 1e-5], [5, 5, 0], [1e-4, 1e3, 1]]).repeat_interleave(128, 1)
+    return (torch.randn(4, 384) * sizes)[:, :288].bfloat16()
+
+
+@pytest.mark.parametrize("dtype", FP8_PAIR, ids=str)
+@pytest.mark.parametrize(
+    ("first_mode", "size", "least", "rounded"),
+    [(4, 128, 0, True), (14, 128, 1e-4, True), (11, 128, 0, False), (16, 32, 1e-4, True)],
+)
+def test_fp8_in_groups(dtype, first_mode, size, least, rounded):
+    x, codes, scales = uneven_tokens(), [], []
+    for group in x.float().split(size, 1):
+        scale = group.abs().amax(1, keepdim=True).clamp(min=least) / torch.finfo(dtype).max
+        scale = scale.double().log2().ceil().exp2().float() if rounded else scale
+        codes.append(torch.where(scale == 0, group if rounded else 0, group / scale).to(dtype).view(torch.uint8))
+        scales.append(scale)
+    rows, _, _, found = route(x, IDS, quant_mode=first_mode + FP8_PAIR.index(dtype))
+    assert rows.dtype == dtype and torch.equal(rows.view(torch.uint8), torch.cat(codes, 1)[TOKENS])
+    assert found.shape == {11: (8, 2, 2), 16: (8, 10)}.get(first_mode, (8, 3))
+    assert torch.equal(found.flatten(1).float()[:, : len(scales)], torch.cat(scales, 1)[TOKENS])
+    assert not found.flatten(1)[:, len(scales) :].view(torch.uint8).any()
+
+
+@pytest.mark.parametrize("mode", [5, 12])
+def test_a_group_that_is_not_finite_gets_a_nan_scale_and_zeros(mode):
+    x = torch.ones(1, 256).bfloat16()
+    x[0, 0] = torch.inf
+    rows, _, _, scales = route(x, IDS[:1], quant_mode=mode)
+    assert scales.isnan().flatten().tolist() == [True, False] * 2
+    assert rows.float().count_nonzero(0).tolist() == [0] * 128 + [2] * 128
+
+
+def test_hifloat8():
+    """By the format's table, 0x08 is 1, 0x10 is 2, 0x20 is 4, 0x6C is 16384 and 0x6E is 32768. The sign is 0x80."""
+    x, ids = torch.tensor([[1, -2], [0, 0]]).bfloat16(), torch.tensor([[1], [0]]).int()
+    assert route(x, ids, quant_mode=6)[0].tolist() == [[0, 0], [0x08, 0x90]]
+    assert route(x, ids, quant_mode=7, scale=torch.tensor([2.0]))[0].tolist() == [[0, 0], [0x10, 0xA0]]
+    assert route(x, ids, quant_mode=7, scale=torch.tensor([1e9]))[0].tolist() == [[0, 0], [0x6E, 0xEE]]
+    assert [t.tolist() for t in route(x, ids, quant_mode=8)[::3]] == [[[0, 0], [0x6C, 0xEE]], [0, 2**-14]]
+
+
+def test_int4_packs_the_first_of_a_pair_low():
+    x, ids = torch.tensor([[7.0, -7, 5, 3], [0, 0, 0, 0]]), torch.tensor([[1], [0]]).int()
+    rows, _, _, scales = route(x, ids, quant_mode=13, scale=torch.tensor([[2.0, 2, 1, -1]]))
+    assert rows.tolist() == [[0, 0], [0x97, 0xE2]] and scales.tolist() == [0, 2]  # 7, -7, 2.5 and -1.5, to even
+
+
+@pytest.mark.parametrize("mode", [-1, 1, 3, 5, 13])
+def test_tokens_without_columns_are_still_counted(mode):
+    rows, index, counts, scales = route(torch.empty(4, 0).bfloat16(), IDS, quant_mode=mode, expert_num=6)
+    assert rows.shape == (8, 0) and index.argsort().tolist() == by_expert(IDS) and counts[-1] == 8
+    assert not scales.view(torch.uint8).any()
+
+
+def test_x_dtype_may_be_pytorchs_name_for_the_tokens_own_dtype():
+    for dtype, scale in [(torch.int8, torch.rand(4)), (torch.float8_e4m3fn, torch.ones(4, 1, 2, dtype=torch.uint8))]:
+        x = torch.randn(4, 64).to(dtype)
+        assert_same_bits(route(x, IDS, scale=scale, x_dtype=dtype), route(x, IDS, scale=scale))

@@ -21,7 +21,7 @@ from uncann.ascend.contract import (
     vendor,
 )
 from uncann.ascend.operators.moe import copies, quant_modes
-from uncann.ascend.operators.moe.quant_modes import DYNAMIC, MX_MODES, NONE, STATIC
+from uncann.ascend.operators.moe.quant_modes import DYNAMIC, INT4, MODES_OF_THE_950, NONE, STATIC
 from uncann.ascend.operators.quant import mx_options as mx
 from uncann.ascend.settings import ONLY_950
 from uncann.ascend.status import INVALID, NO_KERNEL, NULL, TILING
@@ -33,8 +33,6 @@ _MAX_EXPERTS = 1 << 16
 
 _FP4 = "float4_e2m1fn_x2"
 _WITH_MX_SCALES = ("float8_e5m2", "float8_e4m3fn", _FP4)
-_LACKING_MODES = (4, 5, 6, 7, 8, *range(11, 18))
-_OTHER_MODES, _NO_COLUMNS = "a `quant_mode` from 4 to 8 or from 11 to 17", "an `x` without columns"
 
 _ADAPTER = "op-plugin: op_plugin/ops/opapi/MoeInitRoutingV2KernelNpuOpApi.cpp"
 _PAGE = "ops-transformer: moe/moe_init_routing_v3/docs at 307cfaf2"
@@ -83,6 +81,15 @@ tokens without MX scales and `quant_mode=-1`. Otherwise `expert_capacity` has no
     | 1 | Float | int8 of `x * scale / scales`. The optional float32 `scale` has one row, or one for each expert in \
 range | float32: the largest magnitude in each row of `x * scale`, over 127 |
     | 2, 3 | 16 bits, on the 950 | MXFP8 in E5M2 and in E4M3 | `float8_e8m0fnu` `[T * k, 2 * ceil(H / 64)]` |
+    | 16, 17 | The same | As 2 and 3, with a block's largest magnitude taken as at least 1e-4 | The same |
+    | 4, 5 | The same | E5M2 and E4M3, with a scale for each 128 | float32 `[T * k, ceil(H / 128)]`: the largest \
+magnitude over the format's, rounded up to a power of two |
+    | 14, 15 | The same | As 4 and 5, with the largest magnitude taken as at least 1e-4 | The same |
+    | 11, 12 | The same | As 4 and 5, with scales that are not rounded | float32 `[T * k, ceil(H / 256), 2]` |
+    | 6, 7 | The same | hifloat8, as uint8, of `x`, and of `x * scale` with a float32 `scale` `[1]` | Zeros |
+    | 8 | The same | hifloat8 of `x / scales` | float32: each row's largest magnitude, over 32768 |
+    | 13 | bfloat16 or float32, on the 950 | As 1 with at most one row of `scale`, in int4, two to a uint8 | float32: \
+the largest magnitude, over 7 |
     | 9 | 16 bits, on the 950 | MXFP4, as from `npu_dynamic_mx_quant` | uint8 `[T * k, ceil(H / 64), 2]` |
 
     `x_dtype` says that a uint8 `x` holds hifloat8 or FP4. A mode ignores a `scale` or `offset` that it has no use for.
@@ -108,7 +115,6 @@ range | float32: the largest magnitude in each row of `x * scale`, over 127 |
         "ops-transformer: moe/moe_init_routing_v3/tests/assets/golden.py at 1e9205fb",
         "ops-transformer: moe/moe_init_routing_v3/op_kernel at ed1983dd",
     )
-    missing = (_OTHER_MODES, _NO_COLUMNS)
 
     x: Tensor
     expert_idx: Tensor
@@ -217,22 +223,20 @@ range | float32: the largest magnitude in each row of `x * scale`, over 127 |
 
     def _plan_rows(self, given: Operands, rows: int) -> tuple[Packed, Spec | Packed | None]:
         """The rows as a matrix, and their scales if there are any."""
-        if self.quant_mode in _LACKING_MODES:
-            raise given.lacks(_OTHER_MODES, self.quant_mode)
-        given.check_option("quant_mode", (NONE, STATIC, DYNAMIC, *MX_MODES), status=TILING)
+        given.check_option("quant_mode", (NONE, STATIC, DYNAMIC, *MODES_OF_THE_950), status=TILING)
         if self.quant_mode == NONE:
             return self._plan_plain(given, rows)
-        if given.dtype_name("x_dtype") in ("int4", _FP4):
-            expected = "must not have 4 bits here: quant_mode=13 asks for int4 rows, and quant_mode=9 for FP4"
+        if self.quant_mode != INT4 and given.dtype_name("x_dtype") in ("int4", _FP4):
+            expected = "must not have 4 bits here: INT4 dynamic quantization uses quant_mode=13, and FP4 quant_mode=9"
             raise given.refusal("x_dtype", expected, self.x_dtype)
-        return quant_modes.plan_mx(given, "x", rows) if self.quant_mode in MX_MODES else self._plan_int8(given, rows)
+        if self.quant_mode in MODES_OF_THE_950:
+            return quant_modes.plan_for_950(given, rows)
+        return self._plan_int8(given, rows)
 
     def plan(self, given: Operands) -> Outputs:
         given.check_dtype(copies.ID_DTYPES, "expert_idx")
         given.check_rank((2,), "x", "expert_idx", status=TILING)
         given.check_shape("expert_idx", (self.x.shape[0], self.expert_idx.shape[1]), status=TILING)
-        if self.x.shape[1] == 0:
-            raise given.lacks(_NO_COLUMNS, f"shape {list(self.x.shape)}")
         given.check_option("row_idx_type", (0, 1), status=TILING)
         self.experts = self._experts_in_range(given)
         values, scales = self._plan_rows(given, rows := self._count_rows(given))
@@ -249,8 +253,8 @@ range | float32: the largest magnitude in each row of `x * scale`, over 127 |
         """Each token's row and its scales. A token is quantised once, before it is copied to its experts."""
         if self.quant_mode == NONE:
             return self.x, self.scale
-        if self.quant_mode in MX_MODES:
-            return quant_modes.quantize_mx(self.x, self.quant_mode)
+        if self.quant_mode in MODES_OF_THE_950:
+            return quant_modes.quantize_for_950(self.x, self.quant_mode, self.scale)
         if self.quant_mode == STATIC:
             assert self.scale is not None and self.offset is not None
             return quant_modes.quantize_static(self.x, self.scale, self.offset, self.chip), None
@@ -285,8 +289,10 @@ range | float32: the largest magnitude in each row of `x * scale`, over 127 |
             routes = copies.route_to_capacity(ids, self.expert_num, self.expert_capacity, expanded_row_idx)
         else:
             routes = copies.route(ids, self.experts, len(rows), expanded_row_idx, by_row=bool(self.row_idx_type))
-        if len(self.x):
+        if self.x.numel() or (len(self.x) and self.quant_mode == NONE):
             self._fill_rows(routes, rows, expanded_scale)
+        elif expanded_scale is not None:
+            expanded_scale.view(torch.uint8).zero_()
         if counts is not None:
             self._fill_counts(routes, counts)
 
@@ -327,6 +333,8 @@ range | float32: the largest magnitude in each row of `x * scale`, over 127 |
         yield Sample(common | padded, quant_mode=DYNAMIC, scale=torch.rand(6, 96), expert_capacity=1, chip="Ascend910B")
         yield Sample(common | some, quant_mode=3, chip="Ascend950")
         yield Sample(common, quant_mode=9, chip="Ascend950")
+        for mode in (8, 12, 13):
+            yield Sample(common, quant_mode=mode, chip="Ascend950")
         yield Sample(common, expert_idx=ids.long(), exceeds="id_dtype")
         yield Sample(common | some, expert_num=10241, exceeds="expert_count")
         yield Sample(common, expert_tokens_num_flag=False, chip="Ascend950", exceeds="counts_not_asked_for")
@@ -340,4 +348,4 @@ range | float32: the largest magnitude in each row of `x * scale`, over 127 |
         yield Sample(common, quant_mode=STATIC, scale=one, refused=(NULL, "offset"))
         yield Sample(common, x=fp8, chip="Ascend910B", refused=(INVALID, "x"))
         yield Sample(common, quant_mode=3, chip="Ascend910B", refused=(NO_KERNEL, "quant_mode"))
-        yield Sample(common, quant_mode=4, refused=(NotImplementedError, "quant_mode"))
+        yield Sample(common, quant_mode=10, refused=(TILING, "quant_mode"))

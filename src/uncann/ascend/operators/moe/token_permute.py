@@ -92,7 +92,7 @@ class MoeTokenPermute(VendorOperator):
                 "permuted_tokens": Spec((count, *self.tokens.shape[1:]), self.tokens.dtype),
                 "sorted_indices": index,
             }
-        given.check_option("quant_mode", (quant_modes.NONE, *quant_modes.MX_MODES))
+        given.check_option("quant_mode", (quant_modes.NONE, 2, 3, quant_modes.MXFP4))
         codes, scales = quant_modes.plan_mx(given, "tokens", count)
         return {"permuted_tokens": codes, "sorted_indices": index, "expanded_scale": scales}
 
