@@ -1,0 +1,55 @@
+"""The 8-bit elements of this family's tensors: int8, E4M3 and hifloat8. A *kind* is the vendor's name for a dtype."""
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from uncann.ascend.contract import Operands, Packed, Spec
+from uncann.ascend.operators.quant import codes, hifloat8
+from uncann.ascend.settings import ASCEND_950
+from uncann.ascend.status import TILING
+from uncann.runtime.checks import either
+
+INT8, E4M3, HIFLOAT8 = "int8", "float8_e4m3fn", "hifloat8"
+LARGEST = {INT8: 127.0, E4M3: 448.0, HIFLOAT8: hifloat8.MAX}
+
+
+def kinds_of(chip: str) -> tuple[str, ...]:
+    return (INT8, E4M3, HIFLOAT8) if chip == ASCEND_950 else (INT8,)
+
+
+def check_kind(given: Operands, role: str, kinds: Collection[str]) -> str:
+    """PyTorch holds hifloat8 as uint8, and says so with the role `<role>_dtype`."""
+    kind, named = given.element_type(role), f"{role}_dtype"
+    if kind == "uint8" and given.dtype_name(named) == HIFLOAT8:
+        kind = HIFLOAT8
+    if kind == "uint8" and HIFLOAT8 in kinds and given.has(named):
+        raise given.refusal(named, f"must be torch_npu.hifloat8 for a uint8 {given.name(role)}", given[named])
+    if kind not in kinds:
+        raise given.refusal(role, f"dtype must be {either(name.upper() for name in kinds)}", kind.upper(), TILING)
+    return kind
+
+
+def described(shape: Sequence[int], kind: str) -> Spec | Packed:
+    return Packed(shape, torch.uint8, kind) if kind == HIFLOAT8 else Spec(shape, getattr(torch, kind))
+
+
+def decode(elements: Tensor, kind: str) -> Tensor:
+    """As float32."""
+    return hifloat8.decode(elements) if kind == HIFLOAT8 else elements.float()
+
+
+def encode(values: Tensor, kind: str) -> Tensor:
+    """Rounds and saturates float32 `values`, which may be overwritten."""
+    if kind == HIFLOAT8:
+        return hifloat8.encode(values, saturate=True)
+    elements = values.new_empty(values.shape, dtype=getattr(torch, kind))
+    codes.round_into(elements, values.contiguous(), kind)
+    return elements
+
+
+def quantize_rows(values: Tensor, kind: str) -> tuple[Tensor, Tensor]:
+    """The elements, and the scale that takes each row's largest magnitude to the kind's. A row of zeros has scale 0."""
+    scale = values.abs().amax(-1, keepdim=True) / LARGEST[kind]
+    return encode(values / scale, kind), scale
