@@ -1,6 +1,7 @@
 """Outputs that the caller brings, as C and the `out` overloads do: checked, and filled whatever their strides."""
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from uncann.ascend.contract.outputs import UNKNOWN
 from uncann.ascend.dtypes import torch_name
 from uncann.ascend.status import INVALID, NULL, Refusal, Status
 from uncann.runtime import staging
-from uncann.runtime.aliasing import same_elements, share_memory
+from uncann.runtime.aliasing import extent, same_elements, share_memory
 
 
 def each(name: str, found: Any) -> Iterator[tuple[str, Any]]:
@@ -80,6 +81,29 @@ def _check_apart(call: VendorOperator, inputs: Mapping[str, Any], outputs: Mappi
                 elif share_memory(*pair):
                     raise Refusal(INVALID, f"{name} must not overlap {other_name}, but they share memory")
     return in_place
+
+
+class Placements:
+    """For torch tensors of fixed layouts: how they may lie, for `compute` to get the caller's outputs as they are.
+
+    `fill` decides that from the layouts, and from the distances between tensors whose spans meet. So what it has once
+    allowed need not be checked again, which would take longer than a small write to a cache.
+    """
+
+    def __init__(self, tensors: Mapping[str, Tensor], written: Collection[str]) -> None:
+        self._roles, extents = list(tensors), [extent(tensor) for tensor in tensors.values()]
+        self._pairs = [
+            (one, other, -extents[one], extents[other])
+            for one, other in itertools.combinations(range(len(extents)), 2)
+            if self._roles[one] in written or self._roles[other] in written
+        ]
+        self.allowed: set[tuple[Any, ...]] = set()
+
+    def of(self, arguments: Mapping[str, Any]) -> tuple[Any, ...]:
+        starts = [arguments[role].data_ptr() for role in self._roles]
+        return tuple(
+            [(i, j, distance) for i, j, low, high in self._pairs if low < (distance := starts[i] - starts[j]) < high]
+        )
 
 
 def fill(call: VendorOperator, outputs: Outputs, inputs: Mapping[str, Any], brought: Mapping[str, Any]) -> Any:

@@ -13,7 +13,7 @@ from uncann.ascend import findings, settings
 from uncann.ascend.aclnn.tensors import Descriptor
 from uncann.ascend.bindings import brought, limits
 from uncann.ascend.bindings.planning import Plan, call_of, check_one_device
-from uncann.ascend.contract import Outputs, Placeholder, Torch
+from uncann.ascend.contract import Outputs, Placeholder, Spec, Torch
 from uncann.ascend.contract.outputs import Output
 from uncann.ascend.device import rules, state
 from uncann.ascend.status import INVALID
@@ -103,9 +103,32 @@ class _Prepared:
         self.exceeded = [(limit, refusal.with_traceback(None)) for limit, refusal in call.exceeded(call.given)]
         self.on_cpu = first.is_cpu
         self.any_requires_grad = any(tensor.requires_grad for _, tensor in _tensors(form, arguments))
+        self.written = [role for role in form.brought if brought.is_computed(outputs.get(role))]
+        tensors = {role: arguments[role] for role in form.names if isinstance(arguments[role], Tensor)}
+        has_lists = len(tensors) != len(list(_tensors(form, arguments)))
+        is_plain = not has_lists and all(isinstance(outputs[role], Spec) for role in self.written)
+        self.placements = brought.Placements(tensors, self.written) if self.written and is_plain else None
 
 
-def _fill_brought(form: Torch, plan: Plan, arguments: dict[str, Any]) -> dict[str, Any]:
+def _fill_brought(form: Torch, ready: _Prepared, arguments: dict[str, Any]) -> dict[str, Any]:
+    own, placements = {role: arguments[role] for role in form.brought}, ready.placements
+    if placements is None:
+        return _check_and_fill(form, ready.plan, arguments) | own
+    if (placement := placements.of(arguments)) not in placements.allowed:
+        results = _check_and_fill(form, ready.plan, arguments)
+        is_direct = all(results[role].data_ptr() == own[role].data_ptr() for role in ready.written)
+        if is_direct and len(placements.allowed) < _MAX_PREPARED:
+            placements.allowed.add(placement)
+        return results | own
+    results = {role: own[role] if role in ready.written else make() for role, make in ready.computed}
+    is_recorded = ready.any_requires_grad or torch._C._is_any_autocast_enabled()
+    with _unrecorded() if is_recorded else contextlib.nullcontext():
+        numbers = ready.plan.call(arguments).compute(*results.values())
+    torch._C._increment_version([own[role] for role in ready.written])
+    return results | dict(numbers or {}) | own
+
+
+def _check_and_fill(form: Torch, plan: Plan, arguments: dict[str, Any]) -> dict[str, Any]:
     inputs, outputs = (_described(form, arguments, outputs=outputs) for outputs in (False, True))
     own = {role: arguments[role] for role in form.brought}
     for role in filter(lambda role: brought.is_computed(plan.outputs.get(role)), outputs):
@@ -113,7 +136,7 @@ def _fill_brought(form: Torch, plan: Plan, arguments: dict[str, Any]) -> dict[st
             tensor.check_memory(name, written=True)
     results = brought.fill(plan.call(arguments), plan.outputs, inputs, outputs)
     torch._C._increment_version([tensor for found in own.values() for _, tensor in brought.each("", found)])
-    return results | own
+    return results
 
 
 @contextlib.contextmanager
@@ -161,7 +184,7 @@ def real_kernel(form: Torch) -> Callable[..., Any]:
         if ready.exceeded:
             limits.report(call_of(form, chip, {}), ready.exceeded)
         if form.brought:
-            results = _fill_brought(form, ready.plan, arguments)
+            results = _fill_brought(form, ready, arguments)
             results |= {role: make() for role, make in ready.others if results.get(role) is None}
             return _returned([results[role] for role in returns])
         call, results = ready.plan.call(arguments), {role: make() for role, make in ready.computed}
