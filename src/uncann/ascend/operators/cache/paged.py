@@ -1,21 +1,25 @@
-"""Writing the rows of a paged cache, at a cost that depends on the tokens alone.
+"""Writing and reading the rows of a paged cache, at a cost that depends on the tokens alone.
 
 *Pages* are a view of a cache as [blocks, block_size, ...], in which `pages[block, row]` is one token. An ND cache is
 its own pages, and `nz_pages` and `as_nz_pages` view an NZ one so.
 """
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from uncann.ascend.aclnn.tensors import NARROW_BITS
+from uncann.ascend.contract import Operands, Packed, Spec, like
 from uncann.ascend.contract.checks import may_read
 from uncann.ascend.status import INVALID, Refusal
 
 STRIP_BYTES = 32
 """What an NZ block holds of one token, before it goes on to the next token."""
 
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FEW = 64
 """Up to this many slots, Python finds their range sooner than PyTorch."""
 _WORTH_WIDENING = 1 << 14
@@ -41,6 +45,17 @@ def as_bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[tensor.itemsize])
 
 
+def updated(given: Operands, role: str) -> Spec | Packed:
+    """For a plan: the output that updates this input, whose elements in C may be of a type that PyTorch lacks."""
+    name, tensor = given.element_type(role), given[role]
+    return Packed(tensor.shape, torch.uint8, name) if given.in_c and name in NARROW_BITS else like(tensor)
+
+
+def in_place(**parameters: str) -> dict[str, Any]:
+    """For a form: each of these roles, and the output `new_<role>`, is that one parameter."""
+    return {prefix + role: name for role, name in parameters.items() for prefix in ("", "new_")}
+
+
 def start_from(old: Tensor, new: Tensor) -> Tensor:
     """For an output that updates an input: `new`, holding `old`. In place, there is nothing to copy."""
     if new.data_ptr() != old.data_ptr():
@@ -61,21 +76,47 @@ def widened(*tensors: Tensor) -> list[Tensor]:
     return [as_bits(tensor) for tensor in tensors]
 
 
+def _unravel(slots: Any, sizes: Sequence[int]) -> tuple[Any, ...]:
+    """Of a number or a tensor."""
+    places = []
+    for size in sizes[:0:-1]:
+        places.append(slots % size)
+        slots = slots // size
+    return slots, *places[::-1]
+
+
+def read(pages: Tensor, blocks: Tensor, rows: Tensor, out: Tensor) -> None:
+    """`out[i] = pages[blocks[i], rows[i]]`, for int64 places that are within the cache."""
+    if not out.numel():
+        return
+    # With one index for a block and a row, whatever their strides, each token is copied whole.
+    pitch = math.gcd(*pages.stride()[:2]) or 1
+    per_block, per_row = pages.stride(0) // pitch, pages.stride(1) // pitch
+    count = (pages.shape[0] - 1) * per_block + (pages.shape[1] - 1) * per_row + 1
+    tokens = as_bits(pages).as_strided((count, *pages.shape[2:]), (pitch, *pages.stride()[2:]))
+    index, out = blocks * per_block + rows * per_row, as_bits(out)
+    if out.is_contiguous() and tokens[0].is_contiguous():
+        torch.index_select(tokens.flatten(1), 0, index, out=out.flatten(1))
+    else:
+        out.copy_(tokens[index].reshape(out.shape))
+
+
 class Slots:
     """Checked places in a cache. Make all that a call needs before its first write, so that a refusal writes nothing.
 
     Args:
         name: The caller's name for `slots`.
         slots: `block * block_size + row` for each token, in any shape. A negative one is padding.
+        sizes: The number of blocks and their size, or any other dimensions that a slot counts through.
     """
 
-    def __init__(self, name: str, slots: Tensor, blocks: int, block_size: int) -> None:
-        self.count, capacity = slots.numel(), blocks * block_size
+    def __init__(self, name: str, slots: Tensor, *sizes: int) -> None:
+        self.count, self._rank, capacity = slots.numel(), len(sizes), math.prod(sizes)
         slots = slots if slots.ndim == 1 else slots.flatten()
         self._tokens: Tensor | None = None
         """Those that are written, if not all."""
         self._any: Tensor | None = None
-        self._only: tuple[int, int] | None = None
+        self._only: tuple[int, ...] | None = None
         self._is_empty = not self.count
         if self._is_empty:
             return
@@ -91,12 +132,12 @@ class Slots:
             if self._is_empty:
                 return
             if self.count == 1:
-                self._only = divmod(most, block_size)
+                self._only = _unravel(most, sizes)
                 return
             if min(values) < 0:
                 self._tokens = (slots >= 0).nonzero()[:, 0]
                 slots = slots[self._tokens]
-        self._places = (slots // block_size, slots % block_size)
+        self._places = _unravel(slots, sizes)
 
     def write(self, pages: Tensor, rows: Tensor) -> None:
         """`rows` has the dtype of `pages`, and holds a token for each slot, in any shape."""
@@ -107,7 +148,7 @@ class Slots:
             token, rows = (token, rows) if rows.itemsize > 1 else (as_bits(token), as_bits(rows))
             token.copy_(rows.reshape(token.shape))
             return
-        rows = rows.reshape(self.count, *pages.shape[2:])
+        rows = rows.reshape(self.count, *pages.shape[self._rank :])
         is_large = rows.numel() >= _WORTH_WIDENING and rows.ndim > 1
         pages, rows = widened(pages, rows) if is_large else (as_bits(pages), as_bits(rows))
         if self._tokens is not None:
