@@ -16,7 +16,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from uncann.ascend import missing
 from uncann.ascend.device import capture, memory, steps
-from uncann.ascend.device.distributed import calls, checks, private, rules, work
+from uncann.ascend.device.distributed import calls, checks, lines, private, rules, work
 from uncann.ascend.device.distributed.calls import Call, Tensors
 from uncann.ascend.device.distributed.wire import Wire
 from uncann.ascend.device.distributed.work import Work
@@ -94,7 +94,8 @@ class ProcessGroupHCCL(_ProcessGroup):
         self._in_use |= bool(init_comm)
         if not self._in_use:
             return ""
-        self._comm_name = self._comm_name or f"group_name_{self.options.group_id}"
+        self._comm_name = self._comm_name or lines.unused_name(f"group_name_{self.options.group_id}")
+        lines.named[self._comm_name] = self
         return self._comm_name
 
     def _set_hccl_comm_name(self, name: str, /) -> None:
@@ -103,6 +104,12 @@ class ProcessGroupHCCL(_ProcessGroup):
         if self._comm_name not in ("", name):
             raise RuntimeError(f"_set_hccl_comm_name: the group is already named {self._comm_name!r}, got {name!r}")
         self._comm_name = name
+
+    def line(self) -> lines.Line:
+        """For a fused operator, which comes after the collectives that are under way."""
+        if self._idle is not None:
+            self._idle.wait()
+        return lines.Line(self.rank(), self.size(), self._wire.trade, torch.device("cpu"))
 
     # What PyTorch asks of a group.
 
@@ -136,6 +143,8 @@ class ProcessGroupHCCL(_ProcessGroup):
 
     def shutdown(self) -> None:
         work.settle()
+        if lines.named.get(self._comm_name) is self:
+            del lines.named[self._comm_name]
         super().shutdown()
 
     def _start_coalescing(self, device: torch.device) -> None:

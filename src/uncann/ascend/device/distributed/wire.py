@@ -35,20 +35,37 @@ def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def bytes_of(tensor: Tensor) -> Tensor:
     """A view where it is dense, or else a copy."""
     dense = as_bits(tensor.resolve_conj().resolve_neg()).contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
 
 def _room_for(tensor: Tensor) -> Tensor:
-    return _bytes(tensor) if _is_dense(tensor) else tensor.new_empty(tensor.nbytes, dtype=torch.uint8)
+    return bytes_of(tensor) if _is_dense(tensor) else tensor.new_empty(tensor.nbytes, dtype=torch.uint8)
 
 
 def _fill(tensor: Tensor, data: Tensor) -> None:
     if data.data_ptr() != tensor.data_ptr() or not _is_dense(tensor):
         bits = as_bits(tensor)
         bits.copy_(data.view(bits.dtype).view(bits.shape))
+
+
+def compare(trade: Callable[[Parts, Parts], None], rank: int, call: str, numbers: Sequence[int]) -> Tensor:
+    """How every collective begins. Returns a row of each rank's numbers, of which there are two for each rank.
+
+    Every rank raises if their calls differ.
+    """
+    text, size = torch.frombuffer(bytearray(call.encode().ljust(_CALL_BYTES)), dtype=torch.int64), len(numbers) // 2
+    table = torch.cat([text, text.new_tensor(numbers)]).repeat(size, 1)
+    trade([table[rank]] * size, table.unbind())
+
+    calls, rows = table.split([len(text), len(numbers)], 1)
+    if (calls != text).any():
+        first, *others = (row.numpy().tobytes().decode().rstrip() for row in calls)
+        rank, other = next((rank, other) for rank, other in enumerate(others, 1) if other != first)
+        raise dist.DistBackendError(f"hccl: rank 0 of the group called {first}, but rank {rank} called {other}")
+    return rows
 
 
 class Wire:
@@ -60,7 +77,7 @@ class Wire:
         self._messages = itertools.count()
         self._reduction: Any = None
 
-    def _trade(self, sent: Parts, received: Parts) -> None:
+    def trade(self, sent: Parts, received: Parts) -> None:
         """Dense tensors, with every other rank."""
         works = [
             post([part], rank, _tag(_COLLECTIVE))
@@ -74,15 +91,7 @@ class Wire:
     def agree(self, call: str, sent: Parts = (), received: Parts = ()) -> None:
         """A barrier. Every rank raises if their calls differ, or if one sends what another does not expect."""
         sizes = [0 if part is None else part.nbytes for part in (*sent, *received)] or [0] * 2 * self.size
-        text = torch.frombuffer(bytearray(call.encode().ljust(_CALL_BYTES)), dtype=torch.int64)
-        table = torch.cat([text, text.new_tensor(sizes)]).repeat(self.size, 1)
-        self._trade([table[self.rank]] * self.size, table.unbind())
-
-        calls, sends, expects = table.split([len(text), self.size, self.size], 1)
-        if (calls != text).any():
-            first, *others = (row.numpy().tobytes().decode().rstrip() for row in calls)
-            rank, other = next((rank, other) for rank, other in enumerate(others, 1) if other != first)
-            raise dist.DistBackendError(f"hccl: rank 0 of the group called {first}, but rank {rank} called {other}")
+        sends, expects = compare(self.trade, self.rank, call, sizes).split(self.size, 1)
         for source, target in (sends != expects.T).nonzero().tolist():
             raise dist.DistBackendError(
                 f"hccl: in {call}, rank {source} of the group sends {sends[source, target]} bytes to rank {target}, "
@@ -94,13 +103,13 @@ class Wire:
         self.agree(call, sent, received)
         written = {part.untyped_storage().data_ptr() for part in received if part is not None}
         data = {
-            key: _bytes(part).clone() if part.untyped_storage().data_ptr() in written else _bytes(part)
+            key: bytes_of(part).clone() if part.untyped_storage().data_ptr() in written else bytes_of(part)
             for key, part in {id(part): part for part in sent if part is not None}.items()
         }
         outgoing = [data.get(id(part)) for part in sent]
         incoming = [None if part is None else _room_for(part) for part in received]
         incoming[self.rank] = outgoing[self.rank]
-        self._trade(outgoing, incoming)
+        self.trade(outgoing, incoming)
         for part, arrived in zip(received, incoming, strict=True):
             if part is not None and arrived is not None:
                 _fill(part, arrived)
@@ -133,7 +142,7 @@ class Wire:
 
     def send(self, tensor: Tensor, target: int, tag: int) -> Callable[[], None]:
         """Posts it, and returns what waits for it. An envelope goes first, with the size and tag of the contents."""
-        data, number = _bytes(tensor), next(self._messages)
+        data, number = bytes_of(tensor), next(self._messages)
         envelope = data.new_tensor([len(data), number], dtype=torch.int64)
         works = [self.gloo.send([envelope], target, _tag(_ENVELOPE, tag))]
         if len(data):

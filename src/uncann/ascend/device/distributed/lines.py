@@ -1,0 +1,73 @@
+"""The group behind a name from `get_hccl_comm_name`, as the operators that are fused with a collective need it."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from uncann.ascend.device.distributed.wire import Parts
+
+ALONE = "alone"
+"""The name of a group of one rank, which every process has without starting it. It is uncann's own."""
+
+named: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+"""Each `ProcessGroupHCCL` that has told its name."""
+
+
+class Line(NamedTuple):
+    rank: int
+    size: int
+    trade: Callable[[Parts, Parts], None]
+    """Sends a dense tensor to each other rank, and fills one from each. It skips None and what is empty."""
+    device: torch.device
+    """Where those tensors must be."""
+
+
+def unused_name(stem: str) -> str:
+    """Groups that a program constructs by itself all have one id."""
+    names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
+    return next(name for name in names if name not in named)
+
+
+def _native_groups() -> dict[str, Any]:
+    """Where "npu" is only another name for a device, and "hccl" for its backend."""
+    if not hasattr(dist.Backend, "HCCL") or (device := torch.device("npu")).type == "npu":
+        return {}
+    names = c10d._world.pg_names
+    return {f"group_name_{name}": group for group, name in names.items() if device in group._device_types}
+
+
+def native_name(backend: Any, rankid: int, /, *, init_comm: bool = True) -> str:
+    """`get_hccl_comm_name` for a backend of PyTorch's own."""
+    for name, group in _native_groups().items():
+        if group._get_backend(torch.device("npu")) is backend:
+            return name
+    raise RuntimeError("get_hccl_comm_name: the group must come from init_process_group or new_group")
+
+
+def _native_line(group: Any) -> Line:
+    device = torch.empty(0, device="npu").device
+
+    def trade(sent: Parts, received: Parts) -> None:
+        moves = [
+            dist.P2POp(post, part, dist.get_global_rank(group, rank), group)
+            for post, parts in ((dist.irecv, received), (dist.isend, sent))
+            for rank, part in enumerate(parts)
+            if rank != group.rank() and part is not None and part.numel()
+        ]
+        for work in dist.batch_isend_irecv(moves) if moves else ():
+            work.wait()
+
+    return Line(group.rank(), group.size(), trade, device)
+
+
+def find(name: str) -> Line | None:
+    if (group := named.get(name)) is not None:
+        return group.line()
+    if name == ALONE:
+        return Line(0, 1, lambda sent, received: None, torch.device("cpu"))
+    return None if (group := _native_groups().get(name)) is None else _native_line(group)
