@@ -31,19 +31,32 @@ AS_A_RANK = ["-xq", "-p", "no:cacheprovider", "-p", "tests.ascend.programs.world
 EACH_RANK = [*AS_A_RANK, *(PROGRAMS / f"{name}.py" for name in ("ranks", "additions", "sharding")), "-m"]
 
 FORKING = """
-import gc, os, sys, pytest, torch, torch._dynamo, torch.distributed.fsdp, torch.distributed.checkpoint.state_dict
+import gc, os, sys, pytest, torch, {modules}
 def rank(index):
-    os.environ.update(LOCAL_RANK=str(index), WORLD_SIZE="2", INIT_METHOD=sys.argv[1])
+    os.environ.update(LOCAL_RANK=str(index), WORLD_SIZE="{ranks}", INIT_METHOD=sys.argv[1])
     sys.exit(int(pytest.main(sys.argv[2:])))
 gc.freeze()
-torch.multiprocessing.start_processes(rank, nprocs=2, start_method="fork")
+torch.multiprocessing.start_processes(rank, nprocs={ranks}, start_method="fork")
 """
 
 
+def passes_on(ranks, modules, folder, *arguments):
+    """Forked, so that PyTorch and these modules are imported once."""
+    program = FORKING.format(ranks=ranks, modules=modules)
+    launch = [*EMULATED, "--devices", ranks, "python", "-c", program, (folder / "store").as_uri()]
+    return output_of(*launch, *arguments).count(" passed") == ranks
+
+
 def passes_on_two_ranks(folder, *arguments):
-    """Forked, so that PyTorch is imported once."""
-    launch = [*EMULATED, "--devices", 2, "python", "-c", FORKING, (folder / "store").as_uri()]
-    return output_of(*launch, *arguments).count(" passed") == 2
+    modules = "torch._dynamo, torch.distributed.fsdp, torch.distributed.checkpoint.state_dict"
+    return passes_on(2, modules, folder, *arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_fused_operators_equal_the_unfused_calls(ranks, tmp_path):
+    assert passes_on(ranks, "torch_npu, torch._dynamo, numba", tmp_path, *AS_A_RANK, PROGRAMS / "fused.py")
 
 
 @pytest.mark.slow
