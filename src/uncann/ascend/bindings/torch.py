@@ -26,12 +26,27 @@ def overload_of(form: Torch) -> Any:
     return getattr(getattr(getattr(torch.ops, form.namespace), name), overload or "default")
 
 
+def _accept_other_spellings(overload: Any, respell: Any) -> None:
+    """A schema has no aliases, so this goes in the Python object, in front of the dispatcher."""
+    dispatch = overload._op
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = respell(args, kwargs)
+        return dispatch(*args, **kwargs)
+
+    overload._op = call
+    for function in (call, respell):
+        hide_code_from_dynamo(function.__code__)
+
+
 def _register(form: Torch) -> None:
     lib, operator = library(form.namespace), form.operator
     if form.register:
         form.register(lib)
         return
     lib.define(form.schema, tags=_TAGS)
+    if form.respell:
+        _accept_other_spellings(overload_of(form), form.respell)
     if form.composite:
         lib.impl(form.name, form.composite, "CompositeImplicitAutograd")
         return

@@ -93,6 +93,8 @@ class Torch(Form):
         composite: A function of other operators, which stands for all of this form's kernels.
         register: `register(library)` defines it, for an operator that the core registers in the same way.
         differentiable: What the manual says of its gradient, where `composite` or `register` decides that.
+        respell: `respell(args, kwargs)` returns both as the schema has them, for a call of this very overload from
+            Python. It keeps a spelling working that a release took, and that the vendor's schema does not.
     """
 
     in_c = False
@@ -108,6 +110,7 @@ class Torch(Form):
         composite: Callable[..., Any] | None = None,
         register: Callable[[torch.library.Library], None] | None = None,
         differentiable: bool | None = None,
+        respell: Callable[[tuple[Any, ...], dict[str, Any]], tuple[tuple[Any, ...], dict[str, Any]]] | None = None,
         chips: Collection[str] | None = None,
         adapt: Callable[[Any, Any], None] | None = None,
         **renamed: str,
@@ -118,7 +121,7 @@ class Torch(Form):
         self.schema, self.namespace, self.private = schema, namespace, private
         self.redirect, self.composite, self.register, self._returns = redirect, composite, register, returns
         self.defaults = {a.name: a.default_value for a in arguments}
-        self._differentiable = differentiable
+        self._differentiable, self.respell = differentiable, respell
 
     @property
     def differentiable(self) -> bool:

@@ -36,6 +36,14 @@ def test_every_spelling(acl_format):
     assert [get_npu_format(result) for result in results] == [acl_format] * 6
 
 
+def test_the_default_overload_takes_the_released_spelling_too():
+    cast, x = npu.npu_format_cast.default, torch.ones(2, 4, dtype=torch.int32)
+    results = [cast(input=x, acl_format=29), cast(self=x, acl_format=29), cast(x, 29, None), cast(x, 29, torch.float16)]
+    assert [get_npu_format(result) for result in results] == [29, 29, 29, 50]
+    with pytest.raises(RuntimeError, match="npu_format_cast"):
+        cast(x, 29, torch.float16, customize_dtype=torch.int8)
+
+
 def test_an_image_comes_back_as_nchw():
     for cast in (npu.npu_format_cast, npu.npu_format_cast_):
         assert [get_npu_format(cast(cast(torch.ones(1, 2, 3, 4), via), 2)) for via in (0, 3, 4)] == [2, 0, 0]

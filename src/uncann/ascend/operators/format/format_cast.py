@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -114,9 +115,18 @@ _SIZE_AND_FORMAT = (
 )
 
 
+def _from_page(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """The vendor's page names the tensor `input`, and lets `customize_dtype` be positional."""
+    if "input" in kwargs and "self" not in kwargs:
+        kwargs["self"] = kwargs.pop("input")
+    if len(args) == 3 and "customize_dtype" not in kwargs:
+        return args[:2], kwargs | {"customize_dtype": args[2]}
+    return args, kwargs
+
+
 @vendor(
     Torch(f"npu_format_cast.Tensor(Tensor self, Tensor dst, {_DTYPES}) -> Tensor", x="self"),
-    Torch(f"npu_format_cast(Tensor self, int acl_format, {_DTYPES}) -> Tensor", x="self"),
+    Torch(f"npu_format_cast(Tensor self, int acl_format, {_DTYPES}) -> Tensor", respell=_from_page, x="self"),
     Torch("npu_format_cast.input(Tensor input, int acl_format, int? customize_dtype=None) -> Tensor", x="input"),
     *(
         Torch(f"_npu_format_cast{overload}(Tensor self, int acl_format{further}) -> Tensor", private=True, x="self")
@@ -148,7 +158,8 @@ class NpuFormatCast(VendorOperator):
 
     On the 910B, a tensor of rank below 2 stays ND. One of rank 4 that goes from NC1HWC0 or FRACTAL_Z to ND is NCHW.
 
-    The overload `input` is uncann's. It takes the arguments as the vendor's page spells them.
+    The overload `input` is uncann's. It takes the arguments as the vendor's page spells them, and so does
+    `npu_format_cast.default` when Python calls it.
 
     In C, both tensors are contiguous, and have the same `viewDims`, of rank 2 to 6.
     `aclnnNpuFormatCastCalculateSizeAndFormat` gives the `storageDims` and the format for `dstTensor`, and the caller
@@ -246,7 +257,8 @@ def _relabelling(schema: str) -> Torch:
 class NpuFormatCastInPlace(VendorOperator):
     """With `acl_format`, gives the tensor's storage that format, as `npu_format_cast` would give its copy.
 
-    With `src`, copies those values into the tensor, which keeps its own format. The overload `positional` is uncann's.
+    With `src`, copies those values into the tensor, which keeps its own format. The vendor's default overload is named
+    `src` here, and uncann's default takes `acl_format` and a positional `customize_dtype`.
 
     ```python
     weight = torch.ones(2, 16, 3, 3).npu()
