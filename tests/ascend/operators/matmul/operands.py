@@ -31,11 +31,7 @@ def stored(shape, dst_type, axis):
     x = (torch.randn(shape) * 2.0 ** torch.randint(-6, 3, shape)).bfloat16()
     codes, scale = torch.ops.npu.npu_dynamic_mx_quant(x, axis=axis, dst_type=dst_type)
     scale = scale + torch.randint_like(scale, 3)
-    if dst_type == E2M1:
-        table = torch.tensor(VALUES[E2M1] + [-value for value in VALUES[E2M1]])
-        values = table[torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()]
-    else:
-        values = codes.float()
+    values = e2m1_values(torch.stack([codes & 15, codes >> 4], -1).flatten(-2)) if dst_type == E2M1 else codes.float()
     powers = 2.0 ** (scale.movedim(axis - 1, -2).flatten(-2).float() - 127)
     return Operand(codes, scale, values * powers.repeat_interleave(32, -1)[..., : shape[axis]].movedim(-1, axis))
 
@@ -75,7 +71,7 @@ def int4(*shape):
 
 
 def e2m1_values(codes):
-    return torch.tensor(VALUES[E2M1] + [-value for value in VALUES[E2M1]])[codes.long()]
+    return torch.tensor(VALUES[E2M1] + [-float(value) for value in VALUES[E2M1]])[codes.long()]
 
 
 def small_floats(kind, *shape):

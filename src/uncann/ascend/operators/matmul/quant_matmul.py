@@ -23,7 +23,7 @@ from uncann.ascend.contract import (
 from uncann.ascend.dtypes import torch_name
 from uncann.ascend.operators.matmul import factors, products
 from uncann.ascend.operators.matmul.factors import E2M1, INTEGERS, MAX_MATMUL_RANK, PACKED, Product, Side
-from uncann.ascend.operators.matmul.quant_modes import plan_mode, unpack_group_size
+from uncann.ascend.operators.matmul.quant_modes import plan_mode, transpose_in_c, unpack_group_size
 from uncann.ascend.operators.matmul.sample_operands import as_e2m1, e2m1, e4m3, e8m0, int4, int8, int32, scales
 from uncann.ascend.operators.matmul.trans_quant_param import pack
 from uncann.ascend.settings import ASCEND_910B, ASCEND_950, ONLY_910B
@@ -35,15 +35,7 @@ _MAX_LAST_SIZE = 65535
 
 
 def _from_c(call: "QuantMatmul", given: Operands) -> None:
-    """C gives a transposed operand in the order of its memory, and its scales too unless it is int4."""
-    for role, scale_role in (("x1", "pertoken_scale"), ("x2", "scale")):
-        values, scale = given[role], given[scale_role]
-        if given[f"transpose_{role}"] and values.ndim >= 2:
-            setattr(call, role, values.mT)
-            if scale is not None and scale.itemsize == 1 and scale.ndim >= 3:
-                setattr(call, scale_role, scale.transpose(-3, -2))
-            elif scale is not None and scale.ndim >= 2 and given.element_type(role) not in ("int4", "int32"):
-                setattr(call, scale_role, scale.mT)
+    transpose_in_c(call, given, "pertoken_scale", "scale")
     if given.has("group_size"):
         call.group_sizes = unpack_group_size(call.group_size)
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from uncann.ascend.contract import HALVES, Operands
+from uncann.ascend.contract import HALVES, Operands, VendorOperator
 from uncann.ascend.dtypes import torch_name
 from uncann.ascend.operators.matmul import factors
 from uncann.ascend.operators.matmul.factors import E2M1, INTEGERS, PACKED, Product, Side
@@ -18,6 +18,18 @@ _TILE, _INT4_GROUP = 128, 256
 def unpack_group_size(packed: int) -> list[int]:
     """C's `groupSize` as the sizes along M, N and K."""
     return [packed >> 32 & 0xFFFF, packed >> 16 & 0xFFFF, packed & 0xFFFF]
+
+
+def transpose_in_c(call: VendorOperator, given: Operands, *scale_roles: str) -> None:
+    """C gives a transposed operand in the order of its memory, and its scales too unless it is int4."""
+    for role, scale_role in zip(("x1", "x2"), scale_roles, strict=True):
+        values, scale = given[role], given[scale_role]
+        if given[f"transpose_{role}"] and values.ndim >= 2:
+            setattr(call, role, values.mT)
+            if scale is not None and scale.itemsize == 1 and scale.ndim >= 3:
+                setattr(call, scale_role, scale.transpose(-3, -2))
+            elif scale is not None and scale.ndim >= 2 and given.element_type(role) not in ("int4", "int32"):
+                setattr(call, scale_role, scale.mT)
 
 
 def check_groups(given: Operands, sizes: Sequence[int], case: str) -> None:
