@@ -161,6 +161,8 @@ def in_c(form, arguments):
             passed[name] = aclnn.aclCreateTensorList([buffer.handle for buffer in buffers[name]])
         elif value is not None and kind == "const aclIntArray*":
             passed[name] = aclnn.aclCreateIntArray(value)
+        elif value is not None and kind == "const aclBoolArray*":
+            passed[name] = aclnn.aclCreateBoolArray(value)
     first = getattr(aclnn, f"{form.name}GetWorkspaceSize")
     size, executor, status = first(*(passed[name] for name in inspect.signature(first).parameters))
     status = status or getattr(aclnn, form.name)(None, size, executor, None)
