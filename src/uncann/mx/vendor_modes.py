@@ -39,10 +39,15 @@ def quantize_with_least_amax(x: Tensor, fmt: str, axis: int, size: int, least: f
     return reference.quantize_blocks(x, FORMATS[fmt], "rint", axis, size, rule)
 
 
-def quantize_up_to(x: Tensor, rounding: Rounding, axis: int, limit: float) -> tuple[Tensor, Tensor]:
-    """E2M1 under the vendor's rule 2: the least scale that brings amax down to `limit`, which is from 6 to 12."""
-    form = FORMATS["e2m1"]
-    if limit == form.largest and x.dtype == torch.bfloat16:
+def quantize_up_to(
+    x: Tensor, rounding: Rounding, axis: int, limit: float, fmt: FormatName = "e2m1"
+) -> tuple[Tensor, Tensor]:
+    """FP4 under the vendor's rule 2: the least scale that brings amax down to `limit`.
+
+    That is from the format's largest value to twice as much.
+    """
+    form = FORMATS[fmt]
+    if fmt == "e2m1" and limit == form.largest and x.dtype == torch.bfloat16:
         # That is "rceil", except that this rule makes zeros of a block of scale 0, whose amax is below 2^-124.
         q = mx_quantize(x, "e2m1", scale_rule="rceil", rounding=rounding, axis=axis)
         if not (_has_zero(q.scales) and _holds_tiny(x, 2.0**-124)):
@@ -53,13 +58,14 @@ def quantize_up_to(x: Tensor, rounding: Rounding, axis: int, limit: float) -> tu
         exponent, fraction = reference.fields(amax.bfloat16().float() if x.dtype == torch.float16 else amax)
         significand = 1 + fraction // 2**16 / 2**7
         scales = (exponent + (significand > limit / 2**form.emax) - form.emax).clamp(min=0)
-        return scales, scales == 0
+        return scales, (scales == 0) | (scales == NAN_SCALE)
 
     def by_quotient(amax: Tensor) -> tuple[Tensor, Tensor]:
         exponent, fraction = reference.fields(amax * _float32(1 / limit, x))
-        return exponent + ((exponent > 0) & (fraction > 0)), amax == 0
+        return exponent + ((exponent > 0) & (exponent < 254) & (fraction > 0)), amax == 0
 
-    return reference.quantize_blocks(x, form, rounding, axis, BLOCK, by_significand if limit in (6, 7) else by_quotient)
+    rule = by_significand if limit in (6, 7, 1.875) else by_quotient
+    return reference.quantize_blocks(x, form, rounding, axis, BLOCK, rule)
 
 
 def clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float, bias: float) -> Tensor:

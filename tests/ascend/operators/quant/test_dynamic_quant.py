@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.ascend import forms
+from tests.ascend.codes_oracle import codes_of
 from tests.ascend.mx_oracle import assert_refused, dirty_950, randn  # noqa: F401
 from uncann.ascend.contract import Holding
 from uncann.ascend.operators.quant.dynamic_quant import DynamicQuant
@@ -131,9 +132,18 @@ def test_totals_that_do_not_fit(totals):
         dynamic(**DYNAMIC, smooth_scales=randn(2, 4), group_index=torch.tensor(totals, dtype=torch.int32))
 
 
-def test_what_a_chip_or_uncann_lacks(monkeypatch):
-    with pytest.raises(NotImplementedError, match="does not support a result in hifloat8"):
-        dynamic(**DYNAMIC, dst_type=290)
+@pytest.mark.parametrize("dst_type_max", [0.0, 15.0, 224.0])
+def test_hifloat8_for_the_whole_tensor(dst_type_max):
+    x, largest = randn(3, 20), dst_type_max or 32768
+    y, scale = dynamic(x, dst_type=290, quant_mode="pertensor", dst_type_max=dst_type_max)
+    assert torch.equal(scale, x.float().abs().max()[None] * (1 / largest))
+    assert torch.equal(y, codes_of(x.float() / scale, "hifloat8"))
+    y, scale, offset = torch.ops.npu.npu_dynamic_quant_asymmetric(x, dst_type=290, dst_type_max=dst_type_max)
+    assert torch.equal(scale, (x.float().amax(1) - x.amin(1)) * (0.5 / largest))
+    assert torch.equal(y, codes_of(x.float() / scale[:, None] + offset[:, None], "hifloat8"))
+
+
+def test_what_the_910b_lacks(monkeypatch):
     monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
     assert_refused(dynamic, DYNAMIC | {"dst_type": 292}, INVALID, "on the Ascend910B, got float8_e4m3fn (292)")
     assert_refused(dynamic, DYNAMIC | {"quant_mode": "pertensor"}, INVALID, "must be 'pertoken' on the Ascend910B")

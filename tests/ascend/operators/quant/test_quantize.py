@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.ascend import forms
+from tests.ascend.codes_oracle import codes_of
 from tests.ascend.mx_oracle import assert_refused, dirty_950, randn  # noqa: F401
 from uncann.ascend.operators.quant.quantize import AscendQuant
 from uncann.ascend.status import INVALID
@@ -94,3 +95,9 @@ def test_ascend_quant_in_c(round_mode, expected):
 )
 def test_static_refusals(changes, message):
     assert_refused(static, STATIC | changes, INVALID, message)
+
+
+def test_hifloat8():
+    x, scales = torch.randn(3, 20), torch.logspace(-7, 6, 20)
+    y = torch.ops.npu.npu_quantize(x, scales, None, 290, div_mode=False)
+    assert torch.equal(y, codes_of(x * scales, "hifloat8"))

@@ -8,6 +8,7 @@ from torch import Tensor
 from uncann.ascend.contract import MAX_RANK, Operands, Spec
 from uncann.ascend.contract.checks import has_shape
 from uncann.ascend.status import TILING
+from uncann.mx.norm import rms_norm_raw
 
 
 def rstd_spec(shape: Sequence[int], normalised: int = 1) -> Spec:
@@ -42,3 +43,10 @@ def check_spans(given: Operands, role: str) -> None:
 def as_rows(gamma: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
     """`gamma` and the others, with the dimensions that it spans joined into one. Contiguous tensors give views."""
     return (gamma, *tensors) if gamma.ndim == 1 else tuple(t.flatten(-gamma.ndim) for t in (gamma, *tensors))
+
+
+def normalized(rows: Tensor, gamma: Tensor, epsilon: float) -> Tensor:
+    """RMSNorm of float32 rows, for a quantiser that takes it unrounded."""
+    y, rstd = rows.new_empty(rows.shape), rows.new_empty(rstd_spec(rows.shape).shape)
+    rms_norm_raw.fill((rows, gamma.float()), (epsilon,), (y, rstd))
+    return y

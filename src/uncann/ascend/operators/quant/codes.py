@@ -7,11 +7,12 @@ from torch import Tensor
 
 from uncann.ascend.contract import Operands, Packed, Spec
 from uncann.ascend.dtypes import CONSTANTS, GE_NUMBERS
+from uncann.ascend.operators.quant import hifloat8
 from uncann.ascend.settings import ASCEND_950
 from uncann.runtime.checks import either
 
 FP8 = ("float8_e4m3fn", "float8_e5m2")
-HIFLOAT8 = "a result in hifloat8"
+EIGHT_BIT_FLOATS = (*FP8, "hifloat8")
 INT4_PER_WORD = 8
 
 RANGES = {
@@ -21,6 +22,7 @@ RANGES = {
     "int32": (-(2**31), 2**31 - 1),
     "float8_e4m3fn": (-448, 448),
     "float8_e5m2": (-57344, 57344),
+    "hifloat8": (-32768, 32768),
 }
 """By the kind of code."""
 
@@ -32,13 +34,11 @@ _QUANTIZED = {12: "int8", 13: "uint8", QINT32: "int32", 16: "int4"}
 
 
 def check_kind(given: Operands, role: str, name: str | None, integers: Collection[str]) -> str:
-    """`name`, which `role` gave, must be one of `integers` or, on the 950, FP8."""
-    if name == "hifloat8" and given.chip == ASCEND_950:
-        raise given.lacks(HIFLOAT8, f"that for {given.name(role)}")
-    choices = [*integers, *(FP8 if given.chip == ASCEND_950 else ())]
+    """`name`, which `role` gave, must be one of `integers` or, on the 950, FP8 or hifloat8."""
+    choices = [*integers, *(EIGHT_BIT_FLOATS if given.chip == ASCEND_950 else ())]
     if name is not None and name in choices:
         return name
-    where = f" on the {given.chip}" if name in FP8 else ""
+    where = f" on the {given.chip}" if name in EIGHT_BIT_FLOATS else ""
     if isinstance(given[role], Tensor):
         raise given.refusal(role, f"must have dtype {either(choices)}{where}", name)
     numbers = GE_NUMBERS if given.in_c else CONSTANTS
@@ -52,14 +52,18 @@ def choose_kind(given: Operands, role: str, integers: Collection[str]) -> str:
     return check_kind(given, role, quantized or given.dtype_name(role), integers)
 
 
-def described(given: Operands, shape: Sequence[int], kind: str, *, in_words: bool = True) -> Spec | Packed:
-    """The codes of the role `x`. int4 comes eight to an int32 or, for a C tensor of that type, two to a byte."""
+def described(
+    given: Operands, shape: Sequence[int], kind: str, *, in_words: bool = True, of: str = "x"
+) -> Spec | Packed:
+    """The codes of the role `of`. int4 comes eight to an int32 or, for a C tensor of that type, two to a byte."""
+    if kind == "hifloat8":
+        return Packed(shape, torch.uint8, kind)
     if kind != "int4":
         return Spec(shape, getattr(torch, kind))
     count = INT4_PER_WORD if in_words else 2
     if not shape or shape[-1] % count:
         expected = f"must have a last dimension that is a multiple of {count} for int4"
-        raise given.refusal("x", expected, f"shape {list(shape)}")
+        raise given.refusal(of, expected, f"shape {list(shape)}")
     packed = (*shape[:-1], shape[-1] // count)
     return Spec(packed, torch.int32) if in_words else Packed(packed, torch.uint8, "int4")
 
@@ -69,8 +73,29 @@ def widened(x: Tensor) -> Tensor:
     return x.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
 
 
+def over(dividend: float, divisors: Tensor) -> Tensor:
+    """Rounded once. PyTorch would multiply a Python number by the reciprocals."""
+    return torch.full_like(divisors, dividend).div_(divisors)
+
+
+def divided(dividends: Tensor, divisor: float) -> Tensor:
+    """Rounded once. On a GPU, PyTorch would multiply by the reciprocal of a Python number."""
+    return dividends / dividends.new_full((), divisor)
+
+
+def largest_magnitudes(values: Tensor) -> Tensor:
+    """Along the last dimension, which is kept, and is not empty."""
+    return torch.maximum(values.amax(-1, keepdim=True), values.amin(-1, keepdim=True).neg_()).abs_()
+
+
 def round_into(out: Tensor, values: Tensor, kind: str, round_mode: str = "round") -> None:
-    """Round contiguous float32 `values`, which are overwritten, and saturate them. NaN becomes 0."""
+    """Round contiguous float32 `values`, which are overwritten, and saturate them. NaN becomes 0.
+
+    "round" gives ties to even, except that hifloat8 rounds them away from zero.
+    """
+    if kind == "hifloat8":
+        out.copy_(hifloat8.encode(values, round_mode, saturate=True))
+        return
     if kind == "int32":  # whose largest value float32 lacks
         values = values.double()
     values.nan_to_num_(0).clamp_(*RANGES[kind])

@@ -19,11 +19,11 @@ from uncann.ascend.contract import (
     vendor,
 )
 from uncann.ascend.operators.quant import mx_options as mx
+from uncann.ascend.operators.quant.mx_quantizer import Quantizer, check_dst_type_max
 from uncann.ascend.settings import ONLY_950
 from uncann.ascend.status import INVALID, WRONG_CHIP
 from uncann.mx import paired, reference, vendor_modes
-from uncann.mx.formats import BLOCK, Rounding, scales_shape
-from uncann.mx.quantize import mx_quantize_raw
+from uncann.mx.formats import BLOCK, Rounding
 
 _MAX_BLOCK = 1024
 _TILING = "ops-nn: quant/dynamic_mx_quant/op_host/arch35/dynamic_mx_quant_tiling_arch35.cpp"
@@ -105,8 +105,7 @@ class DynamicMxQuant(VendorOperator):
             raise given.refusal("max_low_bound", "must be 0 or more", self.max_low_bound)
         if self.scale_alg != 1:
             given.check_option("max_low_bound", (0,), f"unless {given.name('scale_alg')}=1")
-        if not (self.dst_type_max == 0 or 6 <= self.dst_type_max <= 12):
-            raise given.refusal("dst_type_max", "must be 0 or from 6 to 12", self.dst_type_max)
+        check_dst_type_max(given)
 
     def plan(self, given: Operands) -> Outputs:
         fmt = given.choose_dtype("dst_type", mx.MX_FORMATS)
@@ -118,8 +117,7 @@ class DynamicMxQuant(VendorOperator):
         mx.check_rounding(given, fmt, e2m1_rules=(0, 2))
         self._check_bounds(given)
         self.dim = self.axis % self.x.ndim
-        self.options = (*mx.MXOptions.of(fmt, self.round_mode, self.scale_alg), self.dim)
-        self.in_core = self.scale_alg != 2 and not self.max_low_bound and self.block_size == BLOCK
+        self.quantizer = Quantizer.of(fmt, self.round_mode, self.scale_alg, self.dst_type_max)
         y, mxscale = mx.quantized(self.x.shape, fmt, self.axis, self.block_size)
         return {"y": y, "mxscale": mxscale}
 
@@ -129,26 +127,18 @@ class DynamicMxQuant(VendorOperator):
         if self.x.dtype == torch.float32 and self.x.numel() and self.x.shape[self.axis] < BLOCK:
             raise given.refusal("x", "must have 32 or more values along axis as float32", self.x.shape[self.axis])
 
-    def _in_a_vendor_mode(self) -> tuple[Tensor, Tensor]:
-        fmt, rule, rounding, dim = self.options
-        if self.scale_alg == 2:
-            return vendor_modes.quantize_up_to(self.x, rounding, dim, self.dst_type_max or 6)
-        if self.max_low_bound:
-            return vendor_modes.quantize_with_least_amax(self.x, fmt, dim, self.block_size, self.max_low_bound)
-        return reference.mx_quantize(self.x, fmt, rule, rounding, dim, self.block_size)
-
     def compute(self, y: Tensor, mxscale: Tensor) -> None:
-        x, codes = self.x, mx.as_bytes(y)
-        if self.in_core and self.dim == x.ndim - 1:
-            mx_quantize_raw.fill((x,), self.options, (codes, paired.for_output(mxscale, x.shape[-1])))
+        x, dim, size = self.x, self.dim, self.block_size
+        if size == BLOCK and not self.max_low_bound:
+            self.quantizer.fill_paired(x, dim, y, mxscale)
             return
-        if self.in_core:
-            scales = mxscale.new_empty(scales_shape(x.shape, self.dim))
-            mx_quantize_raw.fill((x,), self.options, (codes, scales))
+        fmt, rule, rounding = self.quantizer.options
+        if self.max_low_bound:
+            codes, scales = vendor_modes.quantize_with_least_amax(x, fmt, dim, size, self.max_low_bound)
         else:
-            computed, scales = self._in_a_vendor_mode()
-            codes.copy_(computed)
-        paired.pair_into(mxscale, scales, self.dim)
+            codes, scales = reference.mx_quantize(x, fmt, rule, rounding, dim, size)
+        mx.as_bytes(y).copy_(codes)
+        paired.pair_into(mxscale, scales, dim)
 
     @staticmethod
     def samples() -> Iterator[Sample]:

@@ -43,11 +43,6 @@ def _asymmetric_with_an_offset(call: "DynamicQuant", given: Operands) -> None:
     call.is_symmetrical = given["offset"] is None
 
 
-def _over(dividend: float, divisors: Tensor) -> Tensor:
-    """Rounded once. PyTorch would multiply a Python number by the reciprocals."""
-    return torch.full_like(divisors, dividend).div_(divisors)
-
-
 @vendor(
     Torch(f"npu_dynamic_quant{_PARAMETERS} -> (Tensor, Tensor)", returns=("y", "scale"), x="input"),
     Torch(f"npu_dynamic_quant_asymmetric{_PARAMETERS} -> (Tensor, Tensor, Tensor)", adapt=_asymmetric, x="input"),
@@ -75,8 +70,9 @@ class DynamicQuant(VendorOperator):
     ties: by `largest / max(abs(x))`, or by `1 / scale`. Its asymmetric scale is a true quotient, and at least 1e-12.
 
     `dst_type` is int8 by default. `torch.quint4x2` is signed int4, eight to an int32 with the first in the lowest
-    nibble, and needs a width that is a multiple of 8. The 950 also gives the two FP8 formats. `dst_type_max`, from 0 to
-    32768, affects only hifloat8.
+    nibble, and needs a width that is a multiple of 8. The 950 also gives the two FP8 formats, and hifloat8, which
+    rounds ties away from zero. `dst_type_max`, from 0 to 32768, affects only hifloat8: unless it is 0, the range in the
+    table is from `-dst_type_max` to `dst_type_max`.
 
     | `quant_mode` | Chips | One scale for | Shape of `scale` and `offset` |
     |---|---|---|---|
@@ -104,7 +100,6 @@ class DynamicQuant(VendorOperator):
         "ops-nn: quant/dynamic_quant",
         "ops-nn: quant/dynamic_quant_v2",
     )
-    missing = (codes.HIFLOAT8,)
 
     x: Tensor
     smooth_scales: Tensor | None
@@ -144,6 +139,9 @@ class DynamicQuant(VendorOperator):
         else:
             name = "int8" if self.dst_type is None else codes.choose_kind(given, "dst_type", ("int8", "int4"))
         self.kind = "int4" if name == "int32" else name
+        self.least, self.largest = map(float, codes.RANGES[self.kind])
+        if self.kind == "hifloat8" and self.dst_type_max >= torch.finfo(torch.float32).eps:
+            self.least, self.largest = -self.dst_type_max, self.dst_type_max
         given.check_dtype(HALVES, "x")
         given.check_rank((2, MAX_RANK), "x")
         self._check_smoothing(given)
@@ -189,18 +187,18 @@ class DynamicQuant(VendorOperator):
         return x
 
     def _scale_symmetric(self, x: Tensor, amax: Tensor, scale: Tensor) -> None:
-        largest = codes.RANGES[self.kind][1]
+        largest = self.largest
         torch.mul(amax, 1 / largest, out=scale)
         if self.chip == ASCEND_910B:
-            x.mul_(_over(largest, amax))
+            x.mul_(codes.over(largest, amax))
         else:
             x.div_(scale)
 
     def _scale_asymmetric(self, x: Tensor, high: Tensor, low: Tensor, scale: Tensor, offset: Tensor) -> None:
-        least, largest = codes.RANGES[self.kind]
+        least, largest = self.least, self.largest
         if self.chip == ASCEND_910B:
             torch.div(high - low, high.new_full((), largest - least), out=scale).clamp_(min=_LEAST_910B_SCALE)
-            x.mul_(_over(1, scale))
+            x.mul_(codes.over(1, scale))
         else:
             x.div_(torch.mul(high - low, 1 / (largest - least), out=scale))
         x.add_(torch.div(high, scale, out=offset).neg_().add_(largest))
@@ -230,6 +228,7 @@ class DynamicQuant(VendorOperator):
         yield Sample(plain, smooth_scales=normal(2, 16), group_index=totals(2, 6), chip=ASCEND_910B)
         yield Sample(plain, dst_type=DType("int4"), quant_mode="pertensor")
         yield Sample(plain, dst_type=DType("float8_e4m3fn"), smooth_scales=normal(3), quant_mode="perchannel")
+        yield Sample(plain, dst_type=DType("hifloat8"), quant_mode="pertensor", dst_type_max=15.0)
         yield Sample(plain, smooth_scales=torch.randn(16), exceeds="smooth_scales_have_the_inputs_dtype")
         many = {"smooth_scales": normal(1025, 16), "group_index": totals(*[6] * 1025)}
         yield Sample(plain | many, exceeds="at_most_1024_groups")

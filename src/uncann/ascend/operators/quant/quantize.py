@@ -23,7 +23,7 @@ from uncann.ascend.contract import (
 )
 from uncann.ascend.contract.checks import has_shape
 from uncann.ascend.dtypes import CONSTANTS
-from uncann.ascend.operators.quant import codes
+from uncann.ascend.operators.quant import codes, hifloat8
 from uncann.ascend.settings import ASCEND_910B, ASCEND_950, ONLY_910B
 from uncann.ascend.status import INVALID
 
@@ -58,8 +58,6 @@ def _check_multiplying_shapes(given: Operands, axis: int) -> None:
 
 class _WithScales(VendorOperator):
     """What the two share."""
-
-    missing = (codes.HIFLOAT8,)
 
     x: Tensor
     scales: Tensor
@@ -99,6 +97,7 @@ class Quantize(_WithScales):
     | `qint32` | int32 | See the limits |
     | `quint4x2` | Refused | Packed int4 |
     | `float8_e4m3fn`, `float8_e5m2`, on the 950 | That dtype | That dtype |
+    | `torch_npu.hifloat8`, on the 950 | See the limits | uint8 codes, with ties rounded away from zero |
 
     Packed int4 is signed, eight to an int32 with the first in the lowest nibble, so the last dimension is an eighth of
     that of `x`.
@@ -231,9 +230,11 @@ class AscendQuant(_WithScales):
     float32. It holds one value, or one for each index of `axis`, as a vector or with the rank of `x`. `offset` is like
     `scale`, or null. `axis` is one of the last two dimensions, and the last in `aclnnAscendQuant`.
 
-    `dstType` is `ACL_INT8`, `ACL_INT4`, `ACL_INT32` for eight int4 to a word, or on the 950 one of the two FP8 formats.
-    `roundMode` is `"round"`, with ties to even. Integers also take `"floor"`, `"ceil"` and `"trunc"`. The result
-    saturates, and NaN becomes 0. uncann refuses `ACL_FORMAT_FRACTAL_NZ`, which the 910B takes for int4.
+    `dstType` is `ACL_INT8`, `ACL_INT4`, `ACL_INT32` for eight int4 to a word, or on the 950 FP8 or `ACL_HIFLOAT8`.
+    `roundMode` is `"round"`, with ties to even, or for hifloat8 away from zero. Integers also take `"floor"`, `"ceil"`
+    and `"trunc"`, and hifloat8 takes `"hybrid"`. The result saturates, and NaN becomes 0.
+
+    uncann refuses `ACL_FORMAT_FRACTAL_NZ`, which the 910B takes for int4.
 
     ```python
     x, scale = torch.ones(2, 16).npu(), torch.ones(16).npu()
@@ -252,7 +253,8 @@ class AscendQuant(_WithScales):
         name = codes.choose_kind(given, "dtype", ("int8", "int4", "int32"))
         self.kind = "int4" if name == "int32" else name
         _check_multiplying_shapes(given, self.axis)
-        given.check_option("round_mode", ("round",) if name in codes.FP8 else codes.ROUNDINGS, f"for {name}")
+        floats = hifloat8.ROUND_MODES if name == "hifloat8" else ("round",)
+        given.check_option("round_mode", floats if name in codes.EIGHT_BIT_FLOATS else codes.ROUNDINGS, f"for {name}")
         return {"y": codes.described(given, self.x.shape, self.kind, in_words=name == "int32")}
 
     def compute(self, y: Tensor) -> None:
@@ -267,6 +269,8 @@ class AscendQuant(_WithScales):
         nibbles = {"y": Holding(torch.zeros(3, 3, dtype=torch.uint8), "int4")}
         yield Sample(common, chip=ASCEND_910B, in_c={"y": torch.zeros(3, 6, dtype=torch.int8)})
         yield Sample(common, scales=normal(3, 1), axis=0, dtype=DType("int4"), round_mode="floor", in_c=nibbles)
+        tapered = {"y": Holding(torch.zeros(3, 6, dtype=torch.uint8), "hifloat8")}
+        yield Sample(common, dtype=DType("hifloat8"), round_mode="hybrid", chip=ASCEND_950, in_c=tapered)
         yield Sample(common, round_mode="rint", refused=(INVALID, "round_mode"))
         yield Sample(common, zero_points=torch.ones(6), refused=(INVALID, "zero_points"))
         yield Sample(common, x=normal(2, 3, 6), axis=0, refused=(INVALID, "axis"))
