@@ -60,6 +60,8 @@ class Descriptor:
     tensor: Tensor | None = None
     """A Python caller's own tensor, which then has the strides, the offset and the address."""
     storage_shape: tuple[int, ...] = ()
+    is_storage: bool = False
+    """Whether it comes from `storage`."""
     # Kept from call to call: looking again would add a tenth to a large launch.
     _place: "_Place | None" = None
     _view: "tuple[_Place, Tensor] | None" = None
@@ -120,6 +122,14 @@ class Descriptor:
             raise Refusal(INVALID, f"{name}'s storageDims must end in a tile's width, of whole bytes, got {width}")
         *others, columns = (layout.mT if transposed else layout).shape
         return transposed, tiles.tiled_shape((*others, columns * layout.itemsize), width * element // 8)
+
+    def storage(self, name: str) -> "Descriptor":
+        """Its memory as a contiguous tensor of its `storageDims`, for an operator that knows its private format."""
+        shape = self.storage_shape
+        if self.offset or math.prod(filter(None, shape)) * bits(self.type_name) >= 2**63:
+            came = f"storageDims {list(shape)} and offset {self.offset}"
+            raise Refusal(INVALID, f"{name} must be all of a storage that fits in memory, got {came}")
+        return Descriptor(shape, self.type_name, _contiguous(shape), 0, self.format, self.address, is_storage=True)
 
     def tile_in_place(self, name: str) -> "Descriptor":
         """Give it the format FRACTAL_NZ. Returns a descriptor of the same memory as it is until that is rewritten."""
@@ -267,7 +277,7 @@ class Descriptor:
             transposed, _ = self._tiling(name)
             if written and transposed and self._in_nibbles:
                 raise Refusal(INVALID, f"{name} must be contiguous for 4 bits in tiles, got strides {self.strides}")
-        elif self.private_format:
+        elif self.private_format and not self.is_storage:
             raise NotImplementedError(f"uncann does not support {name} in {self.format_name}")
         if self.address and written:
             self._check_writable(name)

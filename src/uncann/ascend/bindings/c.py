@@ -20,6 +20,10 @@ _MAX_CHECKED = 1024
 _checked: dict[tuple[Any, ...], tuple[Plan, list[str], list[Any]]] = {}
 
 
+def _has_own_layout(tensor: Descriptor | None) -> bool:
+    return tensor is not None and tensor.private_format and not tensor.tiled
+
+
 class _Launch:
     """One call's arguments, between its two phases."""
 
@@ -32,9 +36,14 @@ class _Launch:
         for parameter in form.parameters:  # a null string stands for the default
             if parameter.type == "const char*" and by_name[parameter.name] is None:
                 del self.options[next(role for role, name in form.names.items() if name == parameter.name)]
+        self.stand_ins: list[tuple[Descriptor, Descriptor]] = []
+        """Each with the caller's descriptor, whose address it follows."""
+        self.replaced = {role: self.tensors[role] for role in form.stored if _has_own_layout(self.tensors[role])}
+        for role, own in self.replaced.items():
+            self.tensors[role] = own.storage(form.names[role])
+            self.stand_ins.append((self.tensors[role], own))
         self.outputs = {role: self.tensors[role] for role in form.brought}
         self.inputs = {role: found for role, found in self.tensors.items() if role not in self.outputs}
-        self.before_tiling: list[tuple[Descriptor, Descriptor]] = []
 
     def _arguments(self, inputs_as: Callable[[Descriptor, str], Any]) -> dict[str, Any]:
         arguments = dict(self.options)
@@ -100,7 +109,7 @@ class _Launch:
                 plain = tensor.tile_in_place(name)
                 self.inputs = {other: plain if found is tensor else found for other, found in self.inputs.items()}
                 self.tensors |= self.inputs
-                self.before_tiling.append((plain, tensor))
+                self.stand_ins.append((plain, tensor))
             elif tensor.tensor is None and not tensor.tiled:  # a torch tensor's format is only a label
                 raise Refusal(INVALID, f"{name} must be in ACL_FORMAT_FRACTAL_NZ, got {tensor.format_name}")
 
@@ -108,8 +117,8 @@ class _Launch:
         if all(tensor.empty for _, tensor in self.written):
             return
         plan = self.plan
-        for plain, tiled in self.before_tiling:
-            plain.address = tiled.address
+        for stand_in, own in self.stand_ins:
+            stand_in.address = own.address
         for name, tensor in self.written:  # whose addresses may have been set since
             tensor.check_memory(name, written=True)
         if plan.varies:
@@ -125,8 +134,8 @@ def _first_phase(form: C, *passed: Any) -> tuple[int, int]:
     call = _Launch(form, passed)
     call.check()
     written = {form.names[role] for role in call.outputs}
-    slots = {form.names[role]: found for role, found in call.tensors.items()}
-    inputs = {form.names[role]: found for role, found in call.inputs.items()}
+    slots = {form.names[role]: found for role, found in (call.tensors | call.replaced).items()}
+    inputs = {form.names[role]: call.replaced.get(role, found) for role, found in call.inputs.items()}
     outputs = [found for name, found in slots.items() if name in written]
     return 0, executors.add(executors.Executor(form.name, [*slots.values()], [*inputs.values()], outputs, call.run))
 

@@ -146,6 +146,7 @@ class C(Form):
         chip_status: What a call gets on a chip that lacks it.
         private_formats: The roles whose tensors may have a format such as `ACL_FORMAT_FRACTAL_NZ`.
         tiled: The role that must be in a FRACTAL_NZ format. An output that is written in place is given that format.
+        stored: The roles whose tensors, in a private format other than FRACTAL_NZ, are seen as their `storageDims`.
         lenient: Whether a release ran it without the definition's limits. Otherwise, breaking one is refused.
         companions: Plain functions of the same header, by prototype, as in `aclnn/table.py`.
     """
@@ -161,6 +162,7 @@ class C(Form):
         chip_status: Status = NO_KERNEL,
         private_formats: Collection[str] = (),
         tiled: str | None = None,
+        stored: Collection[str] = (),
         lenient: bool = False,
         companions: Mapping[str, Callable[..., Any]] | None = None,
         chips: Collection[str] | None = None,
@@ -179,3 +181,4 @@ class C(Form):
         self.headers = [f"aclnnop/{header}" for header in headers or [f"aclnn_{snake_case(stem)}.h"]]
         self.shape_status, self.private_formats, self.lenient = shape_status, private_formats, lenient
         self.companions, self.tiled, self.chip_status = companions or {}, tiled, chip_status
+        self.stored = stored
