@@ -1,4 +1,4 @@
-"""FRACTAL_NZ in C, where the memory is really tiled."""
+"""The private formats in C, where the memory is really tiled."""
 
 import pytest
 import torch
@@ -6,7 +6,7 @@ import torch
 from tests.ascend.forms import GUARD, Buffer, in_tiles
 from uncann.ascend import aclnn
 from uncann.ascend.dtypes import GE_NUMBERS, torch_name
-from uncann.ascend.status import INVALID
+from uncann.ascend.status import INVALID, WRONG_CHIP
 
 pytestmark = pytest.mark.usefixtures("c_memory")
 
@@ -77,3 +77,52 @@ def test_a_weight_is_tiled_where_its_descriptor_points_at_the_launch():
     assert aclnn.aclSetTensorAddr(executor, 0, first.handle, second.address + GUARD) == 0
     assert aclnn.aclnnTransMatmulWeight(None, 0, executor, None) == 0
     assert first.unchanged() and second.unchanged()
+
+
+@pytest.mark.parametrize(
+    ("letters", "plain", "private"),
+    [
+        ("NCHW", 0, 3),
+        ("NHWC", 1, 3),
+        ("NCDHW", 30, 32),
+        ("NDHWC", 27, 32),
+        ("NCHW", 0, 4),
+        ("HWCN", 16, 4),
+        ("NCDHW", 30, 33),
+    ],
+)
+def test_images_and_filters(letters, plain, private, monkeypatch):
+    monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
+    sizes = {"N": 17, "C": 9, "D": 2, "H": 3, "W": 2}
+    x = torch.randint(1, 999, [sizes[letter] for letter in letters], dtype=torch.int32)
+    at = dict(zip(letters, torch.meshgrid(*map(torch.arange, x.shape), indexing="ij"), strict=True))
+    n, c, d, h, w = (at.get(letter, 0) for letter in "NCDHW")
+    row = ((d * 2 + c // 8) * 3 + h) * 2 + w
+    shape, index = {
+        3: ([17, 2, 3, 2, 8], (n, c // 8, h, w, c % 8)),
+        32: ([17, 2, 2, 3, 2, 8], (n, d, c // 8, h, w, c % 8)),
+        4: ([12, 2, 16, 8], (row, n // 16, n % 16, c % 8)),
+        33: ([24, 2, 16, 8], (row, n // 16, n % 16, c % 8)),
+    }[private]
+    expected = torch.zeros(shape, dtype=x.dtype).index_put_(index, x)
+    source, room, back = describe(Buffer(x), x, plain), Buffer(torch.ones_like(expected)), Buffer(torch.zeros_like(x))
+    assert aclnn.aclnnNpuFormatCastCalculateSizeAndFormat(source, private, -1) == (shape, private, 0)
+    stored = describe(room, x, private, shape)
+    assert run("aclnnNpuFormatCast", source, stored) == 0 and torch.equal(room.read(), expected)
+    assert aclnn.aclnnNpuFormatCastCalculateSizeAndFormat(stored, plain, -1) == (list(x.shape), plain, 0)
+    assert run("aclnnNpuFormatCast", stored, describe(back, x, plain)) == 0 and torch.equal(back.read(), x)
+
+
+def test_an_image_needs_its_storage_and_the_910b(monkeypatch):
+    x, shape = torch.ones(1, 3, 2, 2), [1, 1, 2, 2, 8]
+    source, small, room = describe(Buffer(x), x, 0), Buffer(torch.zeros_like(x)), Buffer(torch.zeros(shape))
+    assert run("aclnnNpuFormatCast", source, describe(room, x, 3, shape)) == WRONG_CHIP
+    monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
+    for storage in (None, [1, 1, 2, 2, 0], [1, 2, 2, 2, 8], [1, 1, 2, 2, 2**20], [1, 1, 2, 2, 2**62]):
+        assert run("aclnnNpuFormatCast", source, describe(small, x, 3, storage)) == INVALID
+        assert "dstTensor" in aclnn.aclGetRecentErrMsg() and small.unchanged()
+    _, executor, _ = aclnn.aclnnNpuFormatCastGetWorkspaceSize(source, moved := describe(room, x, 3, shape))
+    other = Buffer(torch.zeros(shape))
+    assert aclnn.aclSetTensorAddr(executor, 1, moved, other.address + GUARD) == 0
+    assert aclnn.aclnnNpuFormatCast(None, 0, executor, None) == 0
+    assert room.unchanged() and other.read().sum() == 12

@@ -10,5 +10,7 @@ storage, so views, `Parameter(tensor)` and `parameter.data = tensor` keep it. So
 stored as `[ceil(C / C0), ceil(R / 16), 16, C0]`, after any batch dimensions. Its descriptor has the matrix's own
 `viewDims`, with contiguous strides, or transposed ones if the tiles hold its transpose. C0 is in the name of a format
 such as `FRACTAL_NZ_C0_16`. Otherwise it is the last of `storageDims`, if those describe the tiles, or else as many
-elements as fill 32 bytes. The memory must have room for the padding. C's other private formats are refused.
+elements as fill 32 bytes. The memory must have room for the padding.
+
+The private formats of images and filters, such as NC1HWC0, are real in C too, but only `aclnnNpuFormatCast` takes them.
 """

@@ -16,6 +16,7 @@ from uncann.ascend.contract import (
     Outputs,
     Packed,
     Sample,
+    Spec,
     Torch,
     VendorOperator,
     like,
@@ -23,9 +24,10 @@ from uncann.ascend.contract import (
     normal,
     vendor,
 )
+from uncann.ascend.operators.format.images import PLAIN_FORMATS, Grouping
 from uncann.ascend.operators.format.labels import Format, define_on_labels, format_of, label
 from uncann.ascend.settings import ASCEND_950, ONLY_950
-from uncann.ascend.status import INVALID, Refusal
+from uncann.ascend.status import INVALID, WRONG_CHIP, Refusal
 from uncann.runtime.checks import either
 from uncann.runtime.transfer import move_bits
 
@@ -37,7 +39,7 @@ _CANN = "ops-math: conversion/npu_format_cast"
 _TARGETS = [member for member in Format if member not in (Format.UNDEFINED, Format.NC1HWC0_C04)]
 _C_TYPES = {"int8", "uint8", "int32", "uint32", "float32", "float16", "bfloat16"}
 _C_TYPES_OF_950 = {"float8_e4m3fn", "float4_e2m1fn_x2", "float4_e1m2fn_x2", "hifloat8"}
-_LACKED_FORMATS = "in C, any cast but to or from a FRACTAL_NZ format"
+_FROM_TILES_ON_910B = (Format.NCL, Format.NCHW, Format.NCDHW)
 _DTYPES = "*, int? customize_dtype=None, int? input_dtype=None"
 
 
@@ -88,6 +90,16 @@ def _check_c_type(name: str, type_name: str | None, chip: str) -> None:
         raise Refusal(INVALID, f"{name} must be {either(sorted(allowed))}, got {type_name}")
 
 
+def _image_formats(chip: str, source: int | None, target: int | None) -> tuple[Format, Format]:
+    """The private and the plain one of the two, for a cast that has no FRACTAL_NZ."""
+    for private, plains in PLAIN_FORMATS.items() if chip != ASCEND_950 else ():
+        for plain in plains:
+            if {source, target} == {private, plain}:
+                return private, plain
+    expected = f"a pair that the {chip} casts between"
+    raise Refusal(WRONG_CHIP, f"the formats of srcTensor and the result must be {expected}, got {source} and {target}")
+
+
 def _size_and_format(handle: int, target: int, additional: int) -> tuple[list[int], int]:
     source, chip = tensors.tensors.get("srcTensor", handle), settings.chip()
     _check_c_type("srcTensor's dtype", source.type_name, chip)
@@ -101,11 +113,14 @@ def _size_and_format(handle: int, target: int, additional: int) -> tuple[list[in
         is_sized = chip != ASCEND_950 or sizing == source.type_name
         width = tiles.TILE_WIDTHS[target] or (tiles.TILE_BITS // tensors.bits(sizing) if is_sized else 16)
         shape = tiles.tiled_shape(source.shape, width)
-    elif target == Format.ND and source.tiled:
+    elif source.tiled and (target == Format.ND or (chip != ASCEND_950 and target in _FROM_TILES_ON_910B)):
         shape = source.shape
     else:
-        came = f"dstFormat={target} for a srcTensor in {source.format_name}"
-        raise NotImplementedError(f"uncann supports only casts to FRACTAL_NZ and back to ND, got {came}")
+        private, plain = _image_formats(chip, source.format, target)
+        if len(source.shape) != len(plain.name):
+            raise Refusal(INVALID, f"srcTensor must have the dimensions {plain}, got shape {list(source.shape)}")
+        grouping = Grouping(private, plain, tiles.TILE_BITS // tensors.bits(sizing))
+        shape = grouping.stored_shape(source.shape) if target == private else source.shape
     return list(shape), int(target)
 
 
@@ -139,6 +154,7 @@ def _from_page(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any
     C(
         "NpuFormatCast(srcTensor, aclTensor* dstTensor)",
         private_formats=("x", "y"),
+        stored=("x", "y"),
         companions={_SIZE_AND_FORMAT: _size_and_format},
         x="srcTensor",
         y="dstTensor",
@@ -163,7 +179,15 @@ class NpuFormatCast(VendorOperator):
 
     In C, both tensors are contiguous, and have the same `viewDims`, of rank 2 to 6.
     `aclnnNpuFormatCastCalculateSizeAndFormat` gives the `storageDims` and the format for `dstTensor`, and the caller
-    frees the former. An `additionalDtype` of -1 means the tensor's own.
+    frees the former. An `additionalDtype` of -1 means the tensor's own. Both chips cast to and from FRACTAL_NZ. The
+    910B also casts between these, where `C1 = ceil(C / C0)`, `N1 = ceil(N / 16)`, and the padding is zeros:
+
+    | Plain | Private | Its `storageDims` |
+    |---|---|---|
+    | NCHW, NHWC | NC1HWC0 | `[N, C1, H, W, C0]` |
+    | NCDHW, NDHWC | NDC1HWC0 | `[N, D, C1, H, W, C0]` |
+    | NCHW, HWCN | FRACTAL_Z | `[C1 * H * W, N1, 16, C0]` |
+    | NCDHW | FRACTAL_Z_3D | `[D * C1 * H * W, N1, 16, C0]` |
 
     ```python
     weight = torch_npu.npu_format_cast(torch.ones(32, 64, dtype=torch.int8).npu(), torch_npu.Format.FRACTAL_NZ)
@@ -172,7 +196,6 @@ class NpuFormatCast(VendorOperator):
     """
 
     sources = (*_SOURCES, _CANN)
-    missing = (_LACKED_FORMATS,)
     unread = ("x", "dst")
     twice_differentiable = True
 
@@ -183,6 +206,7 @@ class NpuFormatCast(VendorOperator):
     input_dtype: int | None = None
 
     def plan(self, given: Operands) -> Outputs:
+        self.grouping: Grouping | None = None
         if not given.in_c:
             self.result = self._format(Format.ND if self.acl_format is None else self.acl_format)
             return {"y": like(self.x)}
@@ -193,13 +217,28 @@ class NpuFormatCast(VendorOperator):
                 raise given.refusal(role, "must be contiguous", f"strides {given[role].stride()}")
         formats = {given.format_of("x"), given.format_of("y")}
         if len(formats) > 1 and not formats & tiles.TILE_WIDTHS.keys():
-            raise given.lacks(_LACKED_FORMATS, f"dstTensor in format {given.format_of('y')}")
+            return {"y": self._plan_image(given)}
         return {"y": Packed(self.x.shape, self.x.dtype, given.element_type("x"))}
+
+    def _plan_image(self, given: Operands) -> Spec:
+        private, plain = _image_formats(self.chip, given.format_of("x"), given.format_of("y"))
+        self.stores = given.format_of("y") == private
+        plain_role, private_role = ("x", "y") if self.stores else ("y", "x")
+        given.check_rank((len(plain.name),), plain_role)
+        stored = given[private_role].shape
+        if not stored or not stored[-1]:
+            raise given.refusal(private_role, f"must have the storageDims of {private}", list(stored))
+        self.grouping = Grouping(private, plain, stored[-1])
+        given.check_shape(private_role, self.grouping.stored_shape(given[plain_role].shape))
+        return Spec(given["y"].shape, self.x.dtype)
 
     def _format(self, acl_format: int) -> Format:
         return _resulting_format(self.chip, self.x, acl_format, self.customize_dtype, self.input_dtype)
 
     def compute(self, y: Tensor) -> None:
+        if self.grouping:
+            (self.grouping.store if self.stores else self.grouping.load)(self.x, y)
+            return
         move_bits(y, self.x, non_blocking=False)
         if self.dst is not None:
             label(y, _from_own_format(self.x, asked := format_of(self.dst), self._format(asked)))
