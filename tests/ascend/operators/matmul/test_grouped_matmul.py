@@ -75,6 +75,15 @@ def test_k_is_cut(kind, split_item):
     assert_like(formula, [randn(7, 5).T], [randn(7, 3)], **options)
 
 
+@pytest.mark.parametrize("group_list", [None, torch.tensor([2, 3])])
+def test_k_is_cut_for_a_list_of_weights(group_list):
+    def formula(x, weight, _):
+        return [x[0][:, :2] @ weight[0], x[0][:, 2:5] @ weight[1]]
+
+    options = CUT | {"split_item": 0, "group_type": 2, "group_list": group_list}
+    assert_like(formula, [randn(6, 4).T], [randn(2, 3), randn(3, 2)], **options)
+
+
 def test_a_tensor_for_each_group():
     def formula(x, weight, _):
         return [a @ b for a, b in zip(x, weight[0] if len(weight) == 1 else weight, strict=True)]
@@ -182,6 +191,16 @@ REFUSALS = {
     "bias must hold as many tensors as weight": case(bias=[randn(3)] * 4),
     "scale[0] must be None for float operands": case(scale=[torch.ones(4, 3)]),
     "scale[0] shape must be [4, 3]": case(x=[int8(6, 5)], weight=[int8(4, 5, 3)], scale=[torch.ones(3)]),
+    "antiquant_scale[0] dtype must be BFLOAT16": case(weight=[int8(4, 5, 3)], antiquant_scale=[torch.ones(4, 3)]),
+    "antiquant_scale[0] shape must be [4, 3]": case(weight=[int8(4, 5, 3)], antiquant_scale=[randn(4, 5, 3)]),
+    "rows that divide K, 5, got 2": case(weight=[torch.ones(4, 5, 2).int()], antiquant_scale=[randn(4, 2, 16)]),
+    "offset[0] must be None for float operands": case(offset=[torch.ones(4, 3)]),
+    "act_type must be 0 unless int8": case(act_type=2),
+    "bias[0] must be None where K is cut": case(weight=[randn(5, 3)], group_type=2, bias=[torch.ones(3)]),
+    "group_type must not cut K for int8": case(
+        x=[int8(6, 5)], weight=[int8(5, 3)], scale=[torch.ones(4, 3)], group_type=2
+    ),
+    "at most the K of x, 5": case(weight=[randn(3, 3)] * 2, group_type=2, group_list=None, split_item=0),
 }
 
 
@@ -201,22 +220,6 @@ def test_a_group_list_that_does_not_fit(kind, entries):
     for x in ([randn(6, 5)], [randn(count, 5) for count in COUNTS]):
         with pytest.raises(Refusal, match="group_list must"):
             grouped(**case(x=x, group_list=torch.tensor(entries), group_list_type=kind))
-
-
-@pytest.mark.parametrize(
-    ("what", "given"),
-    [
-        ("antiquant_scale", case(antiquant_scale=[torch.ones(4, 3)])),
-        ("offset", case(offset=[torch.ones(4, 3)])),
-        ("act_type=2", case(act_type=2)),
-        ("a quantised weight with a float x, got one of int8", case(weight=[int8(4, 5, 3)])),
-        ("group_type=2 .* got a bias", case(group_type=2, bias=[torch.ones(4, 3)])),
-        ("group_type=2 .* got x of int8", case(group_type=2, x=[int8(5, 6)])),
-    ],
-)
-def test_what_is_missing_is_named(what, given):
-    with pytest.raises(NotImplementedError, match=f"does not support {what}"):
-        grouped(**given)
 
 
 @pytest.mark.slow

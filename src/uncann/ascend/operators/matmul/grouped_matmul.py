@@ -1,30 +1,18 @@
-"""`npu_grouped_matmul`: a matrix product for each expert, on floats, int8 or MX operands."""
+"""`npu_grouped_matmul`: a matrix product for each expert, on floats or on any quantised operands."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from uncann.ascend.contract import (
-    FLOATS,
-    C,
-    Operands,
-    Outputs,
-    Sample,
-    Torch,
-    VendorOperator,
-    limit,
-    normal,
-    vendor,
-)
+from uncann.ascend.contract import FLOATS, HALVES, Operands, Outputs, Sample, VendorOperator, limit, normal, vendor
 from uncann.ascend.dtypes import torch_name
-from uncann.ascend.operators.matmul import products
-from uncann.ascend.operators.matmul.factors import LACKED_OPERANDS, PACKED, is_transposed
+from uncann.ascend.operators.matmul.factors import PACKED, is_transposed
+from uncann.ascend.operators.matmul.grouped_forms import ACTIVATION, FORMS, FURTHER_OUTPUTS, OPERAND_DTYPES
+from uncann.ascend.operators.matmul.grouped_products import ACTIVATIONS, multiply_depth, multiply_rows
 from uncann.ascend.operators.matmul.grouping import (
     DEPTH,
-    LACKED_DEPTH,
-    LACKED_WEIGHTS,
     ROWS,
     UNCUT,
     beyond,
@@ -33,91 +21,29 @@ from uncann.ascend.operators.matmul.grouping import (
     of_expert,
     plan_grouping,
 )
-from uncann.ascend.operators.matmul.sample_operands import e4m3, e8m0, int8, int32, scales
+from uncann.ascend.operators.matmul.sample_operands import e4m3, e8m0, int4, int8, int32, scales
+from uncann.ascend.operators.matmul.trans_quant_param import pack
+from uncann.ascend.operators.quant.mx_options import E8M0
 from uncann.ascend.settings import ASCEND_910B, ONLY_910B
 from uncann.ascend.status import INVALID
 
 _ADAPTER = "op-plugin: op_plugin/ops/opapi/GroupedMatmulKernelNpuOpApi.cpp"
 _CHECKS = "ops-transformer: gmm/grouped_matmul/op_host/op_api/aclnn_grouped_matmul.cpp"
-_SCALING = ("bias", "scale", "offset", "antiquant_scale", "antiquant_offset")
-_ACTIVATION = ("activation_input", "activation_quant_scale", "activation_quant_offset")
-_FURTHER_OUTPUTS = ("activation_feature_out", "dyn_quant_scale_out")
-_OPERAND_DTYPES = ("x_dtype", "weight_dtype", "scale_dtype", "per_token_scale_dtype")
 _DIFFERENTIABLE = ("x", "weight", "bias")
 _MAX_TENSORS, _MAX_GROUPS = 128, 1024
+_SWAPPED_WEIGHT = "a second entry of 1 in `tuning_config`, which swaps K and N in the tiles of an int4 weight"
 
 
-def _schema(overload: str, group_list: str) -> str:
-    before, after = (
-        ", ".join(f"Tensor[]? {role}=None" for role in roles) for roles in ((*_SCALING, "per_token_scale"), _ACTIVATION)
-    )
-    return (
-        f"npu_grouped_matmul{overload}(Tensor[] x, Tensor[] weight, *, {before}, {group_list}? group_list=None, "
-        f"{after}, int? split_item=0, int? group_type=None, int? group_list_type=0, int? act_type=0, "
-        f"int[]? tuning_config=None, int? output_dtype=None, {', '.join(f'int? {r}=None' for r in _OPERAND_DTYPES)}) "
-        "-> Tensor[]"
-    )
-
-
-def _lists(*roles: str) -> str:
-    """C's optional lists."""
-    names = (role.split("_") for role in roles)
-    return ", ".join(f"const aclTensorList* {first}{''.join(map(str.title, rest))}Optional" for first, *rest in names)
-
-
-def _from_c(call: "GroupedMatmul", given: Operands) -> None:
-    """A list of one empty vector stands for none."""
-    for role in (*_SCALING, "per_token_scale", *_ACTIVATION, *_FURTHER_OUTPUTS):
-        if given[role] and len(given[role]) == 1 and given[role][0].shape == (0,):
-            setattr(call, role, None)
-
-
-def _pair_flat_scales(call: "GroupedMatmul", given: Operands) -> None:
-    """MXFP8 routing gives scales as `[M, blocks]`, and earlier releases of it gave them paired."""
-    if not call.per_token_scale or call.per_token_scale[0] is None:  # as in `gradient`
-        return
-    first, *others = call.per_token_scale
-    if first.dtype == torch.float8_e8m0fnu and first.ndim == 2 and first.shape[1] % 2 == 0:
-        call.per_token_scale = [first.unflatten(1, (first.shape[1] // 2, 2)), *others]
-        call.had_flat_scales = True
-
-
-_FIRST = f"const aclTensorList* x, const aclTensorList* weight, {_lists(*_SCALING)}"
-_V4 = (
-    f"{_FIRST}, {_lists('per_token_scale')}, groupListOptional, {_lists(*_ACTIVATION)}, int64_t splitItem, "
-    "int64_t groupType, int64_t groupListType, int64_t actType"
-)
-_V5 = f"{_V4}, const aclIntArray* tuningConfigOptional"
-_OUT = f"const aclTensorList* out, {_lists(*_FURTHER_OUTPUTS)}"
-_LISTED = f"{_FIRST}, const aclIntArray* groupListOptional, int64_t splitItem"
-_IN_C: dict[str, Any] = {"adapt": _from_c, "private_formats": ("weight",)}
-
-
-@vendor(
-    Torch(_schema("", "Tensor"), adapt=_pair_flat_scales),
-    Torch(_schema(".List", "int[]"), adapt=_pair_flat_scales, group_ints="group_list"),
-    C(f"GroupedMatmulV5({_V5}, {_OUT})", y="out", **_IN_C),
-    C(f"GroupedMatmulWeightNz({_V5}, int64_t quantGroupSize, {_OUT})", y="out", tiled="weight", **_IN_C),
-    C(f"GroupedMatmulV4({_V4}, {_OUT})", y="out", **_IN_C),
-    C(
-        f"GroupedMatmulV3({_FIRST}, groupListOptional, int64_t splitItem, int64_t groupType, const aclTensorList* y)",
-        **_IN_C,
-    ),
-    C(
-        f"GroupedMatmulV2({_LISTED}, int64_t groupType, const aclTensorList* y)",
-        group_ints="groupListOptional",
-        **_IN_C,
-    ),
-    C(f"GroupedMatmul({_LISTED}, const aclTensorList* y)", group_ints="groupListOptional", **_IN_C),
-)
+@vendor(*FORMS)
 class GroupedMatmul(VendorOperator):
     """`y = x @ weight + bias`, for each group. The tensor arguments and the result are lists.
 
     `weight` holds one `[E, K, N]`, or E of `[K, N]`, and `bias` and `scale` follow it. `x` holds one `[M, K]`, which
     `group_list` cuts, or one tensor for each group, and `per_token_scale` follows it.
 
-    - `group_type`: 0 cuts the rows. 2 cuts K, for a weight's gradient: `[M, K]` and `[K, N]` give `[E, M, N]`. -1 cuts
-      nothing. None is refused. Where `group_list` is a list of ints, though, None and -1 both let it cut the rows.
+    - `group_type`: 0 cuts the rows. 2 cuts K, for a weight's gradient: `[M, K]` and `[K, N]` give `[E, M, N]`, or a
+      list of `[K_i, N]` floats gives a list. -1 cuts nothing. None is refused. Where `group_list` is a list of ints,
+      though, None and -1 both let it cut the rows.
     - `group_list` is an int64 tensor, or a list of ints. There is at least one group, and any may be empty. Rows past
       the last group are zeros here. Values that do not fit the rows get the status 161002, which is our choice. On a
       GPU, reading them waits for the device.
@@ -126,9 +52,33 @@ class GroupedMatmul(VendorOperator):
       N. 2 or 3 gives one tensor.
     - `output_dtype` is by default the dtype of `x`. `tuning_config` and `quantGroupSize` have no effect.
 
-    Float operands share one dtype, and `bias` has that or float32. int8 and MX operands are those of
-    `npu_quant_matmul`, with the expert in front of `scale` and `bias`. Here a float32 scale keeps all its bits, and an
-    int32 result needs none.
+    Float operands share one dtype, and `bias` has that or float32. Quantised operands are those of `npu_quant_matmul`,
+    with the expert in front of whatever comes with the weight. int4 comes eight to an int32. Only integers run on the
+    910B. `s` is `scale`, `a` is `antiquant_scale`, and `t` is `per_token_scale`. Counts of blocks round up.
+
+    | `x` and `weight` | `y` | The weight's scales | `t` |
+    |---|---|---|---|
+    | int8, FP8 or hifloat8 | `(x @ weight) * s * t` | `[E, N]`, or on the 950 `[E]` or `[E, 1]` | `[M]` |
+    | FP8 or hifloat8 in blocks | `(x * t) @ (weight * s)` | Float32 `[E, K / 128, N / 128]` | `[M, K / 128]` |
+    | MX | The same | E8M0 `[E, K / 64, N, 2]` | `[M, K / 64, 2]` |
+    | E4M3 and E2M1, MX | `(x * t) @ (weight * a)` | The same | The same |
+    | 16 bits and any codes | `x @ ((weight + antiquant_offset) * a)` | `[E, N]`, or for int4 `[E, G, N]` | |
+    | 16 bits and E2M1 | `x @ (weight * a)` | E8M0 `[E, K / 32, N]` | |
+    | int4 | `(x @ (weight * s)) * t` | Packed `[E, N]` or `[E, G, N]` | `[M]` |
+    | int8 and int4 | `((x - 8) @ (weight * s) + bias + x.sum(1) * offset) * t` | The same | `[M]` |
+    | int8 and int4, on the 950 | `(x @ round(weight * a)) * s * t` | Float16 `[E, G, N]`, float32 `[E, N]` | `[M]` |
+
+    - For FP8 and hifloat8, `t` may also be `[E]` or `[E, 1]`, a scale for each group.
+    - The `bias` that goes with `x - 8` is required, and is `8 * (weight * s).sum(K)`. `offset` is `[E, 1, N]`.
+    - G scales serve equal runs of K. With a packed scale and an int4 weight, the runs are added in float16.
+    - A float32 scale keeps all its bits, unless both sides have one for a whole group: their product is then packed.
+    - For int8, an int32 `bias` is added before the scales and a float one after them. An int32 result needs no scale.
+      With a result of 16 bits, `act_type` then applies ReLU (1), GELU with tanh (2), `y * sigmoid(1.702 * y)` (4) or
+      SiLU (5).
+    - FP8, hifloat8 and MX operands may cut K, without a `bias`. Blocks then start afresh in each group, as
+      `npu_grouped_dynamic_mx_quant` makes them: group `g`, which starts at `k`, has its scales from the row
+      `k // 64 + g` of `[K // 64 + E, N, 2]`, or from `k // 128 + g` of `[K // 128 + E, N / 128]`. Those of `x` are the
+      same with M for N, and transposed as `x` is. Without blocks, `t` is `[E, M]`, `[E]` or `[E, 1]`.
 
     Floats have first derivatives here, for `x`, `weight` and `bias`. **Ascend projects write that backward pass
     themselves**, in an `autograd.Function`. Do the same in code that must also train on an NPU.
@@ -144,28 +94,29 @@ class GroupedMatmul(VendorOperator):
         _ADAPTER,
         "op-plugin: docs/zh/custom_APIs/torch_npu/torch_npu-npu_grouped_matmul.md",
         "ops-transformer: gmm/grouped_matmul/op_host/op_api, of November 2025",
+        "ops-transformer e033f883: gmm/grouped_matmul/docs/aclnnGroupedMatmulV5.md",
+        "ops-transformer fa4a3f87: gmm/grouped_matmul/docs/aclnnGroupedMatmulWeightNz.md",
+        "ops-transformer 0b227943: gmm/grouped_matmul/tests/assets/gmm_reference.py",
     )
-    missing = (
-        *_SCALING[2:],
-        *_ACTIVATION,
-        "act_type",
-        *_FURTHER_OUTPUTS,
-        LACKED_OPERANDS,
-        LACKED_WEIGHTS,
-        LACKED_DEPTH,
-    )
-    unread = ("scale", "per_token_scale")
+    missing = (*ACTIVATION, *FURTHER_OUTPUTS, _SWAPPED_WEIGHT)
+    unread = ("scale", "per_token_scale", "offset", "antiquant_scale", "antiquant_offset")
+    antiquant_scale_dtype: ClassVar = E8M0
+    """What its bytes hold, for which there is no argument."""
 
     x: list[Tensor]
     weight: list[Tensor]
     bias: list[Tensor] | None
     scale: list[Tensor] | None
+    offset: list[Tensor] | None
+    antiquant_scale: list[Tensor] | None
+    antiquant_offset: list[Tensor] | None
     per_token_scale: list[Tensor] | None = None
     group_list: Tensor | None = None
     group_ints: list[int] | None = None
     split_item: int | None
     group_type: int | None = None
     group_list_type: int | None = 0
+    act_type: int | None = 0
     tuning_config: list[int] | None = None
     quant_group_size: int = 0
     output_dtype: int | None = None
@@ -177,6 +128,13 @@ class GroupedMatmul(VendorOperator):
 
     def plan(self, given: Operands) -> Outputs:
         self.grouping = grouping = plan_grouping(given)
+        kinds = grouping.lefts[0].kind, grouping.rights[0].kind
+        if self.act_type and kinds == ("int8", "int8") and grouping.dtype in HALVES:
+            given.check_option("act_type", (0, *ACTIVATIONS))
+        elif self.act_type:
+            given.check_option("act_type", (0,), "unless int8 operands give a float of 16 bits")
+        if kinds == ("int8", "int4") and list(self.tuning_config or ())[1:2] == [1]:
+            raise given.lacks(_SWAPPED_WEIGHT)
         counts: Sequence[int] = ()
         is_sized_by_list = grouping.cut == ROWS and not grouping.joined
         if self.group_list is not None and is_sized_by_list and given.values("group_list") is None:
@@ -186,22 +144,18 @@ class GroupedMatmul(VendorOperator):
         return {"y": grouping.results(self.x, counts)}
 
     def compute(self, y: list[Tensor]) -> None:
-        grouping, per_token = self.grouping, self.per_token_scale
-        spans = grouping.spans(self.given)
+        grouping, given = self.grouping, self.given
+        spans = grouping.spans(given)
+        if grouping.cut == DEPTH:
+            for group, span in enumerate(spans):
+                multiply_depth(given, grouping, group, span, of_expert(y, group, 2))
+            return
         if grouping.cut == ROWS and grouping.joined and (unused := beyond(spans)).start < len(y[0]):
             y[0][unused] = 0
-        x_scales: Sequence[Tensor | None] = per_token or [None for _ in self.x]
-        xs = list(map(products.activations, self.x, x_scales, grouping.lefts))
-        for group, (x, weight, out) in enumerate(grouping.views(spans, xs, self.weight, y)):
-            if out.numel():
-                matrix, token_scale = grouping.rights[group % len(grouping.rights)], None
-                if per_token and not matrix.fmt:
-                    token_scale = per_token[0][spans[group]] if grouping.cut == ROWS else per_token[group]
-                scale, bias = of_expert(self.scale, group, 3 if matrix.fmt else 1), of_expert(self.bias, group, 1)
-                products.multiply(x, token_scale, weight, scale, matrix, bias, out)
+        multiply_rows(given, grouping, spans, y)
 
     def has_gradient(self, output: str) -> bool:
-        return self.x[0].dtype in FLOATS
+        return self.x[0].dtype in FLOATS and self.weight[0].dtype == self.x[0].dtype
 
     def gradient(self, grad_y: list[Tensor]) -> dict[str, list[Tensor]]:
         """A transposed weight gets a transposed gradient, which autograd need not copy to give it to the parameter."""
@@ -224,7 +178,7 @@ class GroupedMatmul(VendorOperator):
         operands. `per_token_scale`, `group_list_type` and a `group_type` of 2 are ignored."""
         if self.group_ints is None or given.in_c:
             return
-        for role in ("tuning_config", *_OPERAND_DTYPES):
+        for role in ("tuning_config", *OPERAND_DTYPES):
             if given[role] is not None:
                 raise given.refusal(role, "must be left out where group_list is a list of ints", given[role])
         ignored = {"per_token_scale": self.per_token_scale, "group_list_type": self.group_list_type}
@@ -280,6 +234,8 @@ class GroupedMatmul(VendorOperator):
             given.check_dtype((torch.float16 if own == torch.float16 else torch.float32,), "bias")
             if dtype != own:
                 raise given.refusal(result, f"must have the dtype of x, {torch_name(own)}", torch_name(dtype))
+        elif self.grouping.rights[0].kind == "int4":
+            return
         elif dtype == torch.float32 or (dtype == torch.int8 and self.per_token_scale):
             raise given.refusal(result, "must be a float of 16 bits for these int8 operands", torch_name(dtype))
         elif dtype in needed:
@@ -313,6 +269,12 @@ class GroupedMatmul(VendorOperator):
         mx = {"x": [e4m3(6, 64)], "weight": [e4m3(3, 4, 64).mT], "per_token_scale": [e8m0(6, 1, 2)]}
         yield Sample(quantised | mx, scale=[e8m0(3, 4, 1, 2).transpose(1, 2)], in_c=in_c)
 
+        depth = {"x": [e4m3(70, 4).T], "weight": [e4m3(70, 5)], "scale": [e8m0(4, 5, 2)], "group_type": 2}
+        yield Sample(quantised | depth, per_token_scale=[e8m0(4, 4, 2).transpose(0, 1)], in_c=in_c)
+        yield Sample(stacked, weight=[int8(3, 8, 4)], antiquant_scale=[normal(3, 4)], differentiable=False)
+        narrow = {"weight": [int4(3, 40, 2)], "scale": [pack(scales(3, 2, 16))], "bias": [scales(3, 16)]}
+        yield Sample(quantised | narrow, per_token_scale=[scales(6)], in_c=in_c)
+
         flat = {"scale": [e8m0(3, 4, 1, 2).transpose(1, 2)], "per_token_scale": [e8m0(6, 2)]}
         yield Sample(quantised | mx | flat, exceeds="flat_scales")
         yield Sample(stacked, exceeds="no_gradient")
@@ -327,4 +289,4 @@ class GroupedMatmul(VendorOperator):
         yield Sample(stacked, x=[normal(6, 7)], refused=(INVALID, "x"))
         yield Sample(stacked, group_list=torch.tensor([2, 1, 5]), refused=(INVALID, "group_list"))
         yield Sample(listed, group_ints=[2, 7], refused=(INVALID, "group_ints"))
-        yield Sample(stacked, act_type=1, refused=(NotImplementedError, "act_type"))
+        yield Sample(stacked, act_type=1, refused=(INVALID, "act_type"))

@@ -81,7 +81,7 @@ class GroupedMatmulGrad(VendorOperator):
         dweight = [grad.mT for grad in dweight] if self.flipped else dweight
         if dx and grouping.cut != UNCUT:
             dx[0][beyond(spans) if grouping.cut == ROWS else (..., beyond(spans))] = 0
-        if dweight and grouping.cut == DEPTH:
+        if len(dweight) == 1 and grouping.cut == DEPTH:
             dweight[0][beyond(spans)] = 0
 
         sources = grouping.views(spans, self.x, self.weight, self.dy)

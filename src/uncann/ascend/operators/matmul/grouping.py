@@ -9,17 +9,13 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.contract import FLOATS, Operands, Spec
-from uncann.ascend.contract.checks import check_dtype, check_shape
-from uncann.ascend.dtypes import torch_name
-from uncann.ascend.operators.matmul import factors
-from uncann.ascend.operators.matmul.factors import MAX_MATMUL_RANK, Matrix, Product, Side
+from uncann.ascend.operators.matmul.factors import E2M1, MAX_MATMUL_RANK, Matrix, Side
+from uncann.ascend.operators.matmul.grouped_factors import Extras, Setting, plan_product
+from uncann.ascend.operators.quant.mx_options import E8M0
 from uncann.ascend.status import INVALID, Refusal
 
 UNCUT, ROWS, DEPTH = -1, 0, 2
 """`group_type`: what `group_list` cuts."""
-
-LACKED_WEIGHTS = "a quantised `weight` with a float `x`"
-LACKED_DEPTH = "`group_type`=2 with `bias`, quantised operands or several tensors"
 
 _TOTALS, _COUNTS, _PAIRS = range(3)
 
@@ -62,8 +58,10 @@ class Grouping(NamedTuple):
         def refusal(expected: str) -> Refusal:
             return given.refusal(role, f"must {expected}", reprlib.repr(entries))
 
-        if self.cut == UNCUT and not entries:
-            pairs = list(enumerate(sizes))
+        own = [right.depth for right in self.rights] if self.cut == DEPTH else sizes
+        has_own = self.cut == UNCUT or (self.cut == DEPTH and len(own) > 1)
+        if has_own and not entries:
+            pairs = list(enumerate(own))
         elif kind == _PAIRS:
             pairs = [(group, count) for group, count in entries if count]
             if len({group for group, _ in pairs if 0 <= group < self.groups}) < len(pairs):
@@ -78,8 +76,10 @@ class Grouping(NamedTuple):
             if count < 0 or start > sum(sizes):
                 meaning = "counts of 0 or more that add up to" if kind else "running totals that never fall and reach"
                 raise refusal(f"hold {meaning} at most {sum(sizes)}, for {given.name('group_list_type')}={kind}")
-        if self.cut == UNCUT and lengths(found) != sizes:
-            raise refusal(f"agree with the rows of the tensors in x, {reprlib.repr(sizes)}")
+        if has_own and lengths(found) != own:
+            raise refusal(
+                f"agree with the rows of the tensors in {'weight' if self.cut == DEPTH else 'x'}, {reprlib.repr(own)}"
+            )
         return found
 
     def views(
@@ -88,7 +88,7 @@ class Grouping(NamedTuple):
         """Each group's part of these three, which may just as well be their gradients."""
         for group, span in enumerate(spans):
             if self.cut == DEPTH:
-                yield x[0][:, span], weight[0][span], of_expert(y, group, 2)
+                yield x[0][:, span], weight[0][span] if len(weight) == 1 else weight[group], of_expert(y, group, 2)
             else:
                 rows = x[0][span] if self.cut == ROWS else x[group]
                 yield rows, of_expert(weight, group, 2), y[0][span] if self.joined else y[group]
@@ -115,52 +115,33 @@ def list_role(given: Operands) -> str:
     return "group_ints" if given["group_ints"] is not None or not given.has("group_list") else "group_list"
 
 
+def listed(given: Operands, role: str) -> list[Tensor]:
+    """A role's tensors. Operators that take only one have it outside a list."""
+    return [value] if isinstance(value := given[role], Tensor) else value or []
+
+
+def unsign_bytes(call: Any, given: Operands) -> None:
+    """A dtype argument says what bytes hold, also if they come as int8."""
+    for role in ("x", "weight", "scale", "per_token_scale"):
+        if given[f"{role}_dtype"] is not None and given.dtype_name(f"{role}_dtype") in (E2M1, E8M0):
+            tensors = [t if t is None or t.dtype != torch.int8 else t.view(torch.uint8) for t in listed(given, role)]
+            setattr(call, role, tensors[0] if isinstance(given[role], Tensor) else tensors)
+
+
 def _beside(given: Operands, role: str, owner: str) -> list[tuple[str, Any]]:
     """One for each tensor in `owner`, with its name. It is None if the list is empty."""
-    named, count = list(given.tensors([role])), len(given[owner])
+    named, count = list(given.tensors([role])), len(listed(given, owner))
     if named and len(named) != count:
         raise given.refusal(role, f"must hold as many tensors as {owner}, {count}", len(named))
     return named or [(given.name(role), None)] * count
 
 
 def _sides(given: Operands, role: str, scale_role: str, k_dim: int) -> list[Side]:
-    if not given[role]:
+    if not (tensors := listed(given, role)):
         raise given.refusal(role, "must hold at least one tensor", "an empty list")
-    given.check_dtype((given[role][0].dtype,), role)
+    given.check_dtype((tensors[0].dtype,), role)
     pairs = zip(given.tensors([role]), _beside(given, scale_role, role), strict=True)
     return [Side(*values, *scale, (f"{role}_dtype", f"{scale_role}_dtype"), k_dim) for values, scale in pairs]
-
-
-def _plan_floats(given: Operands, x: Side, weight: Side) -> Product:
-    check_dtype(x.name, x.values, FLOATS)
-    if weight.values.dtype.itemsize == 1 or weight.values.dtype == torch.int32:
-        raise given.lacks(LACKED_WEIGHTS, f"one of {given.element_type('weight')}")
-    factors.check_undisguised(given, x, weight)
-    check_dtype(weight.name, weight.values, (x.values.dtype,))
-    for side in (weight, x):
-        if side.scale is not None:
-            raise Refusal(INVALID, f"{side.scale_name} must be None for float operands, got a tensor")
-    left, right = factors.plain_matrices(x, weight)
-    return Product(left, right, factors.choose_output(given, x.values.dtype, FLOATS, "for float operands"))
-
-
-def _plan_product(given: Operands, x: Side, weight: Side, bias: tuple[str, Any]) -> Product:
-    experts = weight.values.shape[:-2]
-    if x.values.is_floating_point() and x.values.itemsize > 1:
-        product = _plan_floats(given, x, weight)
-        bias_dtypes = [x.values.dtype, torch.float32]
-    elif factors.is_mx(given, x, weight):
-        product = factors.plan_mx(given, x, weight)
-        bias_dtypes = [product.dtype if product.is_mixed else torch.float32]
-    else:
-        product = factors.plan_int8(given, x, weight, bias)
-        if weight.scale is not None:
-            check_shape(weight.scale_name, weight.scale, (*experts, product.right.size))
-        bias_dtypes = [torch.int32, *FLOATS]
-    if bias[1] is not None:
-        check_dtype(*bias, bias_dtypes)
-        check_shape(*bias, (*experts, product.right.size))
-    return product
 
 
 def _count_entries(given: Operands, kind: int) -> int | None:
@@ -177,7 +158,7 @@ def _count_entries(given: Operands, kind: int) -> int | None:
 
 
 def _choose_cut(given: Operands, entries: int | None) -> int:
-    x, group_type = given["x"], given["group_type"]
+    x, group_type = listed(given, "x"), given["group_type"]
     ignores_uncut = given["group_ints"] and not given.in_c and len(given["weight"]) > 1
     if (group_type is None and not given.has("group_list")) or (group_type == UNCUT and ignores_uncut):
         group_type = ROWS
@@ -186,16 +167,24 @@ def _choose_cut(given: Operands, entries: int | None) -> int:
         raise Refusal(INVALID, f"{opening} -1, 0 or 2, got {given.name('group_type')}={group_type}")
     if group_type != DEPTH:
         return ROWS if group_type == ROWS and len(x) == 1 and entries is not None else UNCUT
-    if len(x) > 1 or len(given["weight"]) > 1:
-        raise given.lacks(LACKED_DEPTH, "several tensors")
-    if x[0].dtype not in FLOATS or given["bias"]:
-        raise given.lacks(LACKED_DEPTH, "a bias" if given["bias"] else f"x of {torch_name(x[0].dtype)}")
-    if entries is None:
+    if len(x) > 1:
+        raise given.refusal("x", f"must hold one tensor for {given.name('group_type')}=2", len(x))
+    if entries is None and len(listed(given, "weight")) == 1:
         raise given.refusal(list_role(given), f"must be given for {given.name('group_type')}=2", None)
     return DEPTH
 
 
-def plan_grouping(given: Operands) -> Grouping:
+def _parts_of_depth(given: Operands, x: Side, weights: Sequence[Side], joined: bool) -> list[Side]:
+    """Where each group of K has a weight of its own: a part of x that is as deep as each."""
+    if joined:
+        raise given.refusal("split_item", "must be 0 or 1 where K is cut for several weights", given["split_item"])
+    given.check_dtype(FLOATS, "x")
+    if (depth := sum(weight.values.shape[0] for weight in weights)) > x.values.shape[1]:
+        raise given.refusal("weight", f"must have at most the K of x, {x.values.shape[1]}, in all its rows", depth)
+    return [x._replace(values=x.values[:, : weight.values.shape[0]]) for weight in weights]
+
+
+def plan_grouping(given: Operands, *, is_fused: bool = False) -> Grouping:
     for role, choices in (("split_item", range(4)), ("group_list_type", (_TOTALS, _COUNTS, _PAIRS))):
         if given[role] is not None:
             given.check_option(role, choices)
@@ -206,7 +195,7 @@ def plan_grouping(given: Operands) -> Grouping:
     given.check_rank((2, MAX_MATMUL_RANK if cut == UNCUT and not joined else 2), "x")
     given.check_rank((2, 3 if len(weights) == 1 and cut != DEPTH else 2), "weight")
     groups = weights[0].values.shape[0] if weights[0].values.ndim == 3 else len(weights)
-    groups = entries if cut == DEPTH and entries is not None else groups
+    groups = entries if cut == DEPTH and len(weights) == 1 and entries is not None else groups
     if groups == 0:
         raise given.refusal(listing if cut == DEPTH else "weight", "must hold at least one group", "none")
     if entries is not None and (entries > groups if kind == _PAIRS else entries != groups):
@@ -215,14 +204,26 @@ def plan_grouping(given: Operands) -> Grouping:
         cutting = f"{given.name(listing)} to cut under {given.name('group_type')}=0"
         raise given.refusal("x", f"must hold a tensor for each of the {groups} weights, or one for {cutting}", len(xs))
 
-    biases = _beside(given, "bias", "weight")
+    extras = [
+        Extras(*named) for named in zip(*(_beside(given, role, "weight") for role in Extras._fields), strict=True)
+    ]
+    parts = _parts_of_depth(given, xs[0], weights, joined) if cut == DEPTH and len(weights) > 1 else xs
+    setting = Setting(groups, cut == DEPTH, is_fused)
     lefts, rights, dtypes = zip(
         *(
-            _plan_product(given, xs[i % len(xs)], weights[i % len(weights)], biases[i % len(weights)])
+            plan_product(given, parts[i % len(parts)], weights[i % len(weights)], extras[i % len(weights)], setting)
             for i in range(max(len(xs), len(weights)))
         ),
         strict=True,
     )
+    if parts is not xs:
+        lefts = (Matrix(*xs[0].values.shape),)
+    elif len(xs) > 1 and any(
+        x.scale is not None and x.scale.shape[0] != left.size for x, left in zip(xs, lefts, strict=True)
+    ):
+        raise given.refusal("per_token_scale", "must have a scale for each row where x holds several tensors", "others")
+    if len({matrix.block is None for matrix in lefts}) > 1:
+        raise given.refusal("scale", "must have one rank in all groups", "several")
     if joined and any(right.size != rights[0].size for right in rights):
         came = reprlib.repr([right.size for right in rights])
         raise given.refusal("weight", f"must have one N in all groups for a {given.name('split_item')} of 2 or 3", came)
