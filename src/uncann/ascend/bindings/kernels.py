@@ -49,6 +49,13 @@ def _tensors(form: Torch, arguments: Mapping[str, Any]) -> Iterator[tuple[str, T
         yield from (named for named in brought.each(name, arguments[role]) if isinstance(named[1], Tensor))
 
 
+def _first_tensor(form: Torch, arguments: Mapping[str, Any]) -> Tensor:
+    """All must be on its device, but for those that may be on the host."""
+    on_host = {form.names.get(role) for role in form.operator.on_host}
+    named = _tensors(form, arguments)
+    return check_one_device((name, tensor) for name, tensor in named if not (name in on_host and tensor.is_cpu))
+
+
 def _described(form: Torch, arguments: Mapping[str, Any], *, outputs: bool) -> dict[str, Any]:
     """The descriptors of the inputs, or of the outputs that the caller brings."""
 
@@ -87,7 +94,7 @@ class _Prepared:
     """A plan, and the functions that allocate its results."""
 
     def __init__(self, form: Torch, chip: str, arguments: dict[str, Any]) -> None:
-        first = check_one_device(_tensors(form, arguments))
+        first = _first_tensor(form, arguments)
         self.plan, make = _plan(form, chip, arguments), functools.partial(allocator, device=first.device)
         outputs: Outputs = self.plan.outputs
         self.computed = [
@@ -206,7 +213,7 @@ def fake_kernel(form: Torch) -> Callable[..., Any]:
     bind = binder(form)
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
-        first = check_one_device(_tensors(form, arguments := bind(args, kwargs)))
+        first = _first_tensor(form, arguments := bind(args, kwargs))
         outputs = _plan(form, settings.chip(), arguments).outputs
 
         def make(shape: Any, dtype: torch.dtype) -> Callable[[], Tensor]:

@@ -19,6 +19,7 @@ REPOSITORIES = {
     "ops-transformer": "hicann/ops-transformer c29bc10, unless the source names another commit",
     "ops-cv": "hicann/ops-cv 6ae87653",
     "runtime": "hicann/runtime 681ef761",
+    "atb": "hicann/ascend-transformer-boost ddcc8b62",
     "vllm-ascend": "vllm-project/vllm-ascend 182b75ea",
 }
 """What a definition's `sources` call each one, and the commit that was read."""

@@ -8,6 +8,7 @@ import torch
 from uncann.ascend import settings
 from uncann.ascend.bindings import gradients, kernels
 from uncann.ascend.contract import Torch
+from uncann.ascend.device import signatures
 from uncann.ascend.device.private import hide_code_from_dynamo, lasting_library
 from uncann.ascend.operators import definitions
 
@@ -50,6 +51,8 @@ def _register(form: Torch) -> None:
     if form.composite:
         lib.impl(form.name, form.composite, "CompositeImplicitAutograd")
         return
+    if on_host := [form.names[role] for role in operator.on_host if role in form.names]:
+        signatures.host_data[overload_of(form)] = frozenset(on_host)
     real, fake = kernels.real_kernel(form), kernels.fake_kernel(form)
     for key in ("CPU", "CUDA"):
         lib.impl(form.name, real, key)

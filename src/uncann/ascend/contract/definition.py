@@ -54,6 +54,8 @@ class VendorOperator:
     """
     in_place: ClassVar[Mapping[str, Collection[str]]] = {}
     """For an output, the inputs that it may be exactly. `compute` then gets that very memory, whatever its strides."""
+    on_host: ClassVar[Collection[str]] = ()
+    """The inputs that may be CPU tensors beside those of a device. A graph keeps the values that it captured."""
 
     gradient: ClassVar[Any] = None
     """A method that returns the inputs' gradients by role. It sees none of the attributes that `plan` sets.

@@ -25,7 +25,7 @@ from uncann.ascend.device import (
 from uncann.ascend.device.limits import kernels as limits
 from uncann.ascend.device.races import calls as races
 from uncann.ascend.device.races import clocks
-from uncann.ascend.device.signatures import Signature, hand_to_fast_path, signature_of
+from uncann.ascend.device.signatures import Signature, hand_to_fast_path, host_data, signature_of
 
 _HOST = torch.device("cpu")
 _HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
@@ -53,6 +53,9 @@ class _HostCall:
         if device.type != "npu":
             if name not in signature.anywhere and (value.ndim or name in signature.written or not value.is_cpu):
                 self.misplaced = name, value
+            elif capture.under_way and name in host_data.get(signature.op, ()):
+                with private.unobserved():
+                    value = value.clone()
             self.originals[id(value)] = value
             return value
         if self.device is None:

@@ -13,6 +13,8 @@ _ON_HOST = {"indices", "input_lengths", "target_lengths", "batch_sizes"}
 _WITH_HOST_ARGUMENTS = {"index", "index_put", "index_put_", "_index_put_impl_", "_unsafe_index", "_unsafe_index_put"}
 _WITH_HOST_ARGUMENTS |= {"_ctc_loss", "_ctc_loss_backward", "_pack_padded_sequence_backward"}
 
+host_data: dict[Any, frozenset[str]] = {}
+"""The same for the vendor's operators, by overload. These are copied as the call is made, also into a graph."""
 
 # These read only the shape, dtype and device of their first argument.
 _WITHOUT_READING = {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")}
@@ -51,11 +53,12 @@ def signature_of(op: Any) -> Signature:
     written = {argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write}
     if "batch_norm" in base:  # whose schemas do not say so
         written |= {"running_mean", "running_var"}
+    anywhere = names if base in ("copy_", "_foreach_copy_") else _ON_HOST if base in _WITH_HOST_ARGUMENTS else ()
     return Signature(
         str(op),
         names,
         frozenset(written),
-        frozenset(names if base in ("copy_", "_foreach_copy_") else _ON_HOST if base in _WITH_HOST_ARGUMENTS else ()),
+        host_data.get(op, frozenset(anywhere)),
         frozenset(() if private.takes_numbers_as_tensors(op) else tensors),
         op.namespace != "aten",
         base.startswith("_foreach_"),
