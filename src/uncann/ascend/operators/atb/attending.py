@@ -1,0 +1,177 @@
+"""What ATB's attentions share: packed sequences, whose keys are packed too or lie in a paged cache."""
+
+import itertools
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from uncann.ascend.contract import HALVES, Operands, Outputs, VendorOperator, like, normal
+from uncann.ascend.contract.checks import check_indices
+from uncann.ascend.operators.attention.base import attend
+from uncann.ascend.operators.attention.layouts import as_bnsd
+from uncann.ascend.operators.attention.problem import Problem, Segment
+from uncann.ascend.operators.cache import layouts
+
+NAMES: dict[str, Any] = {"heads": "num_heads", "key_heads": "num_kv_heads", "scale": "scale_value", "namespace": "atb"}
+"""For a form."""
+
+
+def _by_head(x: Tensor, heads: int) -> Tensor:
+    """[T, N, D], from that, [T, N * D] or [B, S, N, D]."""
+    return x.unflatten(1, (heads, -1)) if x.ndim == 2 else x.flatten(0, -3)
+
+
+class PackedAttention(VendorOperator):
+    in_place: ClassVar = {"out": ("query",)}
+    on_host = ("query_lengths", "key_lengths")
+
+    query: Tensor
+    key: Tensor
+    heads: int
+    key_heads: int
+    scale: float
+
+    def check_heads(self, given: Operands) -> None:
+        """A `key_heads` of 0 becomes what it stands for."""
+        given.check_dtype(HALVES, "query")
+        given.check_dtype((self.query.dtype,), "key", "value")
+        given.check_dtype(layouts.INDICES, "query_lengths", "key_lengths")
+        if self.heads < 1:
+            raise given.refusal("heads", "must be 1 or more", self.heads)
+        if self.key_heads < 0 or self.heads % (self.key_heads or 1):
+            raise given.refusal(
+                "key_heads", f"must be 0, or divide {given.name('heads')}, {self.heads}", self.key_heads
+            )
+        self.key_heads = self.key_heads or self.heads
+
+    def sizes_of(self, given: Operands, role: str, heads: int) -> tuple[int, int]:
+        """The number of packed tokens, and the size of a head."""
+        given.check_rank((2, 4), role)
+        shape = given[role].shape
+        if (shape[1] % heads if len(shape) == 2 else shape[-2] != heads) or not shape[-1]:
+            raise given.refusal(role, f"must have {heads} heads that are not empty", f"shape {list(shape)}")
+        return (shape[0], shape[1] // heads) if len(shape) == 2 else (math.prod(shape[:-2]), shape[-1])
+
+    def plan_out(self, given: Operands, tokens: int, width: int) -> Outputs:
+        given.check_dtype((self.query.dtype,), "out")
+        shapes = [(tokens, self.heads, width), (tokens, self.heads * width)]
+        given.check_shape("out", *shapes, *([(*self.query.shape[:3], width)] if self.query.ndim == 4 else []))
+        return {"out": like(given["out"])}
+
+    def plan_paged(self, given: Operands, sequences: int | None = None) -> Outputs:
+        """Without `sequences`, each token is one. A form that has no `value` must have checked its width in `out`."""
+        self.check_heads(given)
+        tokens, width = self.sizes_of(given, "query", self.heads)
+        value_width = self.sizes_of(given, "out", self.heads)[1]
+        widths = {"key": width} | ({"value": value_width} if given.has("value") else {})
+        found = layouts.fitting(given, {role: self.key_heads * size for role, size in widths.items()}, ("ND", "NZ"))
+        given.check_rank((4,), *widths)
+        self.layouts = [each for each in found if each == "NZ" or all(given[r].shape[3] == widths[r] for r in widths)]
+        for role, size in () if self.layouts else widths.items():
+            given.check_shape(role, (*self.key.shape[:2], self.key_heads, size))
+        given.check_not_empty("key")
+        given.check_dtype((torch.int32,), "block_table")
+        given.check_rank((2,), "block_table")
+        given.check_rank((1,), "query_lengths", "key_lengths")
+        sequences = tokens if sequences is None else sequences
+        for role in ("block_table", "key_lengths"):
+            if given[role].shape[0] < sequences:
+                expected = f"must have an entry for each of {sequences} sequences"
+                raise given.refusal(role, expected, f"shape {list(given[role].shape)}")
+        return self.plan_out(given, tokens, value_width)
+
+    def check_triangle(self, given: Operands, *sides: int) -> None:
+        """A compressed mask, which stands for a causal one of any size. Its values are not read."""
+        given.check_dtype(HALVES, "mask")
+        given.check_shape(
+            "mask", *(shape for n in sides for shape in ((n, n), (1, n, n), (1, 1, n, n), (1, n // 16, n, 16)))
+        )
+
+    def starts(self, role: str, lengths: list[int], tokens: int) -> list[int]:
+        """Of packed sequences, whose `lengths` came in `role`."""
+        if min(lengths, default=0) < 0 or sum(lengths) > tokens:
+            raise self.given.refusal(role, f"must be 0 or more, and add up to at most the {tokens} tokens", lengths)
+        return [0, *itertools.accumulate(lengths)][:-1]
+
+    def paged_lengths(self, sequences: int) -> list[int]:
+        """Of the keys. They and the entries of the table that they reach are checked."""
+        given, table = self.given, self.given["block_table"][:sequences]
+        blocks, block_size = layouts.pages_of(self.key, layouts.chosen(self.layouts, self.key)).shape[:2]
+        lengths, most = given["key_lengths"].tolist()[:sequences], table.shape[1] * block_size
+        if not all(0 <= length <= most for length in lengths):
+            raise given.refusal(
+                "key_lengths", f"must be from 0 to the {most} tokens that the table has blocks for", lengths
+            )
+        counts = [-(-length // block_size) for length in lengths]
+        if len(set(counts)) > 1:
+            table = table[torch.arange(table.shape[1], device=table.device) < table.new_tensor(counts)[:, None]]
+        else:
+            table = table[:, : max(counts, default=0)]
+        check_indices(given.name("block_table"), table, blocks)
+        return lengths
+
+    def segments(self, queries: list[int], keys: list[int], *, is_causal: bool = False) -> list[Segment]:
+        """In a causal one, the last query sees the last key."""
+        first_queries = self.starts("query_lengths", queries, len(_by_head(self.query, self.heads)))
+        first_keys = [0] * len(keys)
+        if not self.given.has("block_table"):
+            first_keys = self.starts("query_lengths", keys, len(_by_head(self.key, self.key_heads)))
+        return [
+            Segment(first_query, rows, first_key, columns, -rows, columns - rows if is_causal else columns)
+            for first_query, rows, first_key, columns in zip(first_queries, queries, first_keys, keys, strict=True)
+        ]
+
+    def fill(
+        self, out: Tensor, value: Tensor | None, segments: list[Segment], masks: list[Tensor] | None = None
+    ) -> None:
+        """`masks` are added to each sequence's scores. Without `value`, the values are the start of each key."""
+        is_direct = out.is_contiguous() and out.data_ptr() != self.query.data_ptr()
+        target = _by_head(out if is_direct else out.new_empty(out.shape), self.heads)
+        query, table = _by_head(self.query, self.heads), self.given["block_table"]
+        layout = "" if table is None else layouts.chosen(self.layouts, self.key)
+        if not any(segment.queries and segment.keys for segment in segments):
+            target.zero_()
+        elif masks is None and layout != "NZ":
+            operands = self.key, self.key[..., : target.shape[2]] if value is None else value
+            key, value = (
+                x.transpose(1, 2) if layout else as_bnsd(_by_head(x, self.key_heads), "TND", 0, len(segments))
+                for x in operands
+            )
+            queries, pages = as_bnsd(query, "TND", 0, len(segments)), None if table is None else table[: len(segments)]
+            attend(Problem(queries, key, value, self.scale, segments, pages=pages), target, "TND")
+        else:
+            target.zero_()
+            for sequence, segment in enumerate(segments):
+                if segment.queries and segment.keys:
+                    rows = slice(segment.first_query, segment.first_query + segment.queries)
+                    key = self._own(self.key, layout, sequence, segment)
+                    own = key[..., : target.shape[2]] if value is None else self._own(value, layout, sequence, segment)
+                    target[rows] = self._attended(query[rows].float(), key, own, segment, masks and masks[sequence])
+        if not is_direct:
+            out.copy_(target.view(out.shape))
+
+    def _own(self, x: Tensor, layout: str, sequence: int, segment: Segment) -> Tensor:
+        """One sequence's keys or values, as float32 [S, Nkv, D]."""
+        if not layout:
+            return _by_head(x, self.key_heads)[segment.first_key : segment.first_key + segment.keys].float()
+        pages = layouts.pages_of(x, layout)
+        blocks = self.given["block_table"][sequence, : -(-segment.keys // pages.shape[1])]
+        return pages[blocks].flatten(0, 1)[: segment.keys].float().reshape(segment.keys, self.key_heads, -1)
+
+    def _attended(self, query: Tensor, key: Tensor, value: Tensor, segment: Segment, mask: Any) -> Tensor:
+        """In float32, since a `Problem` has its bias in the query's dtype, and scales it with the scores."""
+        bias = None if mask is None else mask.float().expand(1, self.heads, -1, -1)
+        out = query.new_empty(*query.shape[:2], value.shape[2])
+        query, key, value = (as_bnsd(x, "TND", 0, 1) for x in (query * self.scale, key, value))
+        attend(Problem(query, key, value, 1.0, [segment._replace(first_query=0, first_key=0)], bias=bias), out, "TND")
+        return out
+
+
+def sample_paged() -> Mapping[str, Any]:
+    """Two queries, whose sequences have 3 and 2 keys."""
+    caches = {"key": normal(3, 2, 2, 8), "block_table": torch.tensor([[2, 0], [1, 9]]).int()}
+    common = {"heads": 4, "key_heads": 2, "scale": 0.3, "key_lengths": torch.tensor([3, 2]).int()}
+    return {"query": normal(2, 4, 8), "out": normal(2, 4, 4), **caches, **common}
