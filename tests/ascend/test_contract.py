@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils import _pytree
 
 from tests.ascend import forms
@@ -158,7 +159,7 @@ def test_the_fake_kernel_describes_the_real_one(operator):
     for form, sample, arguments in calls(operator):
         arguments = with_outputs(form, sample, arguments)
         expected = layouts(seeded(form, arguments))
-        with FakeTensorMode(shape_env=torch.fx.experimental.symbolic_shapes.ShapeEnv(), static_shapes=True) as mode:
+        with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True) as mode:
             try:
                 found = layouts(in_torch(form, on_tensors(mode.from_tensor, arguments)))
             except torch._subclasses.fake_tensor.DataDependentOutputException:  # it asks to be left out of graphs
