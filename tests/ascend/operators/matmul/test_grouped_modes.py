@@ -12,7 +12,7 @@ from tests.ascend.operators.matmul.operands import E8M0, int8, mx_backend, opera
 from uncann.ascend.status import Refusal
 from uncann.bench.compare import assert_close, assert_same_bits, assert_sums_close
 
-HIFLOAT8 = 290
+HIFLOAT8, E1M2 = 290, 297
 BF16, F16, F32 = torch.bfloat16, torch.float16, torch.float32
 MX = {"scale_dtype": E8M0, "per_token_scale_dtype": E8M0}
 
@@ -77,6 +77,24 @@ def test_mxfp8_by_mxfp4_with_antiquant_scale(layout):
         x.codes, weight.codes, antiquant_scale=scale, per_token_scale=tokens, stacked=layout != "listed", **options
     )
     assert_close([y], [by_row(x.values, weight.values)])
+
+
+@pytest.mark.parametrize("x_dtype", [E1M2, E2M1, E4M3])
+@pytest.mark.usefixtures("mx_backend")
+def test_e1m2(x_dtype):
+    """Its codes are a sign and a count of quarters."""
+
+    def quarters(*shape):
+        nibbles = torch.randint(16, shape)
+        return groups.words(nibbles).view(torch.uint8), (nibbles & 7) / 4 * (1 - 2 * (nibbles >> 3))
+
+    (weight, values), scale = quarters(4, 6, 64), torch.full((4, 6, 1, 2), 128, dtype=torch.uint8).transpose(1, 2)
+    x, tokens, x_values = operand((6, 64), E2M1 if x_dtype == E1M2 else x_dtype, -1)
+    if x_dtype == E1M2:
+        (x, x_values), tokens = quarters(6, 64), torch.full_like(tokens, 127)
+    dtypes = {"x_dtype": x_dtype, "weight_dtype": E1M2, "output_dtype": BF16, **MX}
+    y = grouped(x, weight.mT, scale=scale, per_token_scale=tokens, **dtypes)
+    assert_close([y], [by_row(x_values, 2 * values.mT)])
 
 
 @pytest.mark.parametrize("token_shape", [None, (6,), (4,), (4, 1)])

@@ -9,7 +9,7 @@ from torch import Tensor
 from uncann.ascend.contract import C, Operands, Outputs, Sample, Spec, Torch, VendorOperator, limit, normal, vendor
 from uncann.ascend.operators.matmul import products
 from uncann.ascend.operators.matmul.factors import Matrix
-from uncann.ascend.operators.matmul.grouped_fused import untiled
+from uncann.ascend.operators.matmul.grouped_fused import check_reserved, untiled
 from uncann.ascend.operators.matmul.grouping import ROWS, Grouping, beyond
 from uncann.ascend.operators.matmul.sample_operands import int8, scales
 from uncann.ascend.operators.quant import codes
@@ -82,9 +82,7 @@ class QuantGroupedMatmulDequant(VendorOperator):
     transpose_weight: bool = True
 
     def plan(self, given: Operands) -> Outputs:
-        for role in ("bias", "x_offset"):
-            if given[role] is not None:
-                raise given.refusal(role, "must be None, as it is reserved", "a tensor")
+        check_reserved(given, "bias", "x_offset")
         given.check_option("transpose_weight", (True,))
         given.check_option("quant_mode", ("pertoken", "pertensor", None))
         if is_single := self.quant_mode == "pertensor":

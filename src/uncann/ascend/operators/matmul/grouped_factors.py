@@ -19,6 +19,8 @@ from uncann.mx.formats import BLOCK
 TILE = 128
 """The side of a block of FP8 or hifloat8 codes that share a float32 scale."""
 
+FP4, E1M2 = ("e2m1", "e1m2"), "float4_e1m2fn_x2"
+
 Named = tuple[str, Any]
 
 
@@ -120,6 +122,30 @@ def _as_if_uncut(side: Side, groups: int) -> Side:
     return side._replace(scale=scale.narrow(dim, 0, (depth + 2 * BLOCK - 1) // (2 * BLOCK)))
 
 
+def _plan_pairs(given: Operands, *sides: Side) -> Product:
+    """`factors.plan_mx`. Here E1M2 may stand wherever E2M1 may."""
+    roles = [side.dtype_roles[0] for side in sides]
+    names = [
+        given.element_type(role.removesuffix("_dtype")) if given.in_c else given.dtype_name(role) for role in roles
+    ]
+    is_e1m2 = [name == E1M2 and side.values.itemsize == 1 for name, side in zip(names, sides, strict=True)]
+    x, weight = (
+        side._replace(values=side.values.view(torch.float4_e2m1fn_x2), dtype_roles=("", side.dtype_roles[1]))
+        if is_other
+        else side
+        for side, is_other in zip(sides, is_e1m2, strict=True)
+    )
+    left, right, dtype = factors.plan_mx(given, x, weight)
+    left, right = (
+        m._replace(fmt="e1m2") if is_other else m for m, is_other in zip((left, right), is_e1m2, strict=True)
+    )
+    return Product(left, right, dtype)
+
+
+def _is_mixed(product: Product) -> bool:
+    return (product.left.fmt in FP4) != (product.right.fmt in FP4)
+
+
 def _plan_mx(given: Operands, x: Side, weight: Side, extras: Extras, setting: Setting) -> Product:
     _check_absent("for MX operands", extras.offset, extras.antiquant_offset)
     if extras.antiquant_scale[1] is not None:
@@ -127,11 +153,11 @@ def _plan_mx(given: Operands, x: Side, weight: Side, extras: Extras, setting: Se
         weight = _antiquantised(weight, extras)
     if setting.cuts_depth:
         x, weight = _as_if_uncut(x, setting.groups), _as_if_uncut(weight, setting.groups)
-    product = factors.plan_mx(given, x, weight)
-    if not product.is_mixed:
-        _check_absent("unless E4M3 meets E2M1", extras.antiquant_scale)
+    product = _plan_pairs(given, x, weight)
+    if not _is_mixed(product):
+        _check_absent("unless E4M3 meets FP4", extras.antiquant_scale)
     for side, matrix in zip((x, weight), product[:2], strict=True):
-        if setting.cuts_depth and matrix.fmt == "e2m1" and matrix.along_k:
+        if setting.cuts_depth and matrix.fmt in FP4 and matrix.along_k:
             came = f"strides {side.values.stride()}"
             raise Refusal(INVALID, f"{side.name} must not pack its FP4 codes along a K that is cut, got {came}")
     return product
@@ -215,7 +241,7 @@ def plan_product(given: Operands, x: Side, weight: Side, extras: Extras, setting
         bias_dtypes = [x.values.dtype, torch.float32]
     elif factors.is_mx(given, x, weight) or (antiquant_scale is not None and antiquant_scale.dtype in SCALE_DTYPES):
         product = _plan_mx(given, x, weight, extras, setting)
-        bias_dtypes = [product.dtype if product.is_mixed else torch.float32]
+        bias_dtypes = [product.dtype if _is_mixed(product) else torch.float32]
     else:
         product = _plan_scaled(given, x, weight, extras, setting)
         bias_dtypes = [torch.float32] if product.right.kind == "int4" else [torch.int32, *FLOATS]

@@ -61,3 +61,9 @@ class FusedProduct(VendorOperator):
 def check_quantised(given: Operands) -> None:
     if given["x"].is_floating_point() and given["x"].itemsize > 1:
         raise given.refusal("x", "must hold quantised codes", given.element_type("x"))
+
+
+def check_reserved(given: Operands, *roles: str) -> None:
+    for role in roles:
+        if given[role] is not None:
+            raise given.refusal(role, "must be None, as it is reserved", "a tensor")

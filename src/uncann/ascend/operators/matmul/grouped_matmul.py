@@ -69,6 +69,7 @@ class GroupedMatmul(VendorOperator):
     | int8 and int4, on the 950 | `(x @ round(weight * a)) * s * t` | Float16 `[E, G, N]`, float32 `[E, N]` | `[M]` |
 
     - For FP8 and hifloat8, `t` may also be `[E]` or `[E, 1]`, a scale for each group.
+    - With MX scales on both sides, E1M2 may stand wherever E2M1 may. The chip needs such a weight in FRACTAL_NZ.
     - The `bias` that goes with `x - 8` is required, and is `8 * (weight * s).sum(K)`. `offset` is `[E, 1, N]`.
     - G scales serve equal runs of K. With a packed scale and an int4 weight, the runs are added in float16.
     - A float32 scale keeps all its bits, unless both sides have one for a whole group: their product is then packed.

@@ -9,14 +9,15 @@ from torch import Tensor
 
 from uncann.ascend.contract import C, DType, Operands, Outputs, Packed, Placeholder, Sample, Spec, Torch, vendor
 from uncann.ascend.operators.matmul.factors import E2M1, FP8, HIFLOAT8
-from uncann.ascend.operators.matmul.grouped_fused import FusedProduct, check_quantised, from_fused
+from uncann.ascend.operators.matmul.grouped_factors import FP4
+from uncann.ascend.operators.matmul.grouped_fused import FusedProduct, check_quantised, check_reserved, from_fused
 from uncann.ascend.operators.matmul.grouped_products import multiply_rows
 from uncann.ascend.operators.matmul.grouping import beyond
 from uncann.ascend.operators.matmul.sample_operands import e4m3, e8m0, int4, int8, scales
 from uncann.ascend.operators.matmul.trans_quant_param import pack
 from uncann.ascend.operators.quant import codes, hifloat8
 from uncann.ascend.operators.quant import mx_options as mx
-from uncann.ascend.settings import ASCEND_910B, ONLY_910B
+from uncann.ascend.settings import ASCEND_910B
 from uncann.ascend.status import INVALID, NULL
 from uncann.mx import paired
 from uncann.mx.quantize import mx_quantize_raw
@@ -172,8 +173,7 @@ class GroupedMatmulSwigluQuantV2(_SwigluQuant):
         return name
 
     def plan(self, given: Operands) -> Outputs:
-        if self.reserved_bias is not None:
-            raise given.refusal("reserved_bias", "must be None, as it is reserved", "a tensor")
+        check_reserved(given, "reserved_bias")
         given.require("scale")
         shape = self.plan_sums(given)
         (left,), right = self.grouping.lefts, self.grouping.rights[0]
@@ -192,7 +192,7 @@ class GroupedMatmulSwigluQuantV2(_SwigluQuant):
             self.kind = kind = self._choose_kind(given, choices)
             output = Packed(shape, torch.uint8, kind) if kind == HIFLOAT8 else Spec(shape, getattr(torch, kind))
             return {"output": output, "output_scale": Spec(shape[:1], torch.float32)}
-        self.kind = self._choose_kind(given, tuple(mx.MX_FORMATS) if left.fmt == "e2m1" else FP8)
+        self.kind = self._choose_kind(given, tuple(mx.MX_FORMATS) if left.fmt in FP4 else FP8)
         if self.kind not in FP8 and shape[1] % 2:
             raise given.refusal("weight", "must have an N that is a multiple of 4 for FP4 results", right.size)
         packed, pairs = mx.quantized(shape, mx.MX_FORMATS[self.kind])
@@ -232,21 +232,19 @@ _V1_IN_C = "x, weight, bias?, offset?, weightScale, xScale, groupList, aclTensor
         adapt=from_fused,
         scale="weight_scale",
         per_token_scale="x_scale",
-        reserved_offset="offset",
     ),
-    C(f"GroupedMatmulSwigluQuant({_V1_IN_C}, aclTensor* outputOffset?)", reserved_offset="offset", **_IN_C),
+    C(f"GroupedMatmulSwigluQuant({_V1_IN_C}, aclTensor* outputOffset?)", **_IN_C),
     C(
         f"GroupedMatmulSwigluQuantWeightNZ({_V1_IN_C}, aclTensor* outputOffset?)",
         headers=("aclnn_grouped_matmul_swiglu_quant_weight_nz.h",),
-        reserved_offset="offset",
         **_IN_C,
     ),
 )
 class GroupedMatmulSwigluQuant(_SwigluQuant):
     """The first version of `npu_grouped_matmul_swiglu_quant_v2`, for an int8 `x` and a weight of int8 or int4.
 
-    `group_list` holds running totals. `bias` is the second version's `weight_assist_matrix`. `offset` is reserved, and
-    so is the third result, which is one zero.
+    int4 needs the 910B. `group_list` holds running totals. `bias` is the second version's `weight_assist_matrix`.
+    `offset` is reserved, and so is the third result, which is one zero.
 
     ```python
     x, weight = torch.ones(3, 16, dtype=torch.int8).npu(), torch.ones(2, 16, 32, dtype=torch.int8).npu()
@@ -255,19 +253,20 @@ class GroupedMatmulSwigluQuant(_SwigluQuant):
     ```
     """
 
-    chips = ONLY_910B
     sources = (
         "op-plugin: op_plugin/ops/opapi/GroupedMatmulSwigluQuantNpuOpapi.cpp",
         "ops-transformer: gmm/grouped_matmul_swiglu_quant, of November 2025",
+        "ops-transformer 038f166a: gmm/grouped_matmul_swiglu_quant/README_en.md",
     )
-    missing = ("reserved_offset",)
 
     weight: Tensor
     scale: Tensor
     bias: Tensor | None = None
+    offset: Tensor | None = None
 
     def plan(self, given: Operands) -> Outputs:
-        given.check_dtype((torch.int8,), "x")
+        check_reserved(given, "offset")
+        given.check_dtype((torch.int8,), "x", *["weight"] * (self.chip != ASCEND_910B))
         shape = self.plan_sums(given)
         outputs = {"output": Spec(shape, torch.int8), "output_scale": Spec(shape[:1], torch.float32)}
         return {**outputs, "output_offset": Placeholder((), torch.float32)}
@@ -279,5 +278,5 @@ class GroupedMatmulSwigluQuant(_SwigluQuant):
     def samples() -> Iterator[Sample]:
         common = {"x": int8(5, 16), "group_list": torch.tensor([2, 4]), "per_token_scale": scales(5)}
         yield Sample(common, weight=int8(2, 1, 1, 16, 32), scale=scales(2, 32))
-        yield Sample(common, weight=int4(2, 16, 2), scale=pack(scales(2, 2, 16)), bias=scales(2, 16))
-        yield Sample(common, weight=int4(2, 16, 4), scale=pack(scales(2, 32)), refused=(NULL, "bias"))
+        yield Sample(common, weight=int4(2, 16, 2), scale=pack(scales(2, 2, 16)), bias=scales(2, 16), chip=ASCEND_910B)
+        yield Sample(common, weight=int4(2, 16, 4), scale=pack(scales(2, 32)), chip=ASCEND_910B, refused=(NULL, "bias"))

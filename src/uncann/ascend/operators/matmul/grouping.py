@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uncann.ascend.contract import FLOATS, Operands, Spec
 from uncann.ascend.operators.matmul.factors import E2M1, MAX_MATMUL_RANK, Matrix, Side
-from uncann.ascend.operators.matmul.grouped_factors import Extras, Setting, plan_product
+from uncann.ascend.operators.matmul.grouped_factors import E1M2, Extras, Setting, plan_product
 from uncann.ascend.operators.quant.mx_options import E8M0
 from uncann.ascend.status import INVALID, Refusal
 
@@ -123,7 +123,7 @@ def listed(given: Operands, role: str) -> list[Tensor]:
 def unsign_bytes(call: Any, given: Operands) -> None:
     """A dtype argument says what bytes hold, also if they come as int8."""
     for role in ("x", "weight", "scale", "per_token_scale"):
-        if given[f"{role}_dtype"] is not None and given.dtype_name(f"{role}_dtype") in (E2M1, E8M0):
+        if given[f"{role}_dtype"] is not None and given.dtype_name(f"{role}_dtype") in (E2M1, E1M2, E8M0):
             tensors = [t if t is None or t.dtype != torch.int8 else t.view(torch.uint8) for t in listed(given, role)]
             setattr(call, role, tensors[0] if isinstance(given[role], Tensor) else tensors)
 
