@@ -241,6 +241,15 @@ def drawing(op: Any, index: int) -> Callable[..., Any]:
     return functools.partial(draw, defaults()[index], op)
 
 
+def state_for_kernel(device: torch.device) -> tuple[int, int]:
+    """As `seed_for_kernel`, but the npu's own seed and offset, as the vendor returns them. They are never both 0."""
+    if not (hooks.run_on_host and device.type == "cpu"):
+        return seed_for_kernel(device), 0
+    generator = defaults()[state.current()]
+    seed, offset = found if any(found := generator.advance()) else generator.advance()
+    return (seed + 2**63) % 2**64 - 2**63, offset
+
+
 def seed_for_kernel(device: torch.device) -> int:
     """For an operator that draws inside its kernel, from tensors on this host device: the npu's, if there is one."""
     generator = defaults()[state.current()].for_one_operator() if hooks.run_on_host and device.type == "cpu" else None
