@@ -312,24 +312,11 @@ def test_refusals(changes, message):
     assert caught.value.status == 161002
 
 
-@pytest.mark.parametrize(
-    ("name", "changes"),
-    [
-        ("sparse_mode", {"sparse_mode": 5, "atten_mask": torch.zeros(5, 7).bool()}),
-        ("pse", packed([6], [6]) | {"pse": torch.ones(4 * 6)}),
-        ("pse", packed([6], [6]) | {"pse": torch.ones(1, 4, 1024, 6)}),
-    ],
-)
-def test_what_is_missing_is_named(name, changes):
-    with pytest.raises(NotImplementedError, match=name):
-        call(**changes)
-
-
 @pytest.mark.usefixtures("c_memory")
 @pytest.mark.parametrize(
     ("name", "changes", "status", "message"),
     [
-        ("Score", {"keep_prob": 0.5}, 561000, "does not support keepProb below 1"),
+        ("Score", {"keep_prob": 0.5}, 161001, "dropMaskOptional must be a tensor with keepProb below 1"),
         ("Score", {"input_layout": "TND"}, 161002, "inputLayout must be BSH, SBH, BSND or BNSD, got 'TND'"),
         ("VarLenScore", {}, 161002, "inputLayout must be TND, got 'BNSD'"),
         ("ScoreV4", {"softmax_layout": "TND"}, 161002, "softmaxOutLayout must be '' or 'same_as_input'"),

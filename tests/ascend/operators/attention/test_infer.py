@@ -267,15 +267,6 @@ def test_refusals(changes, message):
     assert caught.value.status == 161002
 
 
-@pytest.mark.parametrize(
-    ("name", "value"),
-    [
-        ("pse_shift", torch.zeros(1)),
-        ("antiquant_mode", 1),
-        ("actual_shared_prefix_len", [1]),
-        ("key", torch.zeros(5, 2, 1, 4, 16)),
-    ],
-)
-def test_what_is_missing_is_named(name, value):
-    with pytest.raises(NotImplementedError, match=name):
-        infer(**decoding(**{name: value}, atten_mask=TRIANGLE))
+def test_what_is_missing_is_named():
+    with pytest.raises(NotImplementedError, match="key_rope_antiquant_scale"):
+        infer(**decoding(key_rope_antiquant_scale=torch.ones(1)))

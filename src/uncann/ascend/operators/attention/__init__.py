@@ -27,6 +27,10 @@ and `next_tockens` in training, and `pre_tokens` and `next_tokens` in inference.
 | 2 | `j <= i` | The triangle |
 | 3 | `j <= i + Skv - Sq`, with each sequence's own lengths | The triangle |
 | 4 | The window of mode 0 holds, around `i + Skv - Sq` | The triangle |
+| 5, in training | The mask is false. It should hide what mode 6 does | A whole mask |
+| 6, in training | `j < prefix[b]`, or mode 3 holds | `[3072, 2048]`: the triangle, over a rectangle |
+| 7, in training with TND | Mode 4 holds in the last sequence, and mode 3 in the others | The triangle |
+| 8, in training with TND | Mode 4 holds in the first sequence, and mode 2 in the others | The triangle |
 
 The triangle is `[2048, 2048]` whatever the lengths, and is true above its diagonal. It may have leading dimensions of
 1: two in training, and one or two in inference. uncann checks only its shape and its top left corner.
@@ -36,10 +40,13 @@ The triangle is `[2048, 2048]` whatever the lengths, and is true above its diago
 - On the CPU, a forward pass without dropout runs uncann's flash attention. It keeps each row's largest score, skips
   what lies outside the band, and reads a paged cache in place. It multiplies in float32, so it does not use a CPU's
   bfloat16 matrix units.
+- Quantised operands, an NZ cache, a shared prefix, padding on the left and a tree mask are first copied a sequence at a
+  time, and dequantised to float32.
 - On the CPU, a backward pass without `pse` or dropout runs PyTorch's flash attention, if the attention is full, is
   causal from the top left, or has a whole mask.
-- Other calls, all calls on a GPU, and a forward pass under `UNCANN_BACKEND=reference` run as float32 matrix products in
-  plain PyTorch, over 128 queries at a time. That code is tested on CPU tensors, and has not run on a GPU.
+- Other calls, sparse mode 6, a `pse` that is not whole, all calls on a GPU, and a forward pass under
+  `UNCANN_BACKEND=reference` run as float32 matrix products in plain PyTorch, over 128 queries at a time.
+  That code is tested on CPU tensors, and has not run on a GPU.
 
 For speeds, see [Benchmarks](../benchmarks.md#overheads).
 """

@@ -25,14 +25,29 @@ class FlashAttentionScore(TrainingAttention):
 
     Query, key and value are all float16, bfloat16 or float32, in the layout BSH, SBH, BSND, BNSD or TND. TND takes the
     running totals `actual_seq_qlen` and `actual_seq_kvlen`. `inner_precise`, `gen_mask_parallel` and `sync` change no
-    result here, and `prefix` is read only in sparse modes that are missing.
+    result here. The second version adds the rope parts, `pse_type` and the two start indices.
 
     | Argument | What it is |
     |---|---|
     | `atten_mask` | bool or uint8. A whole one is `[Sq, Skv]`, `[B or 1, 1, Sq, Skv]` or `[B, N, Sq, Skv]` |
-    | `pse` | A bias in the query's dtype, of shape `[B or 1, N, Sq or 1, Skv]` |
+    | `prefix` | In sparse modes 5 and 6, how many of each sequence's first keys all its queries see |
+    | `pse` | A bias, as below |
+    | `query_rope`, `key_rope` | Further columns of query and key. On the 910B they need TND |
     | `sink` | float32 `[N]`: one more logit in each row's softmax, which is not scaled and has no value |
     | `keep_prob` | The share of the probabilities that dropout keeps |
+    | `dropout_mask` | uint8, with a bit for each score, as from `_npu_dropout_gen_mask` |
+
+    | `pse_type` | The score of query `i` and key `j` | `pse` |
+    |---|---|---|
+    | 0 | `scale * product + pse` | In the query's dtype, `[B or 1, N, Sq or 1, Skv]` |
+    | 1 | `scale * (product + pse)` | The same |
+    | 2 | `scale * product - pse * distance` | ALiBi's slopes, float32 `[N]` or `[B, N]` |
+    | 3 | `scale * product - pse * sqrt(distance)` | The same |
+
+    The distance is `abs(j + kv_start_idx[0] - i - q_start_idx[0])`. In sparse mode 8 the two indices apply to the first
+    sequence alone. In types 0 and 1, TND takes a flat `pse`, which holds each sequence's `[N, Sq, Skv]` or each one's
+    `[N, 1, Skv]` in turn. With TND or more than 1024 queries, a causal bias that depends only on the distance may be
+    compressed to its last 1024 rows. Of those, uncann reads the last.
 
     | Result | What it holds |
     |---|---|
@@ -46,11 +61,12 @@ class FlashAttentionScore(TrainingAttention):
     The two statistics are float32 `[B, N, Sq, 8]`, with each value 8 times. For TND their shape is `[T, N, 8]`, but the
     memory holds one `[N, S, 8]` for each sequence, unless `softmax_layout` is `"TND"` (in C, `"same_as_input"`).
 
-    **Dropout's mask is uncann's own**, since the vendor's random stream cannot be reproduced. Unless it is given a
-    `seed` or an `offset`, each call draws a seed from the device's generator, which `manual_seed` and activation
-    checkpointing control. To repeat a mask, pass the returned `seed` and `offset` to a call with the same shapes,
-    lengths and mode, on the same kind of device. A graph cannot hold a call that draws its seed: `torch.compile` breaks
-    its graph there, and an `NPUGraph` refuses it. In C, no seed is drawn.
+    **Dropout's mask is uncann's own**, and is not the chip's. It is what `_npu_dropout_gen_mask` gives for the returned
+    `seed` and `offset`, over each sequence's `[N, Sq, Skv]` in turn. Unless it is given a `seed`, an `offset` or a
+    `dropout_mask`, each call takes the first two from the device's generator, which `manual_seed` and activation
+    checkpointing control. A graph cannot hold such a call: `torch.compile` breaks its graph there, and an `NPUGraph`
+    refuses it. In C no seed is drawn, and the forms without one need the mask. Autograd uses the mask that was given.
+    The vendor's makes it again from `seed` and `offset`, so pass those with it.
 
     ```python
     query, key, value = torch.randn(3, 2, 16, 4, 64, dtype=torch.bfloat16).npu()
@@ -62,7 +78,10 @@ class FlashAttentionScore(TrainingAttention):
     sources = (
         ADAPTER,
         "op-plugin: docs/zh/custom_APIs/torch_npu/torch_npu-npu_fusion_attention.md",
+        "op-plugin: op_plugin/ops/opapi/FlashAttentionV2KernelNpuOpApi.cpp",
         "op-plugin: op_plugin/config/derivatives.yaml",
+        "ops-transformer: common/include/kernel/pse.h",
+        "ops-transformer: attention/flash_attention_score/tests/pytest/test_utils.py at 6105ab50f4",
         "ops-transformer: attention/flash_attention_score",
         "ops-transformer: attention/flash_attention_score/op_api/aclnn_flash_attention_score.h at e4fd38a8e1",
         "ops-transformer: attention/flash_attention_score/docs/aclnnFlashAttentionScoreV4.md at 06331e7b3f",
@@ -71,7 +90,9 @@ class FlashAttentionScore(TrainingAttention):
 
     def plan(self, given: Operands) -> Outputs:
         out, statistic = self.plan_forward(given)
-        self.draws_a_seed = self.keep_prob < 1 and self.seed == self.offset == 0 and not given.in_c
+        self.draws_a_seed = (
+            self.keep_prob < 1 and self.seed == self.offset == 0 and not given.in_c and self.dropout_mask is None
+        )
         self._refuse_capture()
         if self.draws_a_seed and isinstance(self.query, FakeTensor) and self.query.fake_mode.shape_env is not None:
             # A graph would hold the seed as a constant. This makes `torch.compile` leave the call outside its graphs.
@@ -102,15 +123,15 @@ class FlashAttentionScore(TrainingAttention):
     def compute(
         self, attention_out: Tensor, softmax_max: Tensor, softmax_sum: Tensor, softmax_out: None
     ) -> dict[str, int]:
-        seed = self.seed
+        seed, offset = self.seed, self.offset
         if self.draws_a_seed:
             self._refuse_capture()
-            seed = generators.seed_for_kernel(self.query.device)
-        softmax = attend(self.problem(seed), attention_out, self.layout, self.sink)
+            seed, offset = generators.state_for_kernel(self.query.device)
+        softmax = attend(self.problem(seed, offset), attention_out, self.layout, self.sink)
         for statistic, found in zip((softmax_max, softmax_sum), softmax, strict=True):
             for block, queries in self.blocks(statistic):
                 block.copy_(found[:, :, queries])
-        return {"used_seed": seed}
+        return {"used_seed": seed, "used_offset": offset}
 
     def gradient(
         self,
@@ -119,13 +140,19 @@ class FlashAttentionScore(TrainingAttention):
         softmax_max: Tensor,
         softmax_sum: Tensor,
         used_seed: int,
+        used_offset: int,
     ) -> dict[str, Tensor]:
-        arguments = {name: getattr(self, role) for role, name in self.form.names.items()}
-        del arguments["scale"], arguments["dropout_mask"]
-        arguments |= {"attention_in": attention_out, "softmax_max": softmax_max, "softmax_sum": softmax_sum}
-        arguments |= {"dy": grad_attention_out, "scale_value": self.scale, "seed": used_seed}
-        found = torch.ops.npu.npu_fusion_attention_grad(**arguments)
-        return dict(zip(("query", "key", "value", "pse", "sink"), found, strict=True))
+        if "pse" in self.needed and self.pse_kind() != "whole":
+            raise self.given.refusal("pse", "must not require a gradient unless it is whole", "a tensor that does")
+        first, second, masked = fusion_forms.BACKWARD[:3]
+        form = masked if self.dropout_mask is not None else second if self.given.has("pse_type") else first
+        known = {role: getattr(self, role) for role in self.form.names} | {"seed": used_seed, "offset": used_offset}
+        known |= {"dy": grad_attention_out, "attention_in": attention_out}
+        known |= {"softmax_max": softmax_max, "softmax_sum": softmax_sum}
+        found = getattr(torch.ops.npu, form.name)(
+            **{name: known[role] for role, name in form.names.items() if role in known}
+        )
+        return {fusion_forms.GRADIENTS[role]: grad for role, grad in zip(form.returns, found, strict=True)}
 
     @limit(_GRAD_PAGE, in_backward=True)
     def pse_gradient(self, given: Operands) -> None:
@@ -148,8 +175,9 @@ class FlashAttentionScoreGrad(TrainingAttention):
     `attention_in`, `softmax_max`, `softmax_sum`, `seed` and `offset`. It draws dropout's mask again, and ignores
     `numels`. The statistics may cover more keys than the call does, as in ring attention.
 
-    Without `pse`, its gradient is None. Without `sink`, its gradient is an empty float32 tensor. In C, either is left
-    out if its output is null or empty.
+    The second version returns the gradients of `query_rope` and `key_rope` too, before that of `sink`. Without `pse` or
+    the rope parts, their gradients are None. Without `sink`, its gradient is an empty float32 tensor. In C, each is
+    left out if its output is null or empty. A `pse` that is flat, compressed or ALiBi's slopes gets zeros.
 
     ```python
     query, key, value, dy = torch.randn(4, 2, 16, 4, 64, dtype=torch.bfloat16).npu()
@@ -164,7 +192,7 @@ class FlashAttentionScoreGrad(TrainingAttention):
         "ops-transformer: attention/flash_attention_score_grad",
         "ops-transformer: attention/flash_attention_score_grad/op_api/aclnn_flash_attention_score_grad.h at 98f82c34ec",
     )
-    missing = ("softmax_in", "dq_rope", "dk_rope", "d_scale_dy", "d_scale_o", *MISSING)
+    missing = ("softmax_in", "d_scale_dy", "d_scale_o", *MISSING)
 
     dy: Tensor
     attention_in: Tensor
@@ -177,34 +205,58 @@ class FlashAttentionScoreGrad(TrainingAttention):
         given.require("softmax_max", "softmax_sum", "attention_in", why=", from the forward pass")
         given.check_matches(out, "dy", "attention_in")
         given.check_matches(statistic, "softmax_max", "softmax_sum")
-        if self.keep_prob < 1 and self.seed == self.offset == 0 and not given.in_c:
+        if self.keep_prob < 1 and self.seed == self.offset == 0 and not given.in_c and self.dropout_mask is None:
             raise given.refusal("seed", "must be the one that the forward pass returned, with keep_prob below 1", 0)
         outputs = {"dq": like(self.query), "dk": like(self.key), "dv": like(self.value)}
-        for role, source in (("dpse", self.pse), ("dsink", self.sink)):
+        for role in ("dpse", "dsink", *(("dq_rope", "dk_rope") if self.rope_width else ())):
+            source = given[fusion_forms.GRADIENTS[role]]
             if source is not None and (not given.in_c or (given[role] is not None and given[role].numel())):
                 outputs[role] = like(source)
         return {"dsink": Placeholder((0,), torch.float32), **outputs}
 
-    def compute(self, dq: Tensor, dk: Tensor, dv: Tensor, dpse: Tensor | None, dsink: Tensor | None) -> None:
-        p, sequences = self.problem(self.seed), len(self.geometry.extents)
+    def compute(
+        self,
+        dq: Tensor,
+        dk: Tensor,
+        dv: Tensor,
+        dpse: Tensor | None,
+        dq_rope: Tensor | None,
+        dk_rope: Tensor | None,
+        dsink: Tensor | None,
+    ) -> None:
+        p, sequences = self.problem(self.seed, self.offset), len(self.geometry.extents)
         largest, total = (
             torch.cat([block[..., :1] for block, _ in self.blocks(statistic.contiguous())], 2)
             for statistic in (self.softmax_max, self.softmax_sum)
         )
         out, grad = (as_bnsd(tensor, self.layout, self.heads, sequences) for tensor in (self.attention_in, self.dy))
         query, key, value = self.views(dq.zero_(), dk.zero_(), dv.zero_())
+        if self.rope_width:
+            query, key = (self.joined(t, t.new_zeros(()).expand(*t.shape[:3], self.rope_width)) for t in (query, key))
         wide_dpse = None
-        if dpse is not None:
+        if dpse is not None and p.bias is None:
+            dpse.zero_()
+        elif dpse is not None:
             wide_dpse = dpse.zero_() if dpse.dtype == torch.float32 else torch.zeros_like(dpse, dtype=torch.float32)
         softmax = Softmax(*(tensor.expand(sequences, -1, -1, -1) for tensor in (largest, total)))
         tiles.backward(p, out, softmax, grad, tiles.InputGradients(query, key, value, wide_dpse))
         if dpse is not None and wide_dpse is not None:
             dpse.copy_(wide_dpse)
+        if self.rope_width:
+            self._split(query, dq, dq_rope)
+            self._split(key, dk, dk_rope)
         if dsink is not None and self.sink is not None:
             # The sink is a key whose value is 0: dsink = -sum over rows of weight * sum(grad * out)
             weights = torch.where(total > 0, (self.sink[:, None, None] - largest).exp() / total, 0)
             through_sum = (grad[: len(total)].float() * out[: len(total)]).sum(-1, keepdim=True)
             torch.neg((weights * through_sum).sum((0, 2, 3)), out=dsink)
+
+    def _split(self, joined: Tensor, *outputs: Tensor | None) -> None:
+        """Into the gradient of an operand, and that of its rope part."""
+        whole = joined[:1] if self.layout == "TND" else joined
+        for out, part in zip(outputs, whole.split([whole.shape[3] - self.rope_width, self.rope_width], 3), strict=True):
+            if out is not None:
+                as_bnsd(out, self.layout, whole.shape[1], len(whole)).copy_(part)
 
     @staticmethod
     def samples() -> Iterator[Sample]:
@@ -215,4 +267,4 @@ class FlashAttentionScoreGrad(TrainingAttention):
             sample.arguments |= {"dy": normal(*out), "attention_in": normal(*out)}
             sample.arguments |= {"softmax_max": torch.full((*rows, 8), 2.0), "softmax_sum": torch.full((*rows, 8), 1.5)}
             yield sample
-        yield Sample(sample.arguments, pse_type=1, dy=normal(2, 2, 3, 8), refused=(INVALID, "dy"))
+        yield Sample(sample.arguments, keep_prob=1.0, dy=normal(2, 2, 3, 8), refused=(INVALID, "dy"))

@@ -13,13 +13,13 @@ _MODES = (
     "int[]? prefix=None, SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_kvlen=None, int sparse_mode=0, "
     'bool gen_mask_parallel=True, bool sync=False, str softmax_layout="", Tensor? sink=None'
 )
-_IN_TORCH: dict[str, Any] = {
-    "heads": "head_num",
-    "pre_tokens": "pre_tockens",
-    "next_tokens": "next_tockens",
-    "query_lengths": "actual_seq_qlen",
-    "key_lengths": "actual_seq_kvlen",
-}
+_ROPES = "Tensor? query_rope=None, Tensor? key_rope=None"
+_V2_WINDOW = _WINDOW.replace("tockens", "tokens")
+_V2_MODES = _MODES.replace(
+    "str softmax", "int pse_type=1, int[]? q_start_idx=None, int[]? kv_start_idx=None, str softmax"
+)
+_IN_V2: dict[str, Any] = {"heads": "head_num", "query_lengths": "actual_seq_qlen", "key_lengths": "actual_seq_kvlen"}
+_IN_TORCH = _IN_V2 | {"pre_tokens": "pre_tockens", "next_tokens": "next_tockens"}
 _ROLES_IN_C = {
     "keyIn": "key",
     "keyInRope": "key_rope",
@@ -79,13 +79,39 @@ def _c(stem: str, *parameters: str, chips: Collection[str] | None = None) -> C:
     return C(f"FlashAttention{stem}({text})", headers=[header], chips=chips, adapt=_from_c, **renamed)
 
 
+_FORWARD_RESULTS = ("attention_out", "softmax_max", "softmax_sum", "softmax_out", "used_seed", "used_offset", "numels")
+_GRAD_START = (
+    f"Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *, {_MASKS}, "
+    "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None"
+)
+_DRAWN = "int seed=0, int offset=0, int numels=0"
+_GRAD_V2 = f"{_GRAD_START}, {_ROPES}, float scale_value=1., {_V2_WINDOW}, {_DRAWN}, {_V2_MODES}"
+_SEVEN_TENSORS = ", ".join(["Tensor"] * 7)
+GRADIENTS = {
+    "dq": "query",
+    "dk": "key",
+    "dv": "value",
+    "dpse": "pse",
+    "dq_rope": "query_rope",
+    "dk_rope": "key_rope",
+    "dsink": "sink",
+}
+"""The second version's results in order, each with its input."""
+
 FORWARD = (
     Torch(
         f"npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, {_MASKS}, "
         f"float scale=1., {_WINDOW}, {_MODES}, Tensor? dropout_mask=None, int seed=0, int offset=0) "
         "-> (Tensor, Tensor, Tensor, Tensor, int, int, SymInt)",
-        returns=("attention_out", "softmax_max", "softmax_sum", "softmax_out", "used_seed", "used_offset", "numels"),
+        returns=_FORWARD_RESULTS,
         **_IN_TORCH,
+    ),
+    Torch(
+        f"npu_fusion_attention_v2(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, *, {_MASKS}, "
+        f"{_ROPES}, float scale=1., {_V2_WINDOW}, {_V2_MODES}, Tensor? dropout_mask=None, int seed=0, int offset=0) "
+        "-> (Tensor, Tensor, Tensor, Tensor, int, int, SymInt)",
+        returns=_FORWARD_RESULTS,
+        **_IN_V2,
     ),
     _c("Score", _INPUTS, _PREFIX, _OPTIONS, _RESULTS),
     _c("ScoreV2", _INPUTS, _PREFIX, _STARTS, _TYPED, _RESULTS),
@@ -109,12 +135,18 @@ FORWARD = (
 
 BACKWARD = (
     Torch(
-        "npu_fusion_attention_grad(Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, "
-        f"*, {_MASKS}, Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, "
-        f"Tensor? attention_in=None, float scale_value=1., {_WINDOW}, int seed=0, int offset=0, int numels=0, "
-        f"{_MODES}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+        f"npu_fusion_attention_grad({_GRAD_START}, float scale_value=1., {_WINDOW}, {_DRAWN}, {_MODES}) "
+        "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+        returns=("dq", "dk", "dv", "dpse", "dsink"),
         scale="scale_value",
         **_IN_TORCH,
+    ),
+    Torch(f"npu_fusion_attention_grad_v2({_GRAD_V2}) -> ({_SEVEN_TENSORS})", scale="scale_value", **_IN_V2),
+    Torch(
+        f"_npu_fusion_attention_grad_masked({_GRAD_V2}, Tensor? dropout_mask=None) -> ({_SEVEN_TENSORS})",
+        private=True,
+        scale="scale_value",
+        **_IN_V2,
     ),
     _c("ScoreGrad", _GRAD_INPUTS, _PREFIX, _OPTIONS, _GRADS),
     _c("ScoreGradV2", _GRAD_INPUTS, _PREFIX, _STARTS, _TYPED, _GRADS),

@@ -6,12 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from uncann.ascend.contract import HALVES, Operands, Outputs, Placeholder, Sample, Spec, checks, limit, normal, vendor
+from uncann.ascend.contract import (
+    HALVES,
+    DType,
+    Holding,
+    Operands,
+    Outputs,
+    Placeholder,
+    Sample,
+    Spec,
+    checks,
+    limit,
+    normal,
+    vendor,
+)
 from uncann.ascend.operators.attention import infer_forms
-from uncann.ascend.operators.attention.base import UNBOUNDED, attend, triangle
+from uncann.ascend.operators.attention.base import triangle
 from uncann.ascend.operators.attention.inference import MISSING, InferenceAttention
-from uncann.ascend.operators.attention.layouts import as_bnsd
-from uncann.ascend.operators.attention.problem import Problem
+from uncann.ascend.operators.attention.serving import Serving
 from uncann.ascend.settings import ASCEND_910B, ASCEND_950, ONLY_910B, ONLY_950
 from uncann.ascend.status import INVALID, TILING
 
@@ -33,7 +45,7 @@ def _sample(layout: str, query: tuple[int, ...], key: tuple[int, ...], /, **argu
 
 
 @vendor(*infer_forms.FORMS)
-class FusedInferAttentionScore(InferenceAttention):
+class FusedInferAttentionScore(Serving):
     """`out = softmax(mask(scale * query @ key.T)) @ value`, for each head, with an optional paged cache.
 
     The layout is BSH, BSND, BNSD, NSD, TND or NTD. In BSH_BNSD, BSND_BNSD, BNSD_BSND, BSH_NBSD, BSND_NBSD, BNSD_NBSD,
@@ -58,10 +70,73 @@ class FusedInferAttentionScore(InferenceAttention):
     `[B, Skv]`. The chip's kernel makes one exception: in BSH, with a paged cache and no mask, a positive `pre_tokens`
     is a sliding window, and the query sees only that many of the last keys.
 
-    A paged cache is `[blocks, block_size, Nkv * D]` or `[blocks, Nkv, block_size, D]`. The 910B does not take the
-    latter with BSH or BSND. Token `s` of sequence `b` is row `s % block_size` of block
-    `block_table[b, s // block_size]`. The table is int32, and an entry that is used must lie within the cache. Other
-    entries and rows are never read into a result. `block_size` is read only with a `block_table`.
+    A paged cache is `[blocks, block_size, Nkv * D]`, `[blocks, Nkv, block_size, D]` or, in the NZ layout,
+    `[blocks, Nkv, D / D0, block_size, D0]`. The 910B does not take the second with BSH or BSND. Token `s` of sequence
+    `b` is row `s % block_size` of block `block_table[b, s // block_size]`. The table is int32, and an entry that is
+    used must lie within the cache. Other entries and rows are never read into a result. `block_size` is read only with
+    a `block_table`. A call costs by the tokens that it attends to, whatever the cache's size and strides.
+
+    | Argument | What it is |
+    |---|---|
+    | `query_rope`, `key_rope` | Further columns of query and key, in their layouts. `key_rope` is paged as key is |
+    | `learnable_sink` | `[N]`: one more logit in each row's softmax, which is not scaled and has no value |
+    | `pse_shift` | `[B or 1, N, Sq or 1, Skv]` or larger. It is added **after** scaling |
+    | `key_shared_prefix`, `value_shared_prefix` | Tokens before each sequence's own, with a batch of 1 |
+    | `actual_shared_prefix_len` | A list of one number: how many of those are used |
+    | `query_padding_size`, `kv_padding_size` | int64 `[1]`: each sequence ends this many tokens before the last |
+
+    Masks, `pse_shift` and scales count the prefix and the padding among the tokens. Padding takes effect only with the
+    sequences' lengths, and then sparse mode 0 has no window. Sparse mode 9 is for a tree of drafts, with rope parts or
+    an NZ cache. Its mask covers each sequence's last `Sq` keys, and is `[B, Sq, Sq]` or, in a packed layout, each
+    sequence's square in turn as one flat tensor.
+
+    **A quantised cache** holds int8, or int4 in int32. On the 950 it may also hold FP8, hifloat8 or 4-bit floats, and
+    `key_dtype` and `value_dtype` name what uint8 holds. A key or a value is `(code + offset) * scale`, and only
+    integers take an offset. `antiquant_scale` and `antiquant_offset` hold the key's and the value's along a first
+    dimension of 2, in mode 0 or 1. The separate ones take precedence.
+
+    | `key_antiquant_mode`, `value_antiquant_mode` | A scale for each | Its shape |
+    |---|---|---|
+    | 0 | Tensor, or channel | Any with 1 or `Nkv * D` numbers |
+    | 1 | Token | `[B, Skv]` or `[1, B, Skv]` |
+    | 2 | Head | `[Nkv]` |
+    | 3 | Token and head | `[B, Nkv, Skv]` |
+    | 4 | Slot of a paged cache | `[blocks, block_size]` |
+    | 5 | Slot and head | `[blocks, Nkv, block_size]` |
+    | 6 | 32 channels of 4-bit floats | E8M0 `[1, B, Nkv, Skv, D / 32]` |
+
+    **A quantised query** holds what its cache does, and is scaled in one of three ways.
+
+    - int8 with `dequant_scale1`, `quant_scale1` and `dequant_scale2`, which are single numbers. The first scales the
+      scores, and the product of the others scales the output.
+    - `query_quant_mode` 3, where `dequant_scale_query` has a float32 for each token and head. It and the key's scale
+      **multiply the rope parts too**. With a paged cache, mode 3 for the key means mode 5.
+    - `query_quant_mode` 6, which is MXFP8 in TND, with modes 6 for the key and 8 for the value. Its E8M0 scales leave
+      the rope parts alone, and have the shapes below.
+
+    Unless `out_dtype` says otherwise, the output then has the rope parts' dtype, or else float16.
+
+    | MXFP8's scale of | Without paging | In `P` blocks of `size` tokens | The same in NZ |
+    |---|---|---|---|
+    | Query | `[T, N, D/64, 2]` or `[Nkv, T, N/Nkv, D/64, 2]` | The same | The same |
+    | Key | `[T, Nkv, D/64, 2]` | `[P, Nkv, size, D/64, 2]` | `[P, Nkv, size/16, D/64, 16, 2]` |
+    | Value | `[sum(ceil(Skv/64)), Nkv, D, 2]` | `[P, Nkv, size/64, D, 2]` | `[P, Nkv, D/16, size/64, 16, 2]` |
+
+    The chip also rounds the probabilities to the query's type, tile by tile. uncann does not, so its result is the
+    more exact, and with FP8 `quant_scale1` changes nothing.
+
+    **A quantised result** is `round(out * quant_scale2 + quant_offset2)`, saturated. Each holds 1 or `N * D` numbers.
+    It is int8 or, on the 950, the FP8 or hifloat8 that `out_dtype` names. A query that sees no key still gives zeros.
+
+    The second version is the same operator. It has no shared prefix, padding or joint scales, and renames these:
+
+    | First version | Second version |
+    |---|---|
+    | `num_heads`, `scale`, `softmax_lse_flag` | `num_query_heads`, `softmax_scale`, `return_softmax_lse` |
+    | `actual_seq_lengths`, `actual_seq_lengths_kv` | `actual_seq_qlen`, `actual_seq_kvlen` |
+    | `key_antiquant_scale`, `_offset`, `_mode` | `dequant_scale_key`, `dequant_offset_key`, `key_quant_mode` |
+    | `value_antiquant_scale`, `_offset`, `_mode` | `dequant_scale_value`, `dequant_offset_value`, `value_quant_mode` |
+    | `quant_scale1`, `quant_scale2`, `quant_offset2` | `quant_scale_p`, `quant_scale_out`, `quant_offset_out` |
 
     The overload `.out`, which graph capture uses, fills and returns the two tensors of `out`. Without the flag, it
     leaves the second alone, whatever its shape and dtype. It does not use `workspace`.
@@ -87,6 +162,10 @@ class FusedInferAttentionScore(InferenceAttention):
         "ops-transformer: attention/incre_flash_attention",
         "ops-transformer: attention/prompt_flash_attention/op_kernel",
         _V5_PAGE,
+        _ADAPTER.replace("ScoreKernel", "ScoreV2Kernel"),
+        _PAGE.replace(".md", "_v2.md"),
+        f"{_FOLDER}/tests/pytest/fia_fullquant_mla_test at 5a79b9116f",
+        f"{_FOLDER}/tests/pytest/fia_fullquant_mxfp8_test at 608334250d",
         _MASK_CHECKS,
     )
     missing = MISSING
@@ -94,7 +173,7 @@ class FusedInferAttentionScore(InferenceAttention):
 
     workspace: Tensor | None = None
     out: list[Tensor] | None = None
-    # These matter only with `pse_shift`.
+    # These are for kinds of `pse_shift` that the chip refuses.
     pse_type: int = 0
     q_start_idx: list[int] | None = None
     kv_start_idx: list[int] | None = None
@@ -108,47 +187,22 @@ class FusedInferAttentionScore(InferenceAttention):
                 checks.check_shape(f"out[{index}]", given[role], spec.shape)
         return {"attention_out": out, "softmax_lse": lse if self.softmax_lse_flag else Placeholder((0,), lse.dtype)}
 
-    def _check_pages(self, table: Tensor) -> None:
-        """Entries past a sequence's last block may hold anything."""
-        starts = self.block_size * torch.arange(table.shape[1], device=table.device)
-        used = starts < starts.new_tensor([extent.keys for extent in self.geometry.extents])[:, None]
-        if (wrong := used & ((table < 0) | (table >= len(self.key)))).any():
-            first = wrong.nonzero()[0].tolist()
-            expected = f"must hold numbers of the cache's {len(self.key)} blocks"
-            raise self.given.refusal("block_table", expected, f"{int(table[tuple(first)])} at {first}")
-
     def compute(self, attention_out: Tensor, softmax_lse: Tensor | None) -> None:
-        g, table = self.geometry, self.block_table
-        if table is not None and checks.may_read(table):
-            self._check_pages(table)
-        query = as_bnsd(self.query, self.layout, self.heads, len(g.extents))
-        key, value = (as_bnsd(t, self.cache_layout, g.key.heads, len(g.extents)) for t in (self.key, self.value))
-        segments = self.segments(g.extents, self.mode)
-        if self.is_decoding_on_910b and self.layout == "BSH" and table is not None and self.atten_mask is None:
-            window = self.pre_tokens if self.pre_tokens > 0 else UNBOUNDED
-            segments = [segment._replace(low=max(segment.keys - window, 0)) for segment in segments]
-        problem = Problem(query, key, value, self.scale, segments, self.whole_mask(), pages=table)
-        if self.query_rope is not None and self.key_rope is not None and self.rope_width:
-            problem = problem._replace(
-                query_rope=as_bnsd(self.query_rope, self.layout, self.heads, len(g.extents)),
-                key_rope=as_bnsd(self.key_rope, self.cache_layout, g.key.heads, len(g.extents)),
-            )
-        is_an_operand = attention_out.data_ptr() in (query.data_ptr(), key.data_ptr(), value.data_ptr())
-        is_direct = attention_out.is_contiguous() and not is_an_operand
-        out = attention_out if is_direct else attention_out.new_empty(attention_out.shape)
-        largest, total = attend(
-            problem, out, self.output_layout, None if self.learnable_sink is None else self.learnable_sink.float()
-        )
-        if not is_direct:
-            attention_out.copy_(out)
-        if softmax_lse is not None:
-            rows = softmax_lse[None].transpose(1, 2) if self.is_packed else softmax_lse
-            torch.add(total.log(), largest, out=rows).masked_fill_(total == 0, torch.inf)
+        self.fill(attention_out, softmax_lse)
 
     @limit(_PAGE)
     def operand_dtype(self, given: Operands) -> None:
-        """Query, key and value are float16 or bfloat16."""
-        given.check_dtype(HALVES, "query")
+        """Query, key and value are float16 or bfloat16, unless they are quantised."""
+        if self.has_plain_query:
+            given.check_dtype(HALVES, "query")
+
+    @limit(_V5_PAGE)
+    def rope_sizes(self, given: Operands) -> None:
+        """The rope parts have a head size of 64, beside one of 128 or 512. In MXFP8 that may be 64 too."""
+        if self.rope_width and self.rope_width != 64:
+            raise given.refusal("query_rope", "must have a head size of 64", self.rope_width, TILING)
+        if self.rope_width and (width := self.geometry.query.width) not in (128, 512) and self.query_quant_mode != 6:
+            raise given.refusal("query", "must have a head size of 128 or 512 with rope parts", width, TILING)
 
     @limit(_ADAPTER)
     def layout_case(self, given: Operands) -> None:
@@ -221,6 +275,23 @@ class FusedInferAttentionScore(InferenceAttention):
         decoding.in_c = lists | {"key_lengths": None}
         yield decoding
         on_950: dict[str, Any] = {"chip": ASCEND_950}
+        scales = {
+            "key_antiquant_scale": normal(2, 8),
+            "value_antiquant_scale": normal(2, 8),
+            "quant_scale2": torch.ones(1),
+        }
+        for name in ("int4", "hifloat8"):
+            stored = torch.randint(64, (2, 2, 5, 4 if name == "int4" else 8), dtype=torch.uint8)
+            in_c = {
+                "key": [Holding(stored, name)],
+                "value": [Holding(stored, name)],
+                "key_dtype": ...,
+                "value_dtype": ...,
+            }
+            caches = {"key": stored, "value": stored, "key_dtype": DType(name), "value_dtype": DType(name)}
+            yield _sample(*batch, **on_950, **scales, **caches, in_c=in_c)
+        ropes = {"query_rope": normal(2, 2, 3, 8), "key_rope": normal(2, 2, 5, 8)}
+        yield _sample(*batch, **on_950, **ropes, exceeds="rope_sizes")
         yield _sample(*batch, **on_950, dtype=torch.float32, exceeds="operand_dtype")
         yield _sample("bnsd", *batch[1:], **on_950, exceeds="layout_case")
         yield _sample("NSD", (2, 1, 520), (2, 2, 520), **on_950, exceeds="head_size")
@@ -254,7 +325,8 @@ class FusedInferAttentionScoreWorkspace(InferenceAttention):
     missing = MISSING
 
     def plan(self, given: Operands) -> Outputs:
-        return {"workspace": Spec((0,), self.plan_results(given)[0].dtype)}
+        self.plan_results(given)
+        return {"workspace": Spec((0,), self.query.dtype)}
 
     def compute(self, workspace: Tensor) -> None:
         """An empty tensor has nothing to fill."""

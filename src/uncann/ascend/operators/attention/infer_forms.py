@@ -119,7 +119,7 @@ def _joined(given: Operands, role: str, dim: int, lengths: Sequence[int]) -> Ten
     return whole
 
 
-def _from_c(call: Any, given: Operands) -> None:
+def join_lists(call: Any, given: Operands) -> None:
     """Key and value are lists: of one tensor, or of one for each sequence."""
     for role in ("key", "value"):
         if not given[role]:
@@ -150,7 +150,7 @@ def _c(version: str, tensors: str, options: str, chips: Collection[str]) -> C:
     stems = {name.removesuffix("Optional"): name for name in re.findall(r"\w+", text)}
     renamed: dict[str, Any] = {role: stems[stem] for stem, role in _ROLES_IN_C.items()}
     return C(
-        f"FusedInferAttentionScore{version}({text})", chips=chips, chip_status=WRONG_CHIP, adapt=_from_c, **renamed
+        f"FusedInferAttentionScore{version}({text})", chips=chips, chip_status=WRONG_CHIP, adapt=join_lists, **renamed
     )
 
 

@@ -10,6 +10,9 @@ from torch import Tensor
 
 from uncann.ascend.contract import Operands
 
+NZ = "BNZSD"
+"""The layout of a paged cache whose heads are cut into `Z` strips."""
+
 
 class Sizes(NamedTuple):
     """A tensor's sizes, whatever its layout. A packed layout is one batch of T tokens."""
@@ -64,10 +67,11 @@ def as_bnsd(tensor: Tensor, layout: str, heads: int, sequences: int) -> Tensor:
     return tensor.permute(*map(layout.index, "BNSD"))
 
 
-def _sizes(given: Operands, role: str, layout: str, *, heads: int = 0, width: int = 0) -> Sizes:
-    """H is cut into `heads` heads, or else into heads of `width`."""
+def _sizes(given: Operands, role: str, layout: str, *, heads: int = 0, width: int = 0, packing: int = 1) -> Sizes:
+    """H is cut into `heads` heads, or else into heads of `width`. Each element holds `packing` values."""
     given.check_rank((len(layout),), role)
     size = dict(zip(layout.replace("T", "S"), given[role].shape, strict=True))
+    size[layout[-1]] *= packing * size.get("Z", 1)
     if "H" in size:
         if size["H"] % (heads or width):
             cut = f"{heads} heads" if heads else f"heads of size {width}"
@@ -76,16 +80,18 @@ def _sizes(given: Operands, role: str, layout: str, *, heads: int = 0, width: in
     sizes = Sizes(size.get("B", 1), size["N"], size["S"], size["D"])
     if sizes.heads == 0 or sizes.width == 0:
         raise given.refusal(role, "must have heads that are not empty", f"shape {list(given[role].shape)}")
+    if sizes.width % packing:
+        raise given.refusal(role, f"must have a head size that is a multiple of {packing}", sizes.width)
     return sizes
 
 
-def operand_sizes(given: Operands, layout: str, paged_layout: str = "") -> tuple[Sizes, Sizes, Sizes]:
+def operand_sizes(given: Operands, layout: str, paged_layout: str = "", packing: int = 1) -> tuple[Sizes, Sizes, Sizes]:
     """The sizes of query, key and value. A paged cache has a layout of its own, and blocks for a batch."""
     if (heads := given["heads"]) < 1:
         raise given.refusal("heads", "must be positive", heads)
     query = _sizes(given, "query", layout, heads=heads)
-    key = _sizes(given, "key", paged_layout or layout, width=query.width)
-    value = _sizes(given, "value", paged_layout or layout, heads=key.heads)
+    key = _sizes(given, "key", paged_layout or layout, width=query.width, packing=packing)
+    value = _sizes(given, "value", paged_layout or layout, heads=key.heads, packing=packing)
     if query.heads != heads:
         raise given.refusal("heads", f"must be the number of heads in query, {query.heads}", heads)
     if paged_layout and key.width != query.width:
@@ -111,7 +117,10 @@ def rope_width(given: Operands, query: Sizes, key: Sizes, layout: str, key_layou
             raise given.refusal(role, f"must be given with {given.name(other)}", None)
     width = _sizes(given, "query_rope", layout, heads=query.heads).width
     given.check_shape("query_rope", query._replace(width=width).shape(layout))
-    given.check_shape("key_rope", key._replace(width=width).shape(key_layout))
+    if (found := _sizes(given, "key_rope", key_layout, heads=key.heads)) != (wanted := key._replace(width=width)):
+        raise given.refusal(
+            "key_rope", f"must have the batch, heads, tokens and head size {tuple(wanted)}", tuple(found)
+        )
     return width
 
 

@@ -1,12 +1,16 @@
 """Attention as every layout, sparse mode and operator comes down to it."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 LOWEST = torch.finfo(torch.float32).min
 """The largest score of a query that sees no key. Its sum, its output and its gradient are 0."""
+
+Term: TypeAlias = Callable[[int, slice, slice, slice], Tensor]
+"""What is added to the scaled scores of one sequence's heads, queries and keys. It broadcasts to those three."""
 
 
 class Segment(NamedTuple):
@@ -43,6 +47,15 @@ class Problem(NamedTuple):
     query_rope: Tensor | None = None
     key_rope: Tensor | None = None
     """Further columns of query and key, which are laid out and paged as those are. Only a forward pass takes them."""
+    bias_scale: float | None = None
+    """What `bias` is multiplied by, if not by `scale`."""
+    terms: tuple[Term, ...] = ()
+    bits: Tensor | None = None
+    """Dropout's mask, in place of the one from `seed`: a bit for each of every sequence's `[heads, queries, keys]`."""
+
+    @property
+    def bias_factor(self) -> float:
+        return self.scale if self.bias_scale is None else self.bias_scale
 
 
 class Softmax(NamedTuple):

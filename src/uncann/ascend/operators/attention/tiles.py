@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from uncann.ascend.operators.attention import dropout
 from uncann.ascend.operators.attention.problem import Problem, Softmax
 
 _ROWS = 128
@@ -26,6 +27,13 @@ class InputGradients(NamedTuple):
     key: Tensor
     value: Tensor
     bias: Tensor | None
+
+
+class _Origin(NamedTuple):
+    """How many sequences and scores of the whole problem come before a part."""
+
+    sequence: int
+    score: int
 
 
 class _Tile(NamedTuple):
@@ -56,11 +64,13 @@ def _gather(cache: Tensor, pages: Tensor, tokens: int) -> Tensor:
     return gathered.flatten(1, 2)[:, :tokens].transpose(1, 2)
 
 
-def _parts(p: Problem) -> Iterator[tuple[Problem, _Index, _Index]]:
+def _parts(p: Problem) -> Iterator[tuple[Problem, _Origin, _Index, _Index]]:
     """Each run of sequences that are alike, as a problem of just their tokens, and where its queries and keys lie."""
-    every, stop = slice(None), 0
+    every, stop, scores = slice(None), 0, 0
     for segment, run in groupby(p.segments):
         sequences = slice(stop, stop := stop + len(list(run)))
+        origin = _Origin(sequences.start, scores)
+        scores += (stop - sequences.start) * p.query.shape[1] * segment.queries * segment.keys
         if segment.queries and segment.keys and segment.low <= segment.high:
             queries = sequences, every, slice(segment.first_query, segment.first_query + segment.queries)
             keys = sequences, every, slice(segment.first_key, segment.first_key + segment.keys)
@@ -75,8 +85,8 @@ def _parts(p: Problem) -> Iterator[tuple[Problem, _Index, _Index]]:
             if p.query_rope is not None:
                 query, key = torch.cat([query, p.query_rope[queries]], -1), torch.cat([key, *rope], -1)
             mask, bias = (None if t is None else _cut(t, sequences) for t in (p.mask, p.bias))
-            part = Problem(query, key, value, p.scale, [segment], mask, bias, keep=p.keep)
-            yield part, queries, keys
+            part = p._replace(query=query, key=key, value=value, segments=[segment], mask=mask, bias=bias)
+            yield part._replace(pages=None, query_rope=None, key_rope=None), origin, queries, keys
 
 
 def _keep_band(scores: Tensor, low: int, high: int) -> None:
@@ -93,12 +103,17 @@ def _slices(size: int, step: int) -> list[slice]:
     return [slice(start, min(start + step, size)) for start in range(0, size, step)]
 
 
-def _random(p: Problem) -> torch.Generator | None:
-    """Both passes visit the same tiles in the same order, so they draw the same dropout mask without storing it."""
-    return torch.Generator(p.query.device).manual_seed(p.seed) if p.keep < 1 else None
+def _kept(p: Problem, origin: _Origin, *index: slice) -> Tensor:
+    """Dropout's factors for these sequences, heads, queries and keys. Both passes find the same, by their places."""
+    starts, device = torch.zeros((), dtype=torch.int64, device=p.query.device), p.query.device
+    for own, size in zip(index, p.query.shape[:3], strict=False):
+        starts = starts[..., None] * size + torch.arange(own.start, own.stop, device=device)
+    starts, count = starts * p.key.shape[2] + (origin.score + index[3].start), index[3].stop - index[3].start
+    kept = dropout.drawn(starts, count, p.seed, p.keep) if p.bits is None else dropout.stored(starts, count, p.bits)
+    return kept.view(torch.uint8).float().div_(p.keep)
 
 
-def _tiles(p: Problem, random: torch.Generator | None) -> Iterator[_Tile]:
+def _tiles(p: Problem, origin: _Origin) -> Iterator[_Tile]:
     """The tiles of a problem that has one segment. Queries that see no key may be in none."""
     (batch, heads, queries, _), (_, key_heads, keys, _) = p.query.shape, p.key.shape
     group, low, high = heads // key_heads, p.segments[0].low, p.segments[0].high
@@ -114,21 +129,21 @@ def _tiles(p: Problem, random: torch.Generator | None) -> Iterator[_Tile]:
             scores = query.reshape(*key.shape[:2], -1, key.shape[3]) @ key[:, :, columns].mT
             by_head, shift = scores.view(*query.shape[:3], -1), rows.start - columns.start
             if p.bias is not None:
-                by_head.add_(_cut(p.bias, batches, own, rows, columns), alpha=p.scale)
+                by_head.add_(_cut(p.bias, batches, own, rows, columns), alpha=p.bias_factor)
+            for term, index in product(p.terms, range(len(by_head))):
+                by_head[index] += term(origin.sequence + batches.start + index, own, rows, columns)
             _keep_band(by_head, low + shift, high + shift)
             if p.mask is not None:
                 by_head.masked_fill_(_cut(p.mask, batches, own, rows, columns).bool(), -torch.inf)
-            draws = None if random is None else torch.empty_like(scores).uniform_(generator=random)
-            kept = None if draws is None else draws.lt_(p.keep).div_(p.keep)
+            kept = _kept(p, origin, batches, own, rows, columns).view(scores.shape) if p.keep < 1 else None
             yield _Tile((batches, own, rows), (batches, shared, columns), scores, kept)
 
 
 def forward(p: Problem, out: Tensor, softmax: Softmax) -> None:
     """Fill `out`, which holds zeros, and take the scores into `softmax`, which holds what precedes them: a sink."""
-    random = _random(p)
-    for part, queries, _ in _parts(p):
+    for part, origin, queries, _ in _parts(p):
         value, largest, total = part.value.float(), softmax.largest[queries], softmax.total[queries]
-        for tile in _tiles(part, random):
+        for tile in _tiles(part, origin):
             before = tile.rows(largest)
             top = torch.maximum(tile.scores.amax(-1, keepdim=True), before)
             weights = tile.scores.sub_(top).exp_()
@@ -142,7 +157,10 @@ def forward(p: Problem, out: Tensor, softmax: Softmax) -> None:
 
 def _suits_flash(p: Problem) -> bool:
     """PyTorch's, for the CPU, takes one head size, and no band but causal from the top left, short of a whole mask."""
-    segment, plain = p.segments[0], p.bias is None and p.keep == 1 and p.value.shape[3] == p.key.shape[3]
+    segment, plain = (
+        p.segments[0],
+        p.bias is None and not p.terms and p.keep == 1 and p.value.shape[3] == p.key.shape[3],
+    )
     banded = segment.low > 1 - segment.queries or (segment.high != 0 and segment.high < segment.keys - 1)
     return p.query.is_cpu and plain and (p.mask is not None or not banded) and p.scale > 0  # it may scale its -inf
 
@@ -164,12 +182,12 @@ def _flash_backward(p: Problem, out: Tensor, softmax: Softmax, grad: Tensor) -> 
 
 
 def _tiled_backward(
-    p: Problem, out: Tensor, softmax: Softmax, grad: Tensor, grad_bias: Tensor | None, random: torch.Generator | None
+    p: Problem, out: Tensor, softmax: Softmax, grad: Tensor, grad_bias: Tensor | None, origin: _Origin
 ) -> tuple[Tensor, ...]:
     key, value = p.key.float(), p.value.float()
     grad_query, grad_key, grad_value = (t.new_zeros(t.shape) for t in (p.query, key, value))
     shares = torch.where(softmax.total > 0, 1 / softmax.total, 0)
-    for tile in _tiles(p, random):
+    for tile in _tiles(p, origin):
         # The weights are left undivided by their total, which goes into the far smaller `upstream` instead.
         weights, upstream = tile.scores.sub_(tile.rows(softmax.largest)).exp_(), tile.rows(grad) * tile.rows(shares)
         # grad_scores = weights * (kept * (grad @ value^T) - sum(grad * out))
@@ -185,17 +203,16 @@ def _tiled_backward(
         if grad_bias is not None:
             part = _cut(grad_bias, *tile.queries, tile.keys[2])
             by_head = grad_scores.view(*p.query[tile.queries].shape[:3], -1)
-            part.add_(by_head.sum_to_size(part.shape), alpha=p.scale)
+            part.add_(by_head.sum_to_size(part.shape), alpha=p.bias_factor)
     return grad_query, grad_key, grad_value
 
 
 def backward(p: Problem, out: Tensor, softmax: Softmax, grad: Tensor, into: InputGradients) -> None:
     """Fill `into`, which holds zeros. The cache is not paged."""
-    random = _random(p)
-    for part, queries, keys in _parts(p):
+    for part, origin, queries, keys in _parts(p):
         given = part, out[queries], Softmax(softmax.largest[queries], softmax.total[queries]), grad[queries]
         if _suits_flash(part):
             found = _flash_backward(*given)
         else:
-            found = _tiled_backward(*given, None if into.bias is None else _cut(into.bias, queries[0]), random)
+            found = _tiled_backward(*given, None if into.bias is None else _cut(into.bias, queries[0]), origin)
         into.query[queries], into.key[keys], into.value[keys] = found

@@ -35,6 +35,8 @@ _ROWS = 256
 _FEW = PANEL // 4
 """Up to this many rows go one by one. A row alone takes about a tenth of a panel's time (AVX-512, heads of 128)."""
 _BAND = 2 * PANEL
+_FIXED_DTYPES = (*[None] * 4, torch.float32, torch.float32, torch.int64, torch.uint8, None, torch.int32, None, None)
+"""Of the kernel's tensors, in order. Each of the others may have any of the three float dtypes."""
 
 
 class _Steps(NamedTuple):
@@ -229,6 +231,7 @@ def _flash(
     key_rope: Weights,
     scratch: Ptr,
     scale: float,
+    bias_scale: float,
 ) -> None:
     """`numbers` holds the layout, and then each segment."""
     layout = _read_layout(numbers)
@@ -237,7 +240,7 @@ def _flash(
     state = Rows(scratch, seek(scratch, 0, _ROWS * width), stack("float32", _ROWS), stack("float32", _ROWS))
     keys = seek(state.outs, 0, _ROWS * value_width)
     chunk = Chunk(keys, seek(keys, 0, CHUNK * width), width, value_width)
-    masks = _Masks(mask, stack("int64", _ROWS), bias, stack("int64", _ROWS), scale)
+    masks = _Masks(mask, stack("int64", _ROWS), bias, stack("int64", _ROWS), bias_scale)
     unturned = keys  # a panel's rows, before the first chunk and after the last
     for index in range(start, stop):
         sequence, key_head = divmod(index // layout.items_per_head, layout.key_heads)
@@ -303,15 +306,16 @@ def _with_rows(tensor: Tensor) -> Tensor:
 
 
 @functools.lru_cache(256)
-def _prepared(dtype: torch.dtype, given: tuple[bool, ...], items: int, widths: int, scale: float, flops: int) -> Run:
-    """`given` says which of mask, bias, pages and the two rope parts are."""
-    dtypes = (*[dtype] * 4, torch.float32, torch.float32, torch.int64, torch.uint8, dtype, torch.int32, dtype, dtype)
+def _prepared(
+    dtypes: tuple[torch.dtype | None, ...], items: int, widths: int, scales: tuple[float, float], flops: int
+) -> Run:
+    """`dtypes` are those of the kernel's tensors, or None for one that is not given."""
     pointers = [
-        torch.empty(1, dtype=kind, device="meta") if there else Absent(kind)
-        for kind, there in zip(dtypes, (*[True] * 7, *given), strict=True)
+        Absent(fixed or torch.float32) if dtype is None else torch.empty(1, dtype=fixed or dtype, device="meta")
+        for dtype, fixed in zip(dtypes, _FIXED_DTYPES, strict=True)
     ]
     scratch = Scratch((_ROWS + CHUNK) * (widths + 3 * LANES))
-    return _flash.prepare(items, *pointers, scratch, scale, traffic=0, flops=flops)
+    return _flash.prepare(items, *pointers, scratch, *scales, traffic=0, flops=flops)
 
 
 def forward(p: Problem, out: Tensor, softmax: Softmax) -> None:
@@ -330,6 +334,6 @@ def forward(p: Problem, out: Tensor, softmax: Softmax) -> None:
         numbers += segment.first_query, segment.queries, segment.first_key, segment.keys, segment.low, segment.high
     # The work only decides how many threads to wake, so a power of two is near enough.
     flops = 1 << (heads * widths * sum(segment.queries * segment.keys for segment in p.segments)).bit_length()
-    given, items = tuple(t is not None for t in optional), len(p.segments) * key_heads * items_per_head
-    run = _prepared(query.dtype, given, items, widths, p.scale, flops)
-    run(query, key, value, out, *softmax, torch.tensor(numbers, device="cpu"), *(t for t in optional if t is not None))
+    tensors = [query, key, value, out, *softmax, torch.tensor(numbers, device="cpu"), *optional]
+    dtypes, items = tuple(None if t is None else t.dtype for t in tensors), len(p.segments) * key_heads * items_per_head
+    _prepared(dtypes, items, widths, (p.scale, p.bias_factor), flops)(*(t for t in tensors if t is not None))
