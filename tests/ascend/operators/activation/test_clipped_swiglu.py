@@ -31,7 +31,7 @@ def test_groups_say_how_many_rows_are_used():
     whole = clipped(x).view(6, 2).tolist()
     assert clipped(x, group_index=torch.tensor([1, 0, 3])).view(6, 2).tolist() == whole[:4] + [[0, 0]] * 2
     assert clipped(x, group_index=torch.tensor([2**62] * 2)).view(6, 2).tolist() == whole
-    with pytest.raises(RuntimeError, match="group_index .* got -1"):
+    with pytest.raises(RuntimeError, match=r"group_index .* got -1"):
         clipped(x, group_index=torch.tensor([3, -1]))
 
 

@@ -50,3 +50,11 @@ def test_the_backward_operator_with_int32_targets_and_a_scalar_gradient():
     grad, unused = torch.tensor(3.0), torch.ones(4)
     dx = npu.npu_cross_entropy_loss_backward(grad, log_prob, target.int(), weight, grad, unused, "mean", 2, 0.25)
     assert_close([loss, dx], [expected[None], *torch.autograd.grad(expected, x, grad)])
+
+
+def test_z_loss_is_left_out_with_a_warning():
+    logits, target = torch.randn(3, 5), torch.arange(3)
+    with pytest.warns(UserWarning, match="leaves z-loss out, as the chip does"):
+        found = torch.ops.npu.npu_cross_entropy_loss(logits, target, lse_square_scale_for_zloss=0.5, return_zloss=True)
+    torch.testing.assert_close(found[0][0], torch.nn.functional.cross_entropy(logits, target))
+    assert [unwritten.tolist() for unwritten in found[2:]] == [[0], [0] * 3]

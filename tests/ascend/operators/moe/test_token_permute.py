@@ -42,3 +42,18 @@ def test_c_quantises_as_routing_does():
     size, executor, status = aclnn.aclnnMoeTokenPermuteV2GetWorkspaceSize(x, ids, 0, False, 3, *found)
     assert status == 0 and aclnn.aclnnMoeTokenPermuteV2(None, size, executor, None) == 0
     assert_same_bits(found, [rows, index, scales])
+
+
+@pytest.mark.parametrize("asked", [4, -2])
+def test_dropped_copies_add_nothing_and_get_no_gradient(asked):
+    ids = torch.tensor([[1, 0], [2, 3], [1, 0]])  # the second token's copies come last
+
+    def ours(tokens, probs):
+        rows, index = npu.npu_moe_token_permute(tokens, ids, asked)
+        assert len(rows) == 4 and index.tolist() == [2, 0, 4, 5, 3, 1]
+        return npu.npu_moe_token_unpermute(rows, index, probs)
+
+    def formula(tokens, probs):
+        return tokens * (probs * (ids < 2)).sum(1, keepdim=True)
+
+    assert_follows(ours, formula, torch.randn(3, 5), torch.rand(3, 2))

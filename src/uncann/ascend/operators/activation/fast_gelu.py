@@ -21,6 +21,8 @@ from uncann.ascend.contract import (
 from uncann.ascend.status import INVALID
 
 _SLOPE = 1.702
+_PIECE = 1 << 16
+"""The elements that a CPU thread takes at a time, so that their float32 copies stay in its cache."""
 _ADAPTER = "op-plugin: op_plugin/ops/opapi/FastGeluNpuOpApi.cpp"
 
 
@@ -48,8 +50,10 @@ class FastGelu(VendorOperator):
         return {"y": like(self.x)}
 
     def compute(self, y: Tensor) -> None:
-        x = self.x.contiguous().float()
-        y.copy_((x * _SLOPE).sigmoid_().mul_(x))
+        size = _PIECE * torch.get_num_threads() if y.is_cpu else max(y.numel(), 1)
+        for x, out in zip(self.x.flatten().split(size), y.view(-1).split(size), strict=True):
+            wide = x.float()
+            out.copy_((wide * _SLOPE).sigmoid_().mul_(wide))
 
     def gradient(self, grad_y: Tensor) -> dict[str, Tensor]:
         return {"x": torch.ops.npu.npu_fast_gelu_backward(grad_y, self.x)}

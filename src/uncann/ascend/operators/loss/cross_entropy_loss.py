@@ -4,6 +4,7 @@ PyTorch's 16-bit log-softmax on the CPU rounds the sum of the exponentials, whic
 is not used.
 """
 
+import warnings
 from collections.abc import Iterator
 
 import torch
@@ -55,6 +56,7 @@ class _CrossEntropy(VendorOperator):
     reduction: str = "mean"
     ignore_index: int = -100
     label_smoothing: float = 0.0
+    lse_square_scale_for_zloss: float = 0.0
 
     def _plan_loss(self, given: Operands, scores: str) -> Spec:
         """`scores` is the role of the [N, C] input."""
@@ -68,6 +70,8 @@ class _CrossEntropy(VendorOperator):
         given.check_shape("weight", (classes,), status=TILING)
         given.check_option("reduction", ("mean", "sum", "none"), status=TILING)
         given.check_between("label_smoothing", 0, 1, status=TILING)
+        if self.lse_square_scale_for_zloss or given["return_zloss"]:
+            warnings.warn(f"{self.form.name} leaves z-loss out, as the chip does: add it yourself", stacklevel=1)
         return Spec((rows if self.reduction == "none" else 1,), given[scores].dtype)
 
     def _targets(self, classes: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -102,9 +106,6 @@ class _CrossEntropy(VendorOperator):
         yield Sample(tensors, weight=torch.rand(69), refused=(TILING, "weight"))
         yield Sample(tensors, reduction="max", refused=(TILING, "reduction"))
         yield Sample(tensors, label_smoothing=1.5, refused=(TILING, "label_smoothing"))
-        yield Sample(
-            tensors, lse_square_scale_for_zloss=0.5, refused=(NotImplementedError, "lse_square_scale_for_zloss")
-        )
         yield Sample(tensors, weight=torch.rand(70).bfloat16(), exceeds="float32_weight")
 
 
@@ -128,8 +129,11 @@ class CrossEntropyLoss(_CrossEntropy):
 
     `target` is int64, or on the 950 also int32. All results have the dtype of `input`. The loss is [N] with
     `reduction="none"`, and otherwise [1]. Only the loss has a gradient. It starts from the rounded `log_prob`, so the
-    logits are not kept. The vendor has not implemented z-loss either: in C, its two outputs must be given, and are not
-    written.
+    logits are not kept.
+
+    The chip takes the options of z-loss and ignores them. So does uncann, with a warning. `return_zloss` gives the
+    third result the shape of the loss, and a scale makes the fourth `[N]`. They hold zeros here, and the chip never
+    writes them. In C, both must be given.
 
     ```python
     logits, target = torch.randn(16, 100, device="npu", requires_grad=True), torch.arange(16).npu()
@@ -144,14 +148,16 @@ class CrossEntropyLoss(_CrossEntropy):
         "op-plugin: docs/zh/custom_APIs/torch_npu/torch_npu-npu_cross_entropy_loss.md",
         "ops-nn: loss/cross_entropy_loss",
     )
-    missing = ("lse_square_scale_for_zloss", "return_zloss")
     unread = ("input",)
 
     input: Tensor
+    return_zloss: bool = False
 
     def plan(self, given: Operands) -> Outputs:
-        loss, unused = self._plan_loss(given, "input"), Placeholder((0,), self.input.dtype)
-        return {"loss": loss, "log_prob": like(self.input), "zloss": unused, "lse_for_zloss": unused}
+        loss = self._plan_loss(given, "input")
+        zloss = Placeholder(loss.shape if self.return_zloss else (0,), loss.dtype)
+        lse = Placeholder((self.input.shape[0] if self.lse_square_scale_for_zloss else 0,), loss.dtype)
+        return {"loss": loss, "log_prob": like(self.input), "zloss": zloss, "lse_for_zloss": lse}
 
     def compute(self, loss: Tensor, log_prob: Tensor, zloss: None, lse_for_zloss: None) -> None:
         classes, smoothing = log_prob.shape[1], self.label_smoothing
@@ -173,7 +179,6 @@ class CrossEntropyLoss(_CrossEntropy):
         yield from _CrossEntropy._shared_samples(input=normal(3, 70))
         tensors = {"input": normal(2, 5), "target": torch.tensor([4, -100])}
         yield Sample(tensors, reduction="none")
-        yield Sample(tensors, return_zloss=True, refused=(NotImplementedError, "return_zloss"))
 
 
 @vendor(
@@ -191,7 +196,7 @@ class CrossEntropyLossGrad(_CrossEntropy):
     """The gradient of `npu_cross_entropy_loss` for the logits, from that of the loss and from `log_prob`.
 
     `grad_loss` has the dtype of `log_prob` and the shape of the loss. For a reduced loss, it may also be a scalar.
-    `grad_zloss` and `lse_for_zloss` have no effect, since their term is multiplied by a scale that must be 0.
+    `grad_zloss` and `lse_for_zloss` have no effect, and nor has their scale, as on the chip.
 
     ```python
     target = torch.arange(16).npu()
@@ -201,7 +206,6 @@ class CrossEntropyLossGrad(_CrossEntropy):
     """
 
     sources = ("op-plugin: op_plugin/config/op_plugin_functions.yaml", "ops-nn: loss/cross_entropy_loss_grad")
-    missing = ("lse_square_scale_for_zloss",)
 
     grad_loss: Tensor
     log_prob: Tensor

@@ -255,18 +255,14 @@ the largest magnitude, over 7 |
             return self.x, self.scale
         if self.quant_mode in MODES_OF_THE_950:
             return quant_modes.quantize_for_950(self.x, self.quant_mode, self.scale)
-        if self.quant_mode == STATIC:
-            assert self.scale is not None and self.offset is not None
-            return quant_modes.quantize_static(self.x, self.scale, self.offset, self.chip), None
-        return quant_modes.quantize_dynamic(self.x, self.scale)
+        assert self.scale is not None and self.offset is not None
+        arithmetic = torch.float16 if self.chip in ONLY_950 else torch.float32
+        return quant_modes.quantize_static(self.x, self.scale, self.offset, arithmetic), None
 
     def _fill_rows(self, routes: copies.Routes, rows: Tensor, scales: Tensor | None) -> None:
-        if self.quant_mode == DYNAMIC and self.experts and self.scale is not None and len(self.scale) > 1:
-            smoothing = self.scale[(routes.experts - self.experts.start).clamp_max_(len(self.scale) - 1)]
-            found = quant_modes.quantize_dynamic(self.x[routes.tokens], smoothing)
-            for values, out in zip(found, (rows, scales), strict=True):
-                assert out is not None
-                routes.clear_unused(out.copy_(values))
+        if self.quant_mode == DYNAMIC and scales is not None:
+            first = self.experts.start if self.experts else 0
+            quant_modes.route_dynamic(self.x, routes, self.scale, first, rows, scales)
             return
         for each_token, out in zip(self._quantized(), (rows, scales), strict=True):
             if each_token is not None and out is not None:

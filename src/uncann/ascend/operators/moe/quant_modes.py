@@ -6,6 +6,7 @@ from torch import Tensor
 
 from uncann.ascend.contract import HALVES, Operands, Packed, Spec
 from uncann.ascend.contract.checks import check_chip
+from uncann.ascend.operators.moe.copies import Routes
 from uncann.ascend.operators.quant import hifloat8
 from uncann.ascend.operators.quant import mx_options as mx
 from uncann.ascend.operators.quant.codes import round_into, widened
@@ -163,8 +164,8 @@ def _as_int8(values: Tensor) -> Tensor:
     return codes
 
 
-def quantize_static(x: Tensor, scale: Tensor, offset: Tensor, chip: str) -> Tensor:
-    dtype = torch.float16 if chip in ONLY_950 else torch.float32
+def quantize_static(x: Tensor, scale: Tensor, offset: Tensor, dtype: torch.dtype) -> Tensor:
+    """`dtype` is that of the arithmetic."""
     return _as_int8(x.to(dtype, copy=True).mul_(scale.to(dtype)).add_(offset.to(dtype)))
 
 
@@ -173,3 +174,16 @@ def quantize_dynamic(x: Tensor, smoothing: Tensor | None) -> tuple[Tensor, Tenso
     x = x.to(torch.float32, copy=True) if smoothing is None else x * smoothing
     scales = _scales_of(x, 127)
     return _as_int8(_divided(x, scales)), scales
+
+
+def route_dynamic(
+    x: Tensor, routes: Routes, smoothing: Tensor | None, first: int, rows: Tensor, scales: Tensor
+) -> None:
+    """`smoothing` has one row, or one for each expert from `first` on. With one, a token is quantised only once."""
+    if smoothing is None or len(smoothing) == 1:
+        for each_token, out in zip(quantize_dynamic(x, smoothing), (rows, scales), strict=True):
+            routes.gather(each_token, out)
+        return
+    found = quantize_dynamic(x[routes.tokens], smoothing[(routes.experts - first).clamp_max_(len(smoothing) - 1)])
+    for values, out in zip(found, (rows, scales), strict=True):
+        routes.clear_unused(out.copy_(values))

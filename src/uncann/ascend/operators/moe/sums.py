@@ -3,17 +3,20 @@
 `rows` is int64 and `probs` is float32, both `[T, k]`. A row may be named any number of times.
 """
 
+import torch
 from torch import Tensor
 
 from uncann.ascend.contract import Operands
 from uncann.ascend.contract.checks import check_indices
 from uncann.ascend.contract.kernels import cpu_kernel_in
+from uncann.ascend.operators.moe.copies import gather_rows
 
 
 def checked_rows(given: Operands, count: int) -> Tensor:
-    """The role `sorted_indices` as int64, once it is known to name only `count` rows."""
-    check_indices(given.name("sorted_indices"), given["sorted_indices"], count)
-    return given["sorted_indices"].long()
+    """The role `sorted_indices` as int64, once it is known to name only `count` rows, or copies that were dropped."""
+    index = given["sorted_indices"]
+    check_indices(given.name("sorted_indices"), index, max(count, len(index)))
+    return index.long()
 
 
 @cpu_kernel_in("experts")
@@ -33,3 +36,33 @@ def spread(grad: Tensor, rows: Tensor, probs: Tensor, grad_values: Tensor) -> No
 def correlate(grad: Tensor, values: Tensor, rows: Tensor) -> Tensor:
     """The gradient of `combine` for `probs`, in float32."""
     return (values[rows] * grad.float()[:, None]).sum(2)
+
+
+def with_spare_row(values: Tensor, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Sends the `rows` that `values` lacks, which stand for dropped copies, to a further row of zeros."""
+    dropped = (rows < 0) | (rows >= len(values))
+    if dropped.is_cpu and not dropped.any():
+        return values, rows
+    return torch.cat([values, values.new_zeros(1, values.shape[1])]), rows.masked_fill(dropped, len(values))
+
+
+def _weights(rows: Tensor, probs: Tensor | None) -> Tensor:
+    return rows.new_ones(rows.shape, dtype=torch.float32) if probs is None else probs.float()
+
+
+def sum_kept(values: Tensor, rows: Tensor, probs: Tensor | None, y: Tensor) -> None:
+    """`combine`, without the dropped copies. Without `probs`, each weighs 1."""
+    whole, kept = with_spare_row(values, rows)
+    if probs is None and rows.shape[1] == 1:
+        gather_rows(whole, kept[:, 0], y)
+        return
+    weights = _weights(rows, probs)
+    combine(whole, kept, weights if whole is values else weights.masked_fill(kept == len(values), 0), y)
+
+
+def sum_kept_backward(grad: Tensor, rows: Tensor, probs: Tensor | None, grad_values: Tensor) -> None:
+    """The gradient of `sum_kept` for `values`."""
+    target, kept = with_spare_row(grad_values, rows)
+    spread(grad, kept, _weights(rows, probs), target)
+    if target is not grad_values:
+        grad_values.copy_(target[:-1])

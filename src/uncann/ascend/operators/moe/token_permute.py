@@ -24,7 +24,6 @@ from uncann.ascend.settings import ONLY_910B, ONLY_950
 from uncann.ascend.status import INVALID, TILING
 
 _MAX_COPIES = 2**24 - 2
-_DROPPING = "a `num_out_tokens` that drops rows"
 _C_INPUTS = "tokens, indices, int64_t numOutTokens, bool paddedMode"
 
 
@@ -48,8 +47,9 @@ _C_INPUTS = "tokens, indices, int64_t numOutTokens, bool paddedMode"
 class MoeTokenPermute(VendorOperator):
     """Sorts the copies by expert. It returns their rows, `[T * k, H]`, and an int32 index that gives each copy's row.
 
-    `tokens` is `[T, H]`, of any float dtype or int8. `indices` is `[T, k]` or `[T]`, int32 or int64. `num_out_tokens`
-    may be `None`, 0, or at least `T * k`. No chip has `padded_mode`.
+    `tokens` is `[T, H]`, of any float dtype or int8. `indices` is `[T, k]` or `[T]`, int32 or int64. A positive
+    `num_out_tokens` keeps so many rows at most, and a negative one drops so many from the end. The index still has all
+    copies, and those that were dropped point past the last row. No chip has `padded_mode`.
 
     `aclnnMoeTokenPermute` also takes tokens of more dimensions. On the 950, `aclnnMoeTokenPermuteV2` quantises the rows
     as `npu_moe_init_routing_v2` does, with a `quantMode` of 2, 3 or 9. The 910B ignores `quantMode`.
@@ -67,7 +67,6 @@ class MoeTokenPermute(VendorOperator):
         "ops-transformer: moe/moe_token_permute/docs at 3d069c62",
         "ops-transformer: moe/moe_token_permute/op_host of November 2025",
     )
-    missing = (_DROPPING,)
     unread = ("tokens",)
 
     tokens: Tensor
@@ -83,10 +82,11 @@ class MoeTokenPermute(VendorOperator):
         given.check_rank((2, MAX_RANK if given.in_c and not given.has("quant_mode") else 2), "tokens", status=TILING)
         given.check_rank((1, 2), "indices", status=TILING)
         given.check_shape("indices", (self.tokens.shape[0], *self.indices.shape[1:]), status=TILING)
-        count = self.indices.numel()
-        if self.num_out_tokens and self.num_out_tokens < count:
-            raise given.lacks(_DROPPING, f"{self.num_out_tokens} for {count} rows")
+        count, asked = self.indices.numel(), self.num_out_tokens or 0
         index = Spec((count,), torch.int32)
+        if asked < -count and not given.in_c:
+            raise given.refusal("num_out_tokens", f"must be at least {-count}", asked)
+        count = min(asked, count) if asked > 0 else max(count + asked, 0)
         if self.quant_mode == quant_modes.NONE or self.chip not in ONLY_950:
             return {
                 "permuted_tokens": Spec((count, *self.tokens.shape[1:]), self.tokens.dtype),
@@ -98,7 +98,7 @@ class MoeTokenPermute(VendorOperator):
 
     def compute(self, permuted_tokens: Tensor, sorted_indices: Tensor, expanded_scale: Tensor | None) -> None:
         order, values = self.indices.flatten().argsort(stable=True), self.tokens
-        sources = order // copies.choices(self.indices)
+        sources = order[: len(permuted_tokens)] // copies.choices(self.indices)
         if expanded_scale is not None:
             values, scales = quant_modes.quantize_mx(values, self.quant_mode)
             copies.gather_rows(scales, sources, expanded_scale)
@@ -120,13 +120,13 @@ class MoeTokenPermute(VendorOperator):
     def samples() -> Iterator[Sample]:
         common = {"tokens": normal(4, 70), "indices": torch.randint(3, (4, 2))}
         yield Sample(common)
+        yield Sample(common, num_out_tokens=7)
         yield Sample(tokens=normal(4, 6).to(torch.int8), indices=torch.randint(3, (4,)).int(), num_out_tokens=9)
         yield Sample(tokens=normal(1, 2), indices=torch.randint(3, (1, 513)), chip="Ascend910B", exceeds="copy_count")
         yield Sample(common, indices=torch.randint(3, (3, 2)), refused=(TILING, "indices"))
         yield Sample(common, indices=normal(4, 2), refused=(INVALID, "indices"))
         yield Sample(common, padded_mode=True, chip="Ascend950", refused=(INVALID, "padded_mode"))
         yield Sample(common, padded_mode=True, chip="Ascend910B", refused=(TILING, "padded_mode"))
-        yield Sample(common, num_out_tokens=7, refused=(NotImplementedError, "num_out_tokens"))
         yield Sample(common, quant_mode=1, chip="Ascend950", refused=(INVALID, "quant_mode"))
 
 
@@ -200,10 +200,7 @@ class MoeTokenPermuteGrad(VendorOperator):
     def compute(self, grad_tokens: Tensor) -> None:
         grad = self.grad_permuted_tokens
         rows = sums.checked_rows(self.given, len(grad)).view(self.rows_shape)
-        if rows.shape[1] == 1:
-            copies.gather_rows(grad, rows[:, 0], grad_tokens)
-        else:
-            sums.combine(grad, rows, rows.new_ones(rows.shape, dtype=torch.float32), grad_tokens)
+        sums.sum_kept(grad, rows, None, grad_tokens)
 
     @staticmethod
     def samples() -> Iterator[Sample]:

@@ -50,6 +50,11 @@ class _Unpermuting(VendorOperator):
         given.check_shape("sorted_indices", (self.probs.numel(),), status=TILING)
         return self.probs.shape[0]
 
+    def _rows(self, count: int) -> Tensor:
+        """Each token's, among `count`, as `[T, k]`."""
+        rows = sums.checked_rows(self.given, count)
+        return rows[:, None] if self.probs is None else rows.view(self.probs.shape)
+
     @limit("ops-transformer: moe/moe_token_unpermute/op_host of November 2025")
     def index_dtype(self, given: Operands) -> None:
         """`sorted_indices` must be int32."""
@@ -80,8 +85,9 @@ class MoeTokenUnpermute(_Unpermuting):
     """`y[t] = sum(probs[t, j] * permuted_tokens[sorted_indices[t * k + j]])`, in float32, and rounded once.
 
     `permuted_tokens` has rows of width H, and `y` is `[T, H]` in its dtype. `probs` is `[T, k]`, of any float dtype.
-    Without it, k is 1, and the backward pass keeps no reference to `permuted_tokens`. An index may repeat, and one out
-    of range raises. No chip has `padded_mode`, so `restore_shape` has no effect.
+    Without it, k is 1, and the backward pass keeps no reference to `permuted_tokens`. An index may repeat. One that is
+    past the last row, but less than `T * k`, is of a dropped copy and adds nothing. Any other that is out of range
+    raises. No chip has `padded_mode`, so `restore_shape` has no effect.
 
     `_npu_moe_token_unpermute` returns `permuted_tokens` too, detached.
 
@@ -105,11 +111,8 @@ class MoeTokenUnpermute(_Unpermuting):
         return {"y": Spec((self._count_tokens(given), self.permuted_tokens.shape[1]), self.permuted_tokens.dtype)}
 
     def compute(self, y: Tensor) -> None:
-        rows = sums.checked_rows(self.given, len(self.permuted_tokens))
-        if self.probs is None:
-            copies.gather_rows(self.permuted_tokens, rows, y)
-        else:
-            sums.combine(self.permuted_tokens, rows.view(self.probs.shape), self.probs.float(), y)
+        rows = self._rows(len(self.permuted_tokens))
+        sums.sum_kept(self.permuted_tokens, rows, self.probs, y)
 
     def gradient(self, grad_y: Tensor) -> dict[str, Tensor]:
         rows = (self.sorted_indices if self.permuted_tokens is None else self.permuted_tokens).shape[0]
@@ -202,11 +205,10 @@ class MoeTokenUnpermuteGrad(_Unpermuting):
         return {"permuted_tokens_grad": Spec(shape, grad.dtype), "probs_grad": probs_grad}
 
     def compute(self, permuted_tokens_grad: Tensor, probs_grad: Tensor | None) -> None:
-        rows = sums.checked_rows(self.given, len(permuted_tokens_grad))
-        probs = rows.new_ones(len(rows), 1, dtype=torch.float32) if self.probs is None else self.probs.float()
-        sums.spread(self.grad_y, rows := rows.view(probs.shape), probs, permuted_tokens_grad)
+        rows = self._rows(len(permuted_tokens_grad))
+        sums.sum_kept_backward(self.grad_y, rows, self.probs, permuted_tokens_grad)
         if probs_grad is not None and self.permuted_tokens is not None:
-            probs_grad.copy_(sums.correlate(self.grad_y, self.permuted_tokens, rows))
+            probs_grad.copy_(sums.correlate(self.grad_y, *sums.with_spare_row(self.permuted_tokens, rows)))
 
     @limit(_GRAD_SOURCE, chips=ONLY_910B)
     def choice_count(self, given: Operands) -> None:
