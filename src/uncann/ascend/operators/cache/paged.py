@@ -6,8 +6,10 @@ its own pages, and `nz_pages` and `as_nz_pages` view an NZ one so.
 
 import math
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -22,7 +24,8 @@ STRIP_BYTES = 32
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _FEW = 64
 """Up to this many slots, Python finds their range sooner than PyTorch."""
-_WORTH_WIDENING = 1 << 14
+_MANY = 1 << 14
+"""From this many elements, NumPy writes them sooner: it copies whole rows, and PyTorch each element."""
 
 
 def nz_pages(cache: Tensor) -> Tensor:
@@ -63,17 +66,11 @@ def start_from(old: Tensor, new: Tensor) -> Tensor:
     return new
 
 
-def _is_in_words(tensor: Tensor) -> bool:
-    each = 8 // tensor.itemsize
-    counts = (tensor.shape[-1], tensor.storage_offset(), *tensor.stride()[:-1])
-    return tensor.stride(-1) == 1 and tensor.data_ptr() % 8 == 0 and not any(count % each for count in counts)
-
-
-def widened(*tensors: Tensor) -> list[Tensor]:
-    """Their bits, in words of 8 bytes if all allow it: indexing costs by the element."""
-    if tensors[0].itemsize < 8 and all(map(_is_in_words, tensors)):
-        return [tensor.view(torch.int64) for tensor in tensors]
-    return [as_bits(tensor) for tensor in tensors]
+def _array(tensor: Tensor) -> np.ndarray:
+    """Over the memory of a CPU tensor of integers, which must outlive it. `Tensor.numpy` would forbid resizing that."""
+    strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
+    layout = {"typestr": f"i{tensor.itemsize}", "shape": tuple(tensor.shape), "strides": strides}
+    return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": (tensor.data_ptr(), False), **layout}))
 
 
 def _unravel(slots: Any, sizes: Sequence[int]) -> tuple[Any, ...]:
@@ -149,10 +146,13 @@ class Slots:
             token.copy_(rows.reshape(token.shape))
             return
         rows = rows.reshape(self.count, *pages.shape[self._rank :])
-        is_large = rows.numel() >= _WORTH_WIDENING and rows.ndim > 1
-        pages, rows = widened(pages, rows) if is_large else (as_bits(pages), as_bits(rows))
+        pages, rows = as_bits(pages), as_bits(rows)
         if self._tokens is not None:
             rows = rows.index_select(0, self._tokens)
         if self._any is not None:
             rows = rows.where(self._any, pages[self._places])
-        pages.index_put_(self._places, rows)
+        if rows.is_cpu and rows.numel() >= _MANY:
+            _array(pages)[tuple(map(_array, self._places))] = _array(rows)
+            torch._C._increment_version([pages])
+        else:
+            pages.index_put_(self._places, rows)
