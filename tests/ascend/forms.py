@@ -56,7 +56,8 @@ def arguments_for(form, sample):
             role: getattr(form.operator, role, None if name in nullable else ...) for role, name in unset.items()
         }
         defaults |= {role: 0 for role in unset if role in form.operator.missing and defaults[role] is ...}
-        return None if any(value is ... for value in defaults.values()) else defaults | arguments
+        is_lacking = (value is ... or (value is None and role in form.required) for role, value in defaults.items())
+        return None if any(is_lacking) else defaults | arguments
     if form.register:
         return None
     needed = [a.name for a in overload_of(form)._schema.arguments if not a.has_default_value()]
