@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch_npu
 
 from tests.ascend.programs.world import DEVICE, LAST, RANK, SIZE, ones
+from uncann.ascend import aclnn
 
 TOKENS, WIDTH, LOCAL = 5, 1024, 2
 EXPERTS = LOCAL * SIZE
@@ -83,6 +84,69 @@ def test_dispatch_and_combine():
     assert torch.equal(torch_npu.npu_moe_distribute_combine(rows + RANK, ids, indices, running, weights, *group), y)
 
 
+def test_the_grouped_products_around_an_all_to_all():
+    x, ids, up, down = whole(TOKENS, 8), choices(), whole(LOCAL, 8, 4), whole(LOCAL, 4, 8, most=1)
+    rows, counts, back = unfused_dispatch(x, ids)
+    by_expert = {"group_list": counts.sum(0), "group_list_type": 1, "group_type": 0, "split_item": 2}
+    (hidden,) = torch_npu.npu_grouped_matmul([rows], [up], **by_expert)
+    (results,) = torch_npu.npu_grouped_matmul([hidden], [down], **by_expert)
+
+    permuted, copies = torch_npu.npu_moe_token_permute(x, ids)
+    lists = torch.bincount(ids.flatten().cpu(), minlength=EXPERTS).tolist(), counts.flatten().tolist()
+    found, _, came = torch_npu.npu_alltoallv_gmm(permuted, up, name_of(), SIZE, *lists, permute_out_flag=True)
+    assert torch.equal(found, hidden) and torch.equal(came, rows)
+    returned, _ = torch_npu.npu_gmm_alltoallv(found, down, name_of(), SIZE, *lists[::-1])
+    weights = ones(TOKENS, 2, dtype=x.dtype)
+    assert torch.equal(torch_npu.npu_moe_token_unpermute(returned, copies, weights), back(results, weights))
+
+
+def gathered(tensor):
+    parts = torch.empty(SIZE * len(tensor), *tensor.shape[1:], dtype=tensor.dtype, device=DEVICE)
+    dist.all_gather_into_tensor(parts.view(torch.uint8), tensor.view(torch.uint8))
+    return parts
+
+
+def scattered(tensor):
+    dist.reduce_scatter_tensor(share := tensor.new_empty(len(tensor) // SIZE, tensor.shape[1]), tensor)
+    return share
+
+
+def test_the_products_of_tensor_parallelism():
+    x, weight, name = whole(8, 256, dtype=torch.float16), whole(6, 256, dtype=torch.float16).T, name_of()
+    y, rows = torch_npu.npu_all_gather_base_mm(x, weight, name, SIZE)
+    assert torch.equal(rows, gathered(x)) and torch.equal(y, rows @ weight)
+    assert torch.equal(torch_npu.npu_mm_reduce_scatter_base(x, weight, name, SIZE), scattered(x @ weight))
+    dist.all_reduce(total := x[:1] @ weight + weight[0])
+    assert torch.equal(torch_npu.npu_mm_all_reduce_base(x[:1], weight, name, bias=weight[0]), total)
+
+
+def test_the_products_of_mxfp8(monkeypatch):
+    monkeypatch.setenv("UNCANN_BACKEND", "reference")  # so that the ranks do not each compile the kernels
+    (x, x_scale), (weight, scale) = (
+        torch_npu.npu_dynamic_mx_quant(whole(rows, 256) * 2**RANK, dst_type=torch.float8_e4m3fn) for rows in (8, 6)
+    )
+    weight, scale, e8m0 = weight.T, scale.transpose(0, 1), torch_npu.float8_e8m0fnu
+
+    def unfused(x, x_scale):
+        dtypes = {"scale_dtype": e8m0, "pertoken_scale_dtype": e8m0, "output_dtype": torch.float32}
+        return torch_npu.npu_quant_matmul(x, weight, scale, pertoken_scale=x_scale, **dtypes)
+
+    options = {"x1_scale": x_scale, "x2_scale": scale, "x1_scale_dtype": e8m0, "x2_scale_dtype": e8m0}
+    options |= {"y_dtype": torch.float32, "group_sizes": [1, 1, 32]}
+    y, _, _ = torch_npu.npu_all_gather_quant_mm(x, weight, name_of(), SIZE, gather_output=False, **options)
+    assert torch.equal(y, unfused(gathered(x), gathered(x_scale)))
+    y, _ = torch_npu.npu_quant_mm_reduce_scatter(x, weight, name_of(), SIZE, **options)
+    assert torch.equal(y, scattered(unfused(x, x_scale)))
+
+
+def test_a_c_function_takes_the_groups_name():
+    x, weight = whole(8, 256, dtype=torch.float16), whole(256, 6, dtype=torch.float16)
+    y, stream = x.new_empty(8 // SIZE, 6), torch.npu.current_stream().npu_stream
+    size, executor, status = aclnn.aclnnMatmulReduceScatterGetWorkspaceSize(x, weight, None, name_of(), "sum", 0, 1, y)
+    assert (status, aclnn.aclnnMatmulReduceScatter(None, size, executor, stream)) == (0, 0)
+    assert torch.equal(y, scattered(x @ weight))
+
+
 def test_a_subgroup_numbers_its_own_ranks():
     group, _ = dist.new_subgroups_by_enumeration([list(range(first, SIZE, SIZE // 2)) for first in range(SIZE // 2)])
     x, ids = whole(TOKENS, WIDTH), choices()
@@ -96,14 +160,17 @@ def test_a_subgroup_numbers_its_own_ranks():
 
 def test_a_graph_replays_them_on_new_values():
     x, ids, weights, mask = whole(TOKENS, WIDTH), choices(), ones(TOKENS, 2), ones(TOKENS, dtype=torch.bool)
+    columns = torch.eye(WIDTH, 3).bfloat16().npu()
     with torch.npu.graph(graph := torch.npu.NPUGraph()):
         _, nums, y = through_experts(x, ids, weights, mask)
+        share = torch_npu.npu_mm_reduce_scatter_base(y[:4], columns, name_of(), SIZE)
         if RANK == LAST:  # which makes the capture try out the steps before it, on this rank alone
             torch.bincount(nums * 0)
     for active in (TOKENS, RANK):
         x.copy_(whole(TOKENS, WIDTH)), ids.copy_(choices()), mask.copy_(torch.arange(TOKENS) < active)
         graph.replay()
         assert torch.equal(y, (2 * x + (ids // LOCAL).sum(1, keepdim=True)) * mask[:, None])
+        assert torch.equal(share, scattered(y[:4, :3].contiguous()))
 
 
 def test_one_ranks_mistake_is_an_error_on_all():

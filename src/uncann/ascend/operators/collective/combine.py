@@ -11,6 +11,7 @@ from uncann.ascend.contract import HALVES, C, Operands, Outputs, Sample, Spec, T
 from uncann.ascend.device.distributed.meeting import Meeting
 from uncann.ascend.operators.collective import experts, payloads
 from uncann.ascend.operators.collective.experts import Deployment, ExpertParallel, Routes
+from uncann.ascend.operators.matmul.quant_modes import refuse_tensors
 from uncann.ascend.operators.moe import sums
 from uncann.ascend.settings import ASCEND_910B, ASCEND_950
 from uncann.ascend.status import NULL, TILING
@@ -74,6 +75,7 @@ class MoeDistributeCombine(ExpertParallel):
     `ep_send_counts` and `tp_send_counts` are what dispatch returned, and the ids, the mask, the groups and the numbers
     of experts are what it was given. If they do not fit together, every rank gets an error. A choice that the mask
     leaves out adds nothing. `expand_scales` repeats the weights for the chip's hierarchical algorithm, and is not read.
+    Nor are the arguments that the vendor reserves, of which `activation_scale` must be None.
 
     `shared_expert_x` is `[BS, H]` or `[B, S, H]`, for a shared expert that ran on this rank, so there are no shared
     ranks. The first version ignores it, as the vendor's does. With `tp_world_size=2`, the two ranks of `group_tp` first
@@ -104,7 +106,6 @@ class MoeDistributeCombine(ExpertParallel):
         "ops-transformer: mc2/moe_distribute_combine_v2/docs/aclnnMoeDistributeCombineV4.md at 2211a16",
         "ops-transformer: mc2/moe_distribute_combine_v2/op_kernel/moe_distribute_combine_v2_quant.h at dc032f7",
     )
-    missing = (*_RESERVED, "out_dtype", "group_list_type")
 
     expand_x: Tensor
     expand_idx: Tensor
@@ -118,6 +119,12 @@ class MoeDistributeCombine(ExpertParallel):
     const_expert_alpha_2: Any = None
     const_expert_v: Any = None
     comm_quant_mode: int = 0
+    # The vendor reserves these.
+    activation_scale: Tensor | None = None
+    weight_scale: Tensor | None = None
+    group_list: Tensor | None = None
+    out_dtype: int = 0
+    group_list_type: int = 0
 
     def tokens_role(self) -> str:
         return "expand_x"
@@ -159,6 +166,7 @@ class MoeDistributeCombine(ExpertParallel):
         modes = (0, 2, *(payloads.RETURN_FORMATS if self.chip == ASCEND_950 else ()))
         given.check_option("comm_quant_mode", modes, f"on the {self.chip}", status=TILING)
         self._check_addends(given, tokens, width)
+        refuse_tensors(given, "as it is reserved", "activation_scale")
         return {"x": Spec((tokens, width), self.expand_x.dtype)}
 
     def _own_rows(self, deployment: Deployment) -> tuple[Tensor, Tensor]:

@@ -101,6 +101,9 @@ class ExpertParallel(VendorOperator):
     copy_expert_num: int = 0
     const_expert_num: int = 0
 
+    packs_input = False
+    """Whether the rows that this rank brings hold two values in a byte."""
+
     def tokens_role(self) -> str:
         """That of the rows that this rank brings."""
         raise NotImplementedError
@@ -235,7 +238,7 @@ class ExpertParallel(VendorOperator):
         """On the 910B, H is a multiple of 32 up to 10240, and BS is at most 256, or 512 with the algorithm
         `"hierarchy"`. On the 950, H is from 1024 to 8192, and BS is at most 512."""
         role, is_950 = self.tokens_role(), self.chip == ASCEND_950
-        width = given[role].shape[1] * (2 if given["packs_input"] else 1)
+        width = given[role].shape[1] * (2 if self.packs_input else 1)
         if not (1024 <= width <= 8192 if is_950 else width % 32 == 0 and width <= 10240):
             expected = "from 1024 to 8192" if is_950 else "that is a multiple of 32 up to 10240"
             raise given.refusal(role, f"must have a width {expected}", width, TILING)

@@ -1,4 +1,4 @@
-"""How tokens are quantised for their way to the experts, and the experts' results for the way back."""
+"""How rows are quantised for their way between ranks: tokens, the experts' results, and partial sums."""
 
 from typing import NamedTuple
 
@@ -169,6 +169,19 @@ def quantize(payload: Payload, x: Tensor, factors: Tensor | None) -> list[Tensor
     return [rows, ratios.reciprocal()[:, 0] if mode == PER_TOKEN else amax * largest.reciprocal()]
 
 
+def int8_by_way_of_half(values: Tensor) -> Tensor:
+    """The chip has no cast from float32 to int8."""
+    return _rounded(values.half().float(), "int8")
+
+
+def through_tiles(values: Tensor, kind: str) -> Tensor:
+    """float32 rows, after they were rounded to FP8 with a scale for each 128 values, and restored."""
+    blocks = blocks_of(values, GROUP)
+    ratios = values.new_full((), codes.RANGES[kind][1]) / blocks.abs().amax(2, keepdim=True)
+    ratios = torch.where(ratios.isinf() | (ratios == 0), 1, ratios)
+    return (_rounded(blocks.mul_(ratios), kind).float() / ratios).flatten(1)[:, : values.shape[1]]
+
+
 def as_returned(rows: Tensor, comm_quant_mode: int) -> Tensor:
     """The experts' results, after they were quantised for the way back and restored."""
     if not comm_quant_mode or not len(rows):
@@ -180,5 +193,5 @@ def as_returned(rows: Tensor, comm_quant_mode: int) -> Tensor:
         return values.to(rows.dtype)
     blocks = blocks_of(rows, _RETURN_BLOCK)
     scales = blocks.abs().amax(2, keepdim=True).mul_(1 / 127)
-    integers = _rounded(blocks.div_(scales).half().float(), "int8")
+    integers = int8_by_way_of_half(blocks.div_(scales))
     return (integers * scales.to(rows.dtype).float()).flatten(1)[:, :width].to(rows.dtype)
