@@ -148,6 +148,20 @@ def test_the_versions_agree():
     assert_same_bits(first[:3], attention(*tensors, 1, "BSH", **CAUSAL | {"sparse_mode": 4}, pre_tokens=1)[:3])
 
 
+def test_the_third_version_takes_and_returns_tensors(monkeypatch):
+    monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
+    tensors = [torch.randn(6, 2, 8, requires_grad=True) for _ in range(3)]
+    lists = {"actual_seq_qlen": [2, 6], "actual_seq_kvlen": [3, 6]}
+    totals = {name: torch.tensor(ends) for name, ends in lists.items()} | {"keep_prob": 0.5}
+    out, largest, total, _, seed, offset = torch.ops.npu.npu_fusion_attention_v3(*tensors, 2, "TND", **totals)
+    wanted = attention(*tensors, 2, "TND", keep_prob=0.5, seed=int(seed), offset=int(offset), **lists)[0]
+    grads = [torch.autograd.grad(y, tensors, out) for y in (out, wanted)]
+    assert_same_bits([out, *grads[0]], [wanted, *grads[1]])
+    saved = {"softmax_max": largest, "softmax_sum": total, "attention_in": out, "seed": seed, "offset": offset}
+    found = torch.ops.npu.npu_fusion_attention_grad_v3(*tensors, out, 2, "TND", **saved, **totals)
+    assert_same_bits(found[:3], grads[1])
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import DataDependentOutputException, FakeTensor
 
-from uncann.ascend.contract import Operands, Outputs, Placeholder, Sample, like, limit, normal, vendor
+from uncann.ascend.contract import Operands, Outputs, Placeholder, Sample, Torch, like, limit, normal, vendor
+from uncann.ascend.contract.outputs import Output
 from uncann.ascend.device import capture, generators
 from uncann.ascend.operators.attention import fusion_forms, tiles
 from uncann.ascend.operators.attention.base import attend
@@ -89,7 +91,7 @@ class FlashAttentionScore(TrainingAttention):
     missing = MISSING
 
     def plan(self, given: Operands) -> Outputs:
-        out, statistic = self.plan_forward(given)
+        tensors = self.plan_tensors(given)
         self.draws_a_seed = (
             self.keep_prob < 1 and self.seed == self.offset == 0 and not given.in_c and self.dropout_mask is None
         )
@@ -97,15 +99,12 @@ class FlashAttentionScore(TrainingAttention):
         if self.draws_a_seed and isinstance(self.query, FakeTensor) and self.query.fake_mode.shape_env is not None:
             # A graph would hold the seed as a constant. This makes `torch.compile` leave the call outside its graphs.
             raise DataDependentOutputException(torch.ops.npu.npu_fusion_attention.default)
-        return {
-            "attention_out": out,
-            "softmax_max": statistic,
-            "softmax_sum": statistic,
-            "softmax_out": Placeholder((0,), out.dtype),
-            "used_seed": self.seed,
-            "used_offset": self.offset,
-            "numels": self._numels(),
-        }
+        return tensors | {"used_seed": self.seed, "used_offset": self.offset, "numels": self._numels()}
+
+    def plan_tensors(self, given: Operands) -> dict[str, Output]:
+        out, statistic = self.plan_forward(given)
+        unused = Placeholder((0,), out.dtype)
+        return {"attention_out": out, "softmax_max": statistic, "softmax_sum": statistic, "softmax_out": unused}
 
     def _refuse_capture(self) -> None:
         """The seed is returned as an int, which a replay could not change."""
@@ -127,11 +126,14 @@ class FlashAttentionScore(TrainingAttention):
         if self.draws_a_seed:
             self._refuse_capture()
             seed, offset = generators.state_for_kernel(self.query.device)
+        self.fill(attention_out, softmax_max, softmax_sum, seed, offset)
+        return {"used_seed": seed, "used_offset": offset}
+
+    def fill(self, attention_out: Tensor, softmax_max: Tensor, softmax_sum: Tensor, seed: int, offset: int) -> None:
         softmax = attend(self.problem(seed, offset), attention_out, self.layout, self.sink)
         for statistic, found in zip((softmax_max, softmax_sum), softmax, strict=True):
             for block, queries in self.blocks(statistic):
                 block.copy_(found[:, :, queries])
-        return {"used_seed": seed, "used_offset": offset}
 
     def gradient(
         self,
@@ -142,13 +144,16 @@ class FlashAttentionScore(TrainingAttention):
         used_seed: int,
         used_offset: int,
     ) -> dict[str, Tensor]:
-        if "pse" in self.needed and self.pse_kind() != "whole":
-            raise self.given.refusal("pse", "must not require a gradient unless it is whole", "a tensor that does")
         first, second, masked = fusion_forms.BACKWARD[:3]
         form = masked if self.dropout_mask is not None else second if self.given.has("pse_type") else first
-        known = {role: getattr(self, role) for role in self.form.names} | {"seed": used_seed, "offset": used_offset}
-        known |= {"dy": grad_attention_out, "attention_in": attention_out}
-        known |= {"softmax_max": softmax_max, "softmax_sum": softmax_sum}
+        saved = {"attention_in": attention_out, "softmax_max": softmax_max, "softmax_sum": softmax_sum}
+        return self.backward(form, dy=grad_attention_out, seed=used_seed, offset=used_offset, **saved)
+
+    def backward(self, form: Torch, **results: Any) -> dict[str, Tensor]:
+        """Call this form of the backward pass, with the call's own arguments and these."""
+        if "pse" in self.needed and self.pse_kind() != "whole":
+            raise self.given.refusal("pse", "must not require a gradient unless it is whole", "a tensor that does")
+        known = {role: getattr(self, role) for role in self.form.names} | results
         found = getattr(torch.ops.npu, form.name)(
             **{name: known[role] for role, name in form.names.items() if role in known}
         )
@@ -205,14 +210,21 @@ class FlashAttentionScoreGrad(TrainingAttention):
         given.require("softmax_max", "softmax_sum", "attention_in", why=", from the forward pass")
         given.check_matches(out, "dy", "attention_in")
         given.check_matches(statistic, "softmax_max", "softmax_sum")
-        if self.keep_prob < 1 and self.seed == self.offset == 0 and not given.in_c and self.dropout_mask is None:
-            raise given.refusal("seed", "must be the one that the forward pass returned, with keep_prob below 1", 0)
+        if self.keep_prob < 1:
+            self.check_seed(given)
         outputs = {"dq": like(self.query), "dk": like(self.key), "dv": like(self.value)}
         for role in ("dpse", "dsink", *(("dq_rope", "dk_rope") if self.rope_width else ())):
             source = given[fusion_forms.GRADIENTS[role]]
             if source is not None and (not given.in_c or (given[role] is not None and given[role].numel())):
                 outputs[role] = like(source)
         return {"dsink": Placeholder((0,), torch.float32), **outputs}
+
+    def check_seed(self, given: Operands) -> None:
+        if self.seed == self.offset == 0 and not given.in_c and self.dropout_mask is None:
+            raise given.refusal("seed", "must be the one that the forward pass returned, with keep_prob below 1", 0)
+
+    def dropout_state(self) -> tuple[int, int]:
+        return self.seed, self.offset
 
     def compute(
         self,
@@ -224,7 +236,7 @@ class FlashAttentionScoreGrad(TrainingAttention):
         dk_rope: Tensor | None,
         dsink: Tensor | None,
     ) -> None:
-        p, sequences = self.problem(self.seed, self.offset), len(self.geometry.extents)
+        p, sequences = self.problem(*self.dropout_state()), len(self.geometry.extents)
         largest, total = (
             torch.cat([block[..., :1] for block, _ in self.blocks(statistic.contiguous())], 2)
             for statistic in (self.softmax_max, self.softmax_sum)

@@ -7,19 +7,19 @@ from typing import Any
 from uncann.ascend.contract import C, Operands, Torch
 from uncann.ascend.settings import ONLY_950
 
-_MASKS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
-_WINDOW = "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0"
-_MODES = (
+MASKS = "Tensor? pse=None, Tensor? padding_mask=None, Tensor? atten_mask=None"
+WINDOW = "float keep_prob=1., int pre_tockens=2147483647, int next_tockens=2147483647, int inner_precise=0"
+MODES = (
     "int[]? prefix=None, SymInt[]? actual_seq_qlen=None, SymInt[]? actual_seq_kvlen=None, int sparse_mode=0, "
     'bool gen_mask_parallel=True, bool sync=False, str softmax_layout="", Tensor? sink=None'
 )
 _ROPES = "Tensor? query_rope=None, Tensor? key_rope=None"
-_V2_WINDOW = _WINDOW.replace("tockens", "tokens")
-_V2_MODES = _MODES.replace(
+_V2_WINDOW = WINDOW.replace("tockens", "tokens")
+_V2_MODES = MODES.replace(
     "str softmax", "int pse_type=1, int[]? q_start_idx=None, int[]? kv_start_idx=None, str softmax"
 )
 _IN_V2: dict[str, Any] = {"heads": "head_num", "query_lengths": "actual_seq_qlen", "key_lengths": "actual_seq_kvlen"}
-_IN_TORCH = _IN_V2 | {"pre_tokens": "pre_tockens", "next_tokens": "next_tockens"}
+IN_TORCH = _IN_V2 | {"pre_tokens": "pre_tockens", "next_tokens": "next_tockens"}
 _ROLES_IN_C = {
     "keyIn": "key",
     "keyInRope": "key_rope",
@@ -80,12 +80,12 @@ def _c(stem: str, *parameters: str, chips: Collection[str] | None = None) -> C:
 
 
 _FORWARD_RESULTS = ("attention_out", "softmax_max", "softmax_sum", "softmax_out", "used_seed", "used_offset", "numels")
-_GRAD_START = (
-    f"Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *, {_MASKS}, "
+GRAD_START = (
+    f"Tensor query, Tensor key, Tensor value, Tensor dy, int head_num, str input_layout, *, {MASKS}, "
     "Tensor? softmax_max=None, Tensor? softmax_sum=None, Tensor? softmax_in=None, Tensor? attention_in=None"
 )
 _DRAWN = "int seed=0, int offset=0, int numels=0"
-_GRAD_V2 = f"{_GRAD_START}, {_ROPES}, float scale_value=1., {_V2_WINDOW}, {_DRAWN}, {_V2_MODES}"
+_GRAD_V2 = f"{GRAD_START}, {_ROPES}, float scale_value=1., {_V2_WINDOW}, {_DRAWN}, {_V2_MODES}"
 _SEVEN_TENSORS = ", ".join(["Tensor"] * 7)
 GRADIENTS = {
     "dq": "query",
@@ -100,14 +100,14 @@ GRADIENTS = {
 
 FORWARD = (
     Torch(
-        f"npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, {_MASKS}, "
-        f"float scale=1., {_WINDOW}, {_MODES}, Tensor? dropout_mask=None, int seed=0, int offset=0) "
+        f"npu_fusion_attention(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, {MASKS}, "
+        f"float scale=1., {WINDOW}, {MODES}, Tensor? dropout_mask=None, int seed=0, int offset=0) "
         "-> (Tensor, Tensor, Tensor, Tensor, int, int, SymInt)",
         returns=_FORWARD_RESULTS,
-        **_IN_TORCH,
+        **IN_TORCH,
     ),
     Torch(
-        f"npu_fusion_attention_v2(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, *, {_MASKS}, "
+        f"npu_fusion_attention_v2(Tensor query, Tensor key, Tensor value, int head_num, str input_layout, *, {MASKS}, "
         f"{_ROPES}, float scale=1., {_V2_WINDOW}, {_V2_MODES}, Tensor? dropout_mask=None, int seed=0, int offset=0) "
         "-> (Tensor, Tensor, Tensor, Tensor, int, int, SymInt)",
         returns=_FORWARD_RESULTS,
@@ -135,11 +135,11 @@ FORWARD = (
 
 BACKWARD = (
     Torch(
-        f"npu_fusion_attention_grad({_GRAD_START}, float scale_value=1., {_WINDOW}, {_DRAWN}, {_MODES}) "
+        f"npu_fusion_attention_grad({GRAD_START}, float scale_value=1., {WINDOW}, {_DRAWN}, {MODES}) "
         "-> (Tensor, Tensor, Tensor, Tensor, Tensor)",
         returns=("dq", "dk", "dv", "dpse", "dsink"),
         scale="scale_value",
-        **_IN_TORCH,
+        **IN_TORCH,
     ),
     Torch(f"npu_fusion_attention_grad_v2({_GRAD_V2}) -> ({_SEVEN_TENSORS})", scale="scale_value", **_IN_V2),
     Torch(

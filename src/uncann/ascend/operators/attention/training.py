@@ -151,7 +151,7 @@ class TrainingAttention(Attention):
     def _check_dropout(self, given: Operands) -> None:
         if self.keep_prob == 1:
             return
-        if not given.has("seed"):
+        if given.in_c and not given.has("seed"):
             given.require("dropout_mask", why=f" with {given.name('keep_prob')} below 1")
         given.check_dtype((torch.uint8,), "dropout_mask")
         if self.dropout_mask is not None and 8 * (size := self.dropout_mask.numel()) < self._scores():
