@@ -15,10 +15,6 @@ INT8, E4M3, HIFLOAT8 = "int8", "float8_e4m3fn", "hifloat8"
 LARGEST = {INT8: 127.0, E4M3: 448.0, HIFLOAT8: hifloat8.MAX}
 
 
-def kinds_of(chip: str) -> tuple[str, ...]:
-    return (INT8, E4M3, HIFLOAT8) if chip == ASCEND_950 else (INT8,)
-
-
 def check_kind(given: Operands, role: str, kinds: Collection[str]) -> str:
     """PyTorch holds hifloat8 as uint8, and says so with the role `<role>_dtype`."""
     kind, named = given.element_type(role), f"{role}_dtype"
@@ -29,6 +25,14 @@ def check_kind(given: Operands, role: str, kinds: Collection[str]) -> str:
     if kind not in kinds:
         raise given.refusal(role, f"dtype must be {either(name.upper() for name in kinds)}", kind.upper(), TILING)
     return kind
+
+
+def check_pair(given: Operands, first: str, second: str) -> str:
+    """The one kind of two quantised tensors, whose `<role>_dtype` may name hifloat8 and nothing else."""
+    for role in (f"{first}_dtype", f"{second}_dtype"):
+        if given[role] is not None:
+            given.choose_dtype(role, {HIFLOAT8: None})
+    return check_kind(given, second, [check_kind(given, first, LARGEST if given.chip == ASCEND_950 else (INT8,))])
 
 
 def described(shape: Sequence[int], kind: str) -> Spec | Packed:
