@@ -27,6 +27,8 @@ def test_two_results(kind, div_mode):
     assert torch.equal(total, x1 + x2)
     assert_codes(y1, y * factors[0] + zero_points, kind)
     assert_codes(y2, y * factors[1], kind)
+    unscaled = fused(x1, x2, gamma, scales[0], None, beta, None, zero_points, **options)[1]
+    assert_codes(unscaled, y + zero_points, kind)
 
 
 def test_the_910b_normalises_the_rounded_sum(monkeypatch):

@@ -44,9 +44,11 @@ _C_OPTIONS = "int64_t axis, double epsilon, bool divMode, aclTensor* y1Out, aclT
 class AddRmsNormQuant(VendorOperator):
     """`x_out = x1 + x2`, and with `y` as the RMSNorm of that sum plus `beta`, `y1 = y / scales1 + zero_points1`.
 
-    `y2` is the same with `scales2` and `zero_points2`. Without `scales2` the chip does not write it, and PyTorch gets
-    zeros here. `div_mode=False` multiplies by the scales. `y1` and `y2` are int8, rounded with ties to even, and
-    saturate. The 950 also takes a `dst_type` of FP8 or hifloat8. `axis` must be -1 in PyTorch, and C does not read it.
+    `y2` is the same with `scales2` and `zero_points2`. The chip writes it only if it has `scales2` or, on the 950,
+    `zero_points2`. Otherwise PyTorch gets zeros here. `div_mode=False` multiplies by the scales.
+
+    `y1` and `y2` are int8, rounded with ties to even, and saturate. The 950 also takes a `dst_type` of FP8 or hifloat8.
+    `axis` must be -1 in PyTorch, and C does not read it.
 
     `x1` and `x2` have one shape, of rank 1 to 8, and `gamma` and `beta` have the shape of their last dimensions. All
     share float16 or bfloat16, or on the 950 float32. The scales have that dtype or float32, and the zero points may
@@ -110,9 +112,10 @@ class AddRmsNormQuant(VendorOperator):
         self._check_shapes(given)
         check_epsilon(given)
         y = codes.described(given, self.x1.shape, self.kind)
+        has_second = self.scales2 is not None or (self.zero_points2 is not None and self.chip != ASCEND_910B)
         return {
             "y1": y,
-            "y2": Placeholder(y.shape, y.dtype) if self.scales2 is None else y,
+            "y2": y if has_second else Placeholder(y.shape, y.dtype),
             "x_out": None if given.in_c and given["x_out"] is None else like(self.x1),
             "rms_norm": None if given["rms_norm"] is None else like(self.x1),
         }
@@ -127,8 +130,9 @@ class AddRmsNormQuant(VendorOperator):
             return normalized(rows, torch.ones_like(gamma), self.epsilon).half().mul_(gamma).float()
         return normalized(rows, gamma, self.epsilon)
 
-    def _quantize(self, out: Tensor, rows: Tensor, scales: Tensor, zero_points: Tensor | None) -> None:
-        (rows.div_ if self.div_mode else rows.mul_)(scales.flatten().float())
+    def _quantize(self, out: Tensor, rows: Tensor, scales: Tensor | None, zero_points: Tensor | None) -> None:
+        if scales is not None:
+            (rows.div_ if self.div_mode else rows.mul_)(scales.flatten().float())
         if zero_points is not None:
             rows.add_(zero_points.flatten().float())
         codes.round_into(out.view(rows.shape), rows, self.kind)
@@ -141,14 +145,14 @@ class AddRmsNormQuant(VendorOperator):
             rms_norm.view(rows.shape).copy_(rows)
         if self.beta is not None:
             rows.add_(self.beta.flatten().float())
-        if y2 is not None and self.scales2 is not None:
+        if y2 is not None:
             self._quantize(y2, rows.clone(), self.scales2, self.zero_points2)
         self._quantize(y1, rows, self.scales1, self.zero_points1)
 
     @staticmethod
     def samples() -> Iterator[Sample]:
-        common = {"x1": normal(3, 8), "x2": normal(3, 8), "gamma": normal(8), "scales1": normal(8) / 30}
-        common |= {"zero_points1": normal(8), "axis": -1, "epsilon": 1e-3, "div_mode": True}
+        tensors = {"x1": normal(3, 8), "x2": normal(3, 8), "gamma": normal(8), "scales1": normal(8) / 30}
+        common = tensors | {"zero_points1": normal(8), "axis": -1, "epsilon": 1e-3, "div_mode": True}
         yield Sample(common, chip=ASCEND_910B)
         yield Sample(common, beta=normal(8), scales2=normal(8), dst_type=DType("hifloat8"), in_c={"dst_type": ...})
         yield Sample(common, scales1=normal(4), refused=(INVALID, "scales1"))
