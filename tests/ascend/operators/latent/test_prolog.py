@@ -3,8 +3,10 @@
 import pytest
 import torch
 
+from tests.ascend import forms
 from tests.ascend.layer_oracle import rotary_embedding
 from uncann.ascend.dtypes import CONSTANTS
+from uncann.ascend.operators.latent.prolog import MlaProlog
 from uncann.ascend.operators.quant import hifloat8
 
 npu, cann = torch.ops.npu, torch.ops.cann_ops_transformer
@@ -192,6 +194,19 @@ def test_early_versions_read_their_modes_from_dtypes(name, modes, monkeypatch):
     monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
     results = getattr(npu, name)(**a | {"quant_scale_ckv": a["quant_scale_ckv"].expand(1, HCKV)})
     assert all(map(torch.equal, results, [query, rope, *caches, scale])) and torch.equal(a["kv_cache"], caches[0])
+
+
+@pytest.mark.usefixtures("c_memory")
+def test_c_takes_a_weight_in_the_shape_of_its_tiles():
+    sample = forms.samples_of(MlaProlog)[0]
+    form = next(form for form in MlaProlog.forms if form.name == "aclnnMlaPrologV4WeightNz")
+    matrix = torch.randn(1536, 192).bfloat16()
+    query, rope, *_ = npu.npu_mla_prolog_v3_functional(**sample.arguments | {"weight_uq_qr": matrix})
+    changed = {"weight_uq_qr": forms.in_tiles(matrix).view(torch.bfloat16).view(12, 96, 16, 16)}
+    changed |= {"query": torch.zeros_like(query), "query_rope": torch.zeros_like(rope)}
+    status, message, buffers = forms.in_c(form, forms.arguments_for(form, sample) | changed)
+    assert status == 0, message
+    assert torch.equal(buffers["query"].read(), query)
 
 
 def test_no_tokens_and_no_blocks():

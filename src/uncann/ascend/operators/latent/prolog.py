@@ -68,8 +68,9 @@ class MlaProlog(VendorOperator):
 
     `token_x` is [T, He] or [B, S, He], and `rope_sin` and `rope_cos` have Dr in place of He. `weight_dq` is [He, Hcq],
     `weight_uq_qr` [Hcq, N * (D + Dr)], `weight_uk` [N, D, Hckv] and `weight_dkv_kr` [He, Hckv + Dr]. The chip wants the
-    three matrices in FRACTAL_NZ, and uncann takes plain ones too. Whatever is not quantised is bfloat16. `rope` is
-    `npu_interleave_rope`. `cann_ops_transformer.mla_prolog` leaves it out if both tables are None or empty.
+    three matrices in FRACTAL_NZ, and uncann takes plain ones too. In C, each may also have the four dimensions of its
+    tiles. Whatever is not quantised is bfloat16. `rope` is `npu_interleave_rope`. `cann_ops_transformer.mla_prolog`
+    leaves it out if both tables are None or empty.
 
     Version 3 returns `query` [..., N, Hckv], `query_rope` [..., N, Dr], `dequant_scale_q_nope`, `query_norm` [..., Hcq]
     and `dequant_scale_q_norm`. The last two need `query_norm_flag`, and a result that a mode lacks is empty. The caches

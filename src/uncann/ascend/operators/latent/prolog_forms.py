@@ -3,6 +3,7 @@
 from typing import Any
 
 from uncann.ascend.contract import C, Operands, Torch
+from uncann.ascend.operators.cache.paged import as_bits
 from uncann.ascend.settings import ONLY_910B
 
 _WEIGHTS = (
@@ -29,6 +30,7 @@ _FIVE = "Tensor, Tensor, Tensor, Tensor, Tensor"
 _RESULTS = ("query", "query_rope", "dequant_scale_q_nope", "query_norm", "dequant_scale_q_norm")
 _EARLY_RESULTS = ("query", "query_rope", "new_kv_cache", "new_kr_cache")
 
+_TILED = ("weight_dq", "weight_uq_qr", "weight_dkv_kr")
 _C_WEIGHTS = "tokenX, weightDq, weightUqQr, weightUk, weightDkvKr, rmsnormGammaCq, rmsnormGammaCkv"
 _C_CACHES = "aclTensor* kvCacheRef, aclTensor* krCacheRef"
 _C_SCALES = (
@@ -53,13 +55,15 @@ def _rope_if_given(call: Any, given: Operands) -> None:
     call.do_rope = any(table is not None and 0 not in table.shape for table in (call.rope_sin, call.rope_cos))
 
 
-def _norm_if_brought(call: Any, given: Operands) -> None:
+def _from_c(call: Any, given: Operands) -> None:
     call.query_norm_flag = given["query_norm"] is not None and 0 not in given["query_norm"].shape
+    for role in _TILED:
+        if (tiles := given[role]).ndim == 4:  # FRACTAL_NZ, described by the shape of its tiles
+            setattr(call, role, as_bits(tiles).permute(1, 2, 0, 3).flatten(2).flatten(0, 1).view(tiles.dtype))
 
 
 def _in_c(prototype: str) -> C:
-    tiled = ("weight_dq", "weight_uq_qr", "weight_dkv_kr")
-    return C(prototype, private_formats=tiled, adapt=_norm_if_brought, **_in_place("kvCacheRef", "krCacheRef"))
+    return C(prototype, private_formats=_TILED, adapt=_from_c, **_in_place("kvCacheRef", "krCacheRef"))
 
 
 FORMS = (
