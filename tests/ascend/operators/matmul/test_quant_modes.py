@@ -103,6 +103,17 @@ def test_e4m3_with_e2m1_and_half_scales():
         assert_sums(matmul(x1, x2, scale, x2_dtype=dtype, **options), x, values * ten_bits(outer))
 
 
+@pytest.mark.parametrize("sizes", [(0, 8, 8), (2, 0, 8), (2, 8, 0)])
+def test_empty_operands(sizes):
+    (m, k, n), bias = sizes, torch.randn(sizes[2])
+    options = {"pertoken_scale": torch.ones(m), "bias": bias, "output_dtype": torch.bfloat16}
+    for x1, x2, kind in (
+        (in_words(int4(m, k)), in_words(int4(k, n)), "int4"),
+        (small_floats(HIFLOAT8, m, k)[0], small_floats(HIFLOAT8, k, n)[0], HIFLOAT8),
+    ):
+        assert torch.equal(matmul(x1, x2, torch.ones(n), **options, **declared(kind)), bias.bfloat16().expand(m, n))
+
+
 def fp8_case(**changes):
     operands = {"x1": small_floats(E4M3, 2, 256)[0], "x2": small_floats(E4M3, 256, 256)[0], "scale": torch.ones(256)}
     return operands | {"output_dtype": torch.bfloat16} | changes

@@ -6,11 +6,11 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from uncann.ascend.contract import C, Operands, Outputs, Sample, Torch, VendorOperator, like, vendor
+from uncann.ascend.contract import C, DType, Holding, Operands, Outputs, Sample, Torch, VendorOperator, like, vendor
 from uncann.ascend.operators.matmul import factors, products
 from uncann.ascend.operators.matmul.factors import FP8, HIFLOAT8, Side
 from uncann.ascend.operators.matmul.quant_modes import check_groups, transpose_in_c, unpack_group_size
-from uncann.ascend.operators.matmul.sample_operands import e4m3, e8m0
+from uncann.ascend.operators.matmul.sample_operands import scales
 from uncann.ascend.settings import ONLY_950
 from uncann.ascend.status import INVALID
 from uncann.mx.formats import BLOCK
@@ -120,8 +120,9 @@ class AddQuantMatmul(VendorOperator):
 
     @staticmethod
     def samples() -> Iterator[Sample]:
-        plain: dict[str, Any] = {"total": torch.randn(3, 4), "x1": e4m3(64, 3).T, "x2": e4m3(64, 4)}
-        plain |= {"x1_scale": e8m0(1, 3, 2).transpose(0, 1), "x2_scale": e8m0(1, 4, 2)}
-        in_c = {"x1": plain["x1"].T, "x1_scale": plain["x1_scale"].transpose(0, 1), "transpose_x1": True}
-        yield Sample(plain, in_c=in_c)
-        yield Sample(plain, x1=e4m3(3, 64), refused=(INVALID, "x1"))
+        x1, x2 = (torch.randint(8, 64, (5, size), dtype=torch.uint8) for size in (3, 4))
+        plain: dict[str, Any] = {"total": torch.randn(3, 4), "x1_scale": scales(1), "x2_scale": scales(1)}
+        plain |= {"x1": x1.T, "x2": x2, "x1_dtype": DType(HIFLOAT8), "x2_dtype": DType(HIFLOAT8)}
+        in_c = {"x1": Holding(x1, HIFLOAT8), "x2": Holding(x2, HIFLOAT8), "x1_dtype": ..., "x2_dtype": ...}
+        yield Sample(plain, in_c=in_c | {"transpose_x1": True})
+        yield Sample(plain, x1=x1, in_c=in_c, refused=(INVALID, "x1"))

@@ -29,8 +29,6 @@ MAX_MATMUL_RANK = 6
 PACKED = (torch.int64, torch.uint64)
 """The dtypes of scales from `npu_trans_quant_param`."""
 
-LACKED_OPERANDS = "int4, hifloat8, or FP8 without MX scales"
-
 FP8 = ("float8_e4m3fn", "float8_e5m2")
 E4M3, E2M1, HIFLOAT8 = "float8_e4m3fn", "float4_e2m1fn_x2", "hifloat8"
 INTEGERS = ("int8", "int4")
@@ -42,7 +40,6 @@ _IN_WORDS = {torch.int32: "int4", torch.float32: E2M1}
 _SCALED_WEIGHTS = {"int8": INTEGERS, "int4": ("int4",), E4M3: (*FP8, E2M1), FP8[1]: FP8, HIFLOAT8: (HIFLOAT8,)}
 """By the kind of `x`."""
 _MX_OPERANDS = {name: fmt for name, fmt in MX_FORMATS.items() if fmt != "e1m2"}
-_LACKED_DTYPES = (torch.int32, torch.bits4x2, torch.bits8, torch.float8_e4m3fn, torch.float8_e5m2)  # int32 holds int4
 
 
 class Side(NamedTuple):
@@ -199,33 +196,6 @@ def plan_mx(given: Operands, x: Side, weight: Side) -> Product:
         raise Refusal(INVALID, f"{names} must have a K above 2 for E2M1, got {left.depth}")
     choices, case = (HALVES, "for E4M3 with E2M1") if mixed else (FLOATS, "for MX operands")
     return Product(left, right, choose_output(given, torch.int8, choices, case))
-
-
-def check_undisguised(given: Operands, *sides: Side) -> None:
-    """Outside MX, a dtype argument may only repeat its tensor's dtype."""
-    for side in sides:
-        for tensor, role in zip((side.values, side.scale), side.dtype_roles, strict=True):
-            if tensor is not None and (declared := _declared(given, tensor, role)) != torch_name(tensor.dtype):
-                raise given.lacks(LACKED_OPERANDS, f"{role}={declared} on {torch_name(tensor.dtype)}")
-
-
-def plan_int8(given: Operands, x: Side, weight: Side, bias: tuple[str, Any]) -> Product:
-    """All but the shapes of the weight's scales and of the bias, which comes with its name."""
-    check_undisguised(given, x, weight)
-    for name, values, *_ in (x, weight):
-        if values.dtype in _LACKED_DTYPES:
-            raise given.lacks(LACKED_OPERANDS, f"such an operand as {name}")
-        check_dtype(name, values, (torch.int8,))
-    left, right = plain_matrices(x, weight)
-    dtype = choose_output(given, torch.int8, (torch.int8, torch.int32, *FLOATS), "for int8 operands")
-    if dtype != torch.int32 or weight.scale is not None:
-        check_dtype(weight.scale_name, _require_scale(weight), (torch.float32, torch.bfloat16, *PACKED))
-    if x.scale is not None:
-        check_dtype(x.scale_name, x.scale, (torch.float32,))
-        check_shape(x.scale_name, x.scale, (left.size,))
-    if bias[1] is not None:
-        check_dtype(*bias, (torch.int32,) if dtype == torch.int32 else (torch.int32, *FLOATS))
-    return Product(left, right, dtype)
 
 
 def kind_of(given: Operands, side: Side) -> str:

@@ -238,7 +238,7 @@ class QuantMatmul(VendorOperator):
             return
         if self.packs:
             scale, token_scale = pack(scale if token_scale is None else scale * token_scale, self.offset), None
-        offset = -self.offset if self.offset is not None and right.block else None
+        offset = -self.offset if self.offset is not None and right.kind == "int4" and right.block else None
         bias: Any = self.bias if self.bias is None or self.bias.ndim == 1 else self.bias.squeeze(-2)
         bias_varies = bias is not None and bias.ndim == 2
         is_one_product = own_batches.numel() == 1 and not bias_varies
