@@ -1,7 +1,7 @@
 """What the operators that copy tokens to paged caches share."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -64,12 +64,12 @@ class Scattering(VendorOperator):
             slots.write(pages, kept.rows(tokens).view(new.dtype) if kept else tokens)
 
 
-def sample_tokens() -> Mapping[str, Any]:
+def sample_tokens() -> dict[str, Any]:
     """Three keys, of which one is padding, and an ND cache."""
     return {"key": normal(3, 2, 16), "key_cache": normal(2, 4, 2, 16), "slot_mapping": torch.tensor([5, -1, 0]).int()}
 
 
-def sample_compression() -> Mapping[str, Any]:
+def sample_compression() -> dict[str, Any]:
     """One sequence of three tokens, with two heads."""
     numbers = {"slot_mapping": [[4, 0]], "compress_lens": [[2, 1]], "compress_seq_offsets": [1, -1], "seq_lens": [3]}
     indices = {role: torch.tensor(values) for role, values in numbers.items()}
