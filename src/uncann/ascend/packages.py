@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from uncann.ascend import catalogue, device, dtypes, environment, missing, settings
+from uncann.ascend import catalogue, device, dtypes, environment, missing, settings, triton
 from uncann.ascend.bindings.torch import follow_strictness, register
 from uncann.ascend.compiling import bridge
 from uncann.ascend.device import flat, module, sharing, state
@@ -71,6 +71,7 @@ def fill_torch_npu(package: ModuleType) -> None:
         bridge.install()
     if registry := sys.modules.get("torch._dynamo.backends.registry"):  # which may have read the entry points already
         registry._discover_entrypoint_backends.cache_clear()
+    triton.install_with_triton()
     sys.meta_path.append(missing.ModuleFinder)
     environment.on_change.append(follow_strictness)
     environment.announce_change()

@@ -1,0 +1,5 @@
+"""`triton.language.extra.cann`."""
+
+from uncann.ascend.triton.cann import extension, libdevice
+
+__all__ = ["extension", "libdevice"]

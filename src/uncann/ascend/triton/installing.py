@@ -1,0 +1,95 @@
+"""What Triton-Ascend's fork of Triton has, added to the Triton that is installed."""
+
+import functools
+import importlib
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.runtime import interpreter
+
+from uncann.ascend.triton import CANN, cann, compiler
+from uncann.ascend.triton.driver import Driver
+from uncann.ascend.triton.frontend import as_jit_function
+from uncann.ascend.triton.kernel import Kernel, tensors_in
+from uncann.runtime import hooks
+
+_driver = triton.runtime.driver
+_swapping = threading.RLock()
+
+
+def _compile(stock: Callable[..., Any], src: Any, target: Any = None, options: Any = None, **others: Any) -> Any:
+    target = target or _driver.active.get_current_target()
+    if target.backend != compiler.TARGET:
+        return stock(src, target=target, options=options, **others)
+    return Kernel(src, target, options or {})
+
+
+def _is_on_npu(args: Any, kwargs: dict[str, Any]) -> bool:
+    return any(tensor.device.type == "npu" for tensor in tensors_in([*args, *kwargs.values()]))
+
+
+def _run_with_our_driver(stock: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
+    """A twin takes the launch, since a kernel remembers one backend for each index of a device."""
+    with _swapping:
+        before, _driver._active = _driver._active, Driver()
+        try:
+            return stock(as_jit_function(kernel, twin=True), *args, **kwargs)
+        finally:
+            _driver._active = before
+
+
+def _interpret(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Triton's interpreter patches the language for each function that a kernel calls, and leaves some of it so."""
+    before = [(owner, dict(vars(owner))) for owner in (tl, tl.core, tl.math)]
+    try:
+        return stock(*args, **kwargs)
+    finally:
+        for owner, members in before:
+            vars(owner).update(members)
+
+
+def _divert_launches() -> None:
+    """Those on npu tensors come to us, whether a GPU's driver is the active one or TRITON_INTERPRET is set."""
+    compiled, interpreted = triton.JITFunction.run, interpreter.InterpretedFunction.run
+
+    def diverting(otherwise: Callable[..., Any]) -> Callable[..., Any]:
+        def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+            if _is_on_npu(args, kwargs):
+                return _run_with_our_driver(compiled, kernel, *args, **kwargs)
+            return otherwise(kernel, *args, **kwargs)
+
+        return run
+
+    interpreter.InterpretedFunction.run = diverting(functools.partial(_interpret, interpreted))
+    if not Driver.is_active():
+        triton.JITFunction.run = diverting(compiled)
+
+
+def _autotune(stock: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(stock)
+    def autotune(*args: Any, hints: Any = None, auto_prof_dir: Any = None, **kwargs: Any) -> Any:
+        """`hints` guide the search for more configurations, and a profile goes to `auto_prof_dir`. Nothing is timed."""
+        if hints and not inspect.signature(stock).bind(*args, **kwargs).arguments["configs"]:
+            raise NotImplementedError("uncann does not derive tilings from hints: configs must have at least one")
+        return stock(*args, **kwargs)
+
+    return autotune
+
+
+@functools.cache
+def install() -> None:
+    for part in ("", ".extension", ".libdevice"):
+        sys.modules[CANN + part] = importlib.import_module(cann.__name__ + part)
+    tl.extra.cann = cann
+    if not hooks.run_on_host:  # "npu" is a name for another device, whose own backend compiles the kernels
+        return
+    triton.backends.backends["ascend"] = triton.backends.Backend(compiler.Backend, Driver)
+    triton.compile = triton.compiler.compile = functools.partial(_compile, triton.compiler.compile)
+    triton.autotune = _autotune(triton.autotune)
+    tl.math.tanh = cann.libdevice.tanh
+    _divert_launches()

@@ -1,0 +1,177 @@
+"""A kernel as a list of NumPy calls on numbered registers, and the control flow between such lists."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from uncann.ascend.triton.kinds import Array, held_as
+
+Shape = tuple[int, ...]
+Registers = list[Any]
+Step = Callable[[Registers], None]
+
+
+class Value:
+    """What Triton's front end calls a handle.
+
+    A broadcast costs nothing: the register keeps the smaller array, whose shape is `held`, and NumPy broadcasts it in
+    the next operation. `held` has no dimensions, or as many as `shape`.
+    """
+
+    __slots__ = ("held", "is_constant", "kind", "made_by", "register", "shape")
+
+    def __init__(self, register: int, kind: str, shape: Shape, held: Shape, is_constant: bool = False) -> None:
+        self.register, self.kind, self.shape, self.held, self.is_constant = register, kind, shape, held, is_constant
+        self.made_by: tuple[str, Sequence[Value]] | None = None
+        """For an operation that a reduction may be made of, its name and operands."""
+
+    def seen_as(self, kind: str | None = None, shape: Shape | None = None) -> "Value":
+        return Value(self.register, kind or self.kind, shape or self.shape, self.held, self.is_constant)
+
+
+class Returned(Exception):
+    """A function has met a `return` under a condition."""
+
+
+def run(steps: Sequence[Step], registers: Registers) -> None:
+    for step in steps:
+        step(registers)
+
+
+def _step(function: Callable[..., Any], result: int, operands: Sequence[int]) -> Step:
+    """A program's time goes mostly to these calls, so the common numbers of operands are spelt out."""
+    if len(operands) == 1:
+        (a,) = operands
+
+        def step(registers: Registers) -> None:
+            registers[result] = function(registers[a])
+    elif len(operands) == 2:
+        a, b = operands
+
+        def step(registers: Registers) -> None:
+            registers[result] = function(registers[a], registers[b])
+    else:
+
+        def step(registers: Registers) -> None:
+            registers[result] = function(*[registers[each] for each in operands])
+
+    return step
+
+
+def filled(x: Array, shape: Shape) -> Array:
+    """This takes a third of the time of `np.broadcast_to`."""
+    whole = np.empty(shape, x.dtype)
+    whole[...] = x
+    return whole
+
+
+class Program:
+    """No step changes an array, so registers may share them, and constants serve every launch."""
+
+    def __init__(self) -> None:
+        self.registers: Registers = []
+        """As a launch starts with them: the constants, and None for the rest."""
+        self.steps: list[Step] = []
+        """Of the block that is being built."""
+
+    def variable(self, kind: str, shape: Shape = (), held: Shape | None = None) -> Value:
+        self.registers.append(None)
+        return Value(len(self.registers) - 1, kind, shape, shape if held is None else held)
+
+    def constant(self, array: Array, kind: str, shape: Shape = (), held: Shape | None = None) -> Value:
+        value = self.variable(kind, shape, held)
+        self.registers[value.register], value.is_constant = array, True
+        return value
+
+    def compute(
+        self, function: Callable[..., Any], operands: Sequence[Value], kind: str, shape: Shape, held: Any = None
+    ) -> Value:
+        """If all the operands are constants, `function` is called now. So one with an effect must take a variable."""
+        if all(each.is_constant for each in operands):
+            return self.constant(function(*(self.registers[each.register] for each in operands)), kind, shape, held)
+        result = self.variable(kind, shape, held)
+        self.steps.append(_step(function, result.register, [each.register for each in operands]))
+        return result
+
+    def elementwise(self, function: Callable[..., Any], *operands: Value, kind: str | None = None) -> Value:
+        shape = max((each.shape for each in operands), key=len)
+        held = np.broadcast_shapes(*(each.held for each in operands))
+        return self.compute(function, operands, kind or operands[-1].kind, shape, held)
+
+    def whole(self, value: Value) -> Value:
+        """With its broadcasts carried out."""
+        shape = value.shape
+        return value if value.held == shape else self.compute(lambda x: filled(x, shape), [value], value.kind, shape)
+
+    def on_whole(self, function: Callable[..., Any], operands: Sequence[Value], kind: str, shape: Shape) -> Value:
+        return self.compute(function, [self.whole(each) for each in operands], kind, shape)
+
+    @contextlib.contextmanager
+    def block(self, steps: list[Step] | None = None) -> Iterator[list[Step]]:
+        """Steps go to a list of their own, until a branch or a loop takes it."""
+        outer, self.steps = self.steps, [] if steps is None else steps
+        try:
+            yield self.steps
+        finally:
+            self.steps = outer
+
+    def variables_like(self, values: Sequence[Value]) -> list[Value]:
+        return [self.variable(each.kind, each.shape) for each in values]
+
+    def assign(self, targets: Sequence[Value], values: Sequence[Value]) -> None:
+        """All at once, since a loop may swap its variables."""
+        pairs = [(a.register, self.whole(b).register) for a, b in zip(targets, values, strict=True) if a is not b]
+
+        def step(registers: Registers) -> None:
+            for target, array in [(target, registers[source]) for target, source in pairs]:
+                registers[target] = array
+
+        if pairs:
+            self.steps.append(step)
+
+    def branch(self, condition: Value, then: list[Step], otherwise: list[Step]) -> None:
+        test = condition.register
+        self.steps.append(lambda registers: run(then if registers[test] else otherwise, registers))
+
+    def count(self, counter: Value, bounds: Sequence[Value], body: list[Step], *, down: bool) -> None:
+        """As in compiled Triton, a loop counts down only if its step is a negative constant."""
+        number, target, places = held_as(counter.kind).type, counter.register, [each.register for each in bounds]
+
+        def step(registers: Registers) -> None:
+            start, stop, stride = (registers[place].item() for place in places)
+            if stride <= 0 and not down:
+                if start < stop:
+                    raise ValueError(f"a loop from {start} to {stop} must have a step above 0, got {stride}")
+                return
+            for index in range(start, stop, stride):
+                registers[target] = number(index)
+                for each in body:
+                    each(registers)
+
+        self.steps.append(step)
+
+    def repeat(self, test: list[Step], condition: Value, body: list[Step]) -> None:
+        def step(registers: Registers) -> None:
+            run(test, registers)
+            while registers[condition.register]:
+                run(body, registers)
+                run(test, registers)
+
+        self.steps.append(step)
+
+    def leave(self) -> None:
+        def step(registers: Registers) -> None:
+            raise Returned
+
+        self.steps.append(step)
+
+    def call(self, body: list[Step]) -> None:
+        """Of a function that may `leave`."""
+
+        def step(registers: Registers) -> None:
+            with contextlib.suppress(Returned):
+                run(body, registers)
+
+        self.steps.append(step)
