@@ -8,6 +8,8 @@ from typing import Any, NoReturn
 
 PACKAGES = ("torch_npu", "cann_ops_transformer", "acl", "torchair", "torch.npu")
 
+_NO_TRITON = "No module named 'triton'. To run Triton kernels on npu tensors, install the extra uncann[triton]"
+
 
 def explain(name: str) -> str:
     return f"uncann does not implement {name}. `uncann supported` and docs/ascend-support.md list what it does."
@@ -45,5 +47,5 @@ class ModuleFinder:
     def find_spec(name: str, *_: Any) -> None:
         # An import statement gets the explanation. `importlib.util.find_spec` only asks, and gets its None.
         is_vendors = any(f"{name}.".startswith(f"{package}.") for package in PACKAGES)
-        if is_vendors and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
-            raise ModuleNotFoundError(explain(name))
+        if (is_vendors or name == "triton") and sys._getframe(2).f_code.co_name == "_find_and_load_unlocked":
+            raise ModuleNotFoundError(explain(name)) if is_vendors else ModuleNotFoundError(_NO_TRITON, name=name)

@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from uncann.ascend import catalogue, device, dtypes, environment, missing, settings, triton
+from uncann.ascend import catalogue, device, dtypes, environment, missing, settings, triton, vllm
 from uncann.ascend.bindings.torch import follow_strictness, register
 from uncann.ascend.compiling import bridge
 from uncann.ascend.device import flat, module, sharing, state
 from uncann.ascend.findings import report
+from uncann.ascend.importing import after_import
 from uncann.ascend.operators.format import labels
 from uncann.ascend.operators.obfuscation import functions as obfuscation
 from uncann.compiler import hooks as compiler_hooks
@@ -71,7 +72,8 @@ def fill_torch_npu(package: ModuleType) -> None:
         bridge.install()
     if registry := sys.modules.get("torch._dynamo.backends.registry"):  # which may have read the entry points already
         registry._discover_entrypoint_backends.cache_clear()
-    triton.install_with_triton()
+    after_import("triton", triton.install)
+    vllm.prepare()
     sys.meta_path.append(missing.ModuleFinder)
     environment.on_change.append(follow_strictness)
     environment.announce_change()
