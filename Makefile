@@ -7,12 +7,13 @@ WORKERS := -n 2 --dist worksteal
 ON_NPU := --ascend tests/ascend/on_npu
 TWO_NPUS := UNCANN_DEVICES=2
 PROJECTS_VENV ?= .venv-projects
+VLLM_VENV ?= .venv-vllm
 
 # Container images often set this. `install` compiles nothing ahead, so every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo manual bench-llama-cpp test lint test-npu test-ci test-model test-slow test-mutants test-sweep test-stress test-package $(OTHER_TORCHES)
-.PHONY: test-projects gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
+.PHONY: test-projects vllm test-vllm gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
 
 # Without the hub, `eval` says so and exits with 2, and the rest of the demo goes on.
 demo: .venv/installed
@@ -74,6 +75,12 @@ test-package: .venv/installed
 # Other projects, unpatched. RUN_OPTIONS go to each `uncann run`.
 test-projects: $(PROJECTS_VENV)/installed
 	UNCANN_TEST_RUN_OPTIONS="$(RUN_OPTIONS)" $(PROJECTS_VENV)/bin/pytest tests/projects --confcutdir tests/projects -m projects
+
+vllm: $(VLLM_VENV)/installed
+	@echo "Try: $(VLLM_VENV)/bin/uncann run vllm serve $(MODEL) --host 127.0.0.1 --max-model-len 2048 --max-num-seqs 4"
+
+test-vllm: $(VLLM_VENV)/installed
+	$(VLLM_VENV)/bin/pytest tests/vllm --confcutdir tests/vllm -m projects
 
 # The oldest and the newest torch that are supported. Each keeps an environment of about 6 GB.
 $(OTHER_TORCHES): test-torch-%: .venv-torch-%/installed
@@ -137,4 +144,19 @@ $(PROJECTS_VENV)/installed: tests/projects/requirements.txt
 	$(@D)/bin/pip install --quiet --no-compile --no-warn-conflicts --requirement $< --editable .
 	$(@D)/bin/pip install --quiet --no-compile --no-deps llamafactory==0.9.5 torchaudio==2.11.1
 	rm -f $(@D)/lib/python*/site-packages/torchaudio/lib/*.so
+	touch $@
+
+# vLLM's wheel needs CUDA, and the plugin's needs CANN, so both are built from source with no kernels. torchvision goes
+# last and alone, so that it chooses no torch. transformers imports it too, also outside `uncann run`: hence vision.pth.
+$(VLLM_VENV)/installed: tests/vllm/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --upgrade pip
+	$(@D)/bin/pip install --quiet --requirement $< --editable .
+	VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=0.35.0 \
+		$(@D)/bin/pip install --quiet --no-build-isolation --no-binary vllm vllm==0.35.0 torch==2.13.0
+	SOC_VERSION=ascend950pr_9589 COMPILE_CUSTOM_KERNELS=0 \
+		$(@D)/bin/pip install --quiet --no-deps --no-build-isolation --no-binary vllm-ascend vllm-ascend==0.35.0rc1
+	$(@D)/bin/pip install --quiet --no-deps torchvision==0.28.0
+	echo "import uncann.ascend.vision; uncann.ascend.vision.allow_import()" \
+		> "$$($(@D)/bin/python -c 'import site; print(site.getsitepackages()[0])')/vision.pth"
 	touch $@

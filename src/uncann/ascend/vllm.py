@@ -5,9 +5,7 @@ import os
 import sys
 from types import ModuleType
 
-import torch
-
-from uncann.ascend import missing, settings
+from uncann.ascend import missing, settings, vision
 from uncann.ascend.device import ledger, rules, untouched
 from uncann.ascend.importing import after_import
 from uncann.runtime import hooks
@@ -47,17 +45,7 @@ def _welcome(plugin: ModuleType) -> None:
         _limit_memory()
 
 
-def _declare_operators(extension: ModuleType) -> None:
-    """PyPI's torchvision has its library only for a CUDA build of torch, and without these two it fails to import."""
-    if not extension._has_ops():
-        for name in ("nms", "qnms"):
-            if not hasattr(torch.ops.torchvision, name):
-                torch.library.define(
-                    f"torchvision::{name}", "(Tensor dets, Tensor scores, float iou_threshold) -> Tensor"
-                )
-
-
 def prepare() -> None:
     after_import("vllm_ascend", _welcome)
     after_import("vllm_ascend._build_info", _name_the_chip)
-    after_import("vllm", lambda vllm: after_import("torchvision.extension", _declare_operators))
+    vision.allow_import()

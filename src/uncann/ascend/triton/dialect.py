@@ -52,7 +52,16 @@ class Semantic(TritonSemantic):
         return self.or_(self.cast(a, tl.int1), self.cast(b, tl.int1))
 
     def not_(self, x: Any) -> Any:
-        return self.invert(self.cast(x, tl.int1))
+        """Of an integer, it inverts every bit."""
+        return self.invert(x)
+
+    def dot_scaled(self, a: Any, a_scale: Any, a_format: Any, b: Any, b_scale: Any, *others: Any) -> Any:
+        """A scale in int8 is the exponent itself. One in uint8 is E8M0, which has 127 added."""
+        a_scale, b_scale = (
+            self.add(scale, 127, False) if getattr(scale, "dtype", None) == tl.int8 else scale
+            for scale in (a_scale, b_scale)
+        )
+        return super().dot_scaled(a, a_scale, a_format, b, b_scale, *others)
 
     def cast(self, x: Any, dtype: Any, fp_downcast_rounding: Any = None) -> Any:
         """FP8 converts to and from integers too."""

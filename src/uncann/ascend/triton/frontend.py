@@ -23,6 +23,13 @@ _reading = threading.RLock()
 _context = functools.cache(ir.context)
 
 
+class _Twin(triton.JITFunction):
+    @property
+    def cache_key(self) -> str:
+        """Triton's comes from the sources of all that the function calls, which must be compiled functions too."""
+        return f"{self.__name__}-{id(self)}"
+
+
 def as_jit_function(function: Any, *, twin: bool = False) -> Any:
     """Under TRITON_INTERPRET, `triton.jit` makes objects that Triton's front end does not know."""
     if not (twin or isinstance(function, InterpretedFunction)):
@@ -30,7 +37,7 @@ def as_jit_function(function: Any, *, twin: bool = False) -> Any:
     if "_for_npu" not in vars(function):
         names = ("do_not_specialize", "debug")
         options = getattr(function, "kwargs", None) or {name: getattr(function, name) for name in names}
-        function._for_npu = triton.JITFunction(function.fn, **options)
+        function._for_npu = _Twin(function.fn, **options)
         function._for_npu.pre_run_hooks = function.pre_run_hooks
     return function._for_npu
 

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from uncann.ascend.triton import CANN, cann, compiler
+from uncann.ascend.triton import CANN, cann, compiler, libentry
 from uncann.ascend.triton.driver import Driver
 from uncann.ascend.triton.frontend import as_jit_function
 from uncann.ascend.triton.kernel import Kernel, tensors_in
@@ -91,5 +91,6 @@ def install() -> None:
     triton.backends.backends["ascend"] = triton.backends.Backend(compiler.Backend, Driver)
     triton.compile = triton.compiler.compile = functools.partial(_compile, triton.compiler.compile)
     triton.autotune = _autotune(triton.autotune)
+    sys.modules["triton.runtime.libentry"] = triton.runtime.libentry = libentry
     tl.math.tanh = cann.libdevice.tanh
     _divert_launches()

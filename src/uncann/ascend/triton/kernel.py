@@ -88,7 +88,8 @@ class Kernel:
             return argument
         if not isinstance(argument, Tensor) or not (argument.is_npu or argument.is_pinned()):  # type: ignore[attr-defined]
             came = f"a tensor on {argument.device}" if isinstance(argument, Tensor) else type(argument).__name__
-            raise ValueError(f"{self.name}'s {name} must be a tensor on the npu or in pinned memory, got {came}")
+            wanted = f"{self.name}'s {name} must be on the npu or in pinned memory, got {came}"
+            raise ValueError(f"{wanted}, which cannot be accessed from Triton (cpu tensor?)")
         memory.check_within(f"{self.name}'s {name}", argument, argument.untyped_storage())
         return argument
 

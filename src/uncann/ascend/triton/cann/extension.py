@@ -51,6 +51,8 @@ PIPE = enum.Enum("PIPE", "PIPE_S PIPE_V PIPE_M PIPE_MTE1 PIPE_MTE2 PIPE_MTE3 PIP
 SYNC_IN_VF = enum.Enum(
     "SYNC_IN_VF", "VV_ALL VST_VLD VLD_VST VST_VST VS_ALL VST_LD VLD_ST VST_ST SV_ALL ST_VLD LD_VST ST_VST"
 )
+for _names in (PIPE, SYNC_IN_VF):
+    _names.__module__ = "triton.language.extra.cann.extension"  # which lets a kernel find it in a global variable
 
 
 def _on_slice(name: str, semantic: Any, block: Any, offsets: Any, sizes: Sequence[int], strides: Sequence[int]) -> Any:
