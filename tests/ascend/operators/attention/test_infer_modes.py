@@ -78,6 +78,16 @@ def test_integer_caches(mode, shape, arrange, storage):
     assert_attends(out, query, *values, [7, 3])
 
 
+def test_results_are_allocated_ahead():
+    query, cache = normal(2, 4, 1, 16), torch.zeros(4, 2, 2, 4, 1, dtype=torch.int32)
+    given = {"input_layout": "BNSD_NBSD", "num_heads": 4, "num_key_value_heads": 2, "softmax_lse_flag": True}
+    given |= {"block_table": TABLE, "quant_scale2": torch.ones(1)}
+    ahead = npu._npu_fused_infer_attention_score_infer_output(query, cache, **given)
+    found = infer(query, cache, cache, block_size=4, actual_seq_lengths_kv=[3], antiquant_scale=normal(2), **given)
+    for results in (ahead, found):
+        assert [(t.shape, t.dtype) for t in results] == [((4, 2, 1, 16), torch.int8), ((2, 4, 1, 1), torch.float32)]
+
+
 def test_a_quantised_cache_is_not_copied_whole():
     given = {
         "block_table": TABLE,

@@ -1,8 +1,8 @@
 """The training operator, `npu_fusion_attention`, and its backward pass."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -77,7 +77,7 @@ class FlashAttentionScore(TrainingAttention):
     ```
     """
 
-    sources = (
+    sources: ClassVar[Sequence[str]] = (
         ADAPTER,
         "op-plugin: docs/zh/custom_APIs/torch_npu/torch_npu-npu_fusion_attention.md",
         "op-plugin: op_plugin/ops/opapi/FlashAttentionV2KernelNpuOpApi.cpp",
@@ -88,7 +88,7 @@ class FlashAttentionScore(TrainingAttention):
         "ops-transformer: attention/flash_attention_score/op_api/aclnn_flash_attention_score.h at e4fd38a8e1",
         "ops-transformer: attention/flash_attention_score/docs/aclnnFlashAttentionScoreV4.md at 06331e7b3f",
     )
-    missing = MISSING
+    missing: ClassVar[Sequence[str]] = MISSING
 
     def plan(self, given: Operands) -> Outputs:
         tensors = self.plan_tensors(given)
@@ -192,12 +192,12 @@ class FlashAttentionScoreGrad(TrainingAttention):
     ```
     """
 
-    sources = (
+    sources: ClassVar[Sequence[str]] = (
         ADAPTER,
         "ops-transformer: attention/flash_attention_score_grad",
         "ops-transformer: attention/flash_attention_score_grad/op_api/aclnn_flash_attention_score_grad.h at 98f82c34ec",
     )
-    missing = ("softmax_in", "d_scale_dy", "d_scale_o", *MISSING)
+    missing: ClassVar[Sequence[str]] = ("softmax_in", "d_scale_dy", "d_scale_o", *MISSING)
 
     dy: Tensor
     attention_in: Tensor

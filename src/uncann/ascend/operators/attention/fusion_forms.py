@@ -19,7 +19,7 @@ _V2_MODES = MODES.replace(
     "str softmax", "int pse_type=1, int[]? q_start_idx=None, int[]? kv_start_idx=None, str softmax"
 )
 _IN_V2: dict[str, Any] = {"heads": "head_num", "query_lengths": "actual_seq_qlen", "key_lengths": "actual_seq_kvlen"}
-IN_TORCH = _IN_V2 | {"pre_tokens": "pre_tockens", "next_tokens": "next_tockens"}
+IN_TORCH: dict[str, Any] = _IN_V2 | {"pre_tokens": "pre_tockens", "next_tokens": "next_tockens"}
 _ROLES_IN_C = {
     "keyIn": "key",
     "keyInRope": "key_rope",

@@ -61,6 +61,7 @@ def _forms(name: str, arguments: str, outputs: dict[str, str], **renamed: str) -
     private: dict[str, Any] = IN_TORCH | renamed | {"returns": list(outputs)}
     options = {role: own for role, own in private.items() if own not in _LENGTHS}
     options |= {"query_totals": _LENGTHS[0], "key_totals": _LENGTHS[1]}
+    written: dict[str, Any] = options | outputs
     into = functools.partial(_into, name, tuple(outputs.values()), arguments.count(",") + 1)
     return [
         Torch(
@@ -71,7 +72,7 @@ def _forms(name: str, arguments: str, outputs: dict[str, str], **renamed: str) -
         Torch(
             f"{name}.out({public}, Tensor? workspace=None, {brought}) -> ({', '.join(kinds)})",
             composite=into,
-            **options | outputs,
+            **written,
         ),
         Torch(f"_{name}_of_lists({arguments}) -> ({results})", private=True, **private),
     ]

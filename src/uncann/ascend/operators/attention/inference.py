@@ -10,6 +10,7 @@ from uncann.ascend.contract.checks import has_shape
 from uncann.ascend.operators.attention.base import TRIANGLE
 from uncann.ascend.operators.attention.layouts import (
     NZ,
+    PAGED,
     Extent,
     Geometry,
     Sizes,
@@ -23,7 +24,7 @@ from uncann.ascend.settings import ASCEND_910B
 from uncann.ascend.status import TILING
 from uncann.runtime.checks import either
 
-_LAYOUTS = (
+LAYOUTS = (
     *("BSH", "BSND", "BNSD", "NSD", "TND", "NTD"),
     *("BSH_BNSD", "BSND_BNSD", "BNSD_BSND", "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD", "NTD_TND"),
 )
@@ -31,9 +32,9 @@ _TRIANGLES = (TRIANGLE, (1, *TRIANGLE), (1, 1, *TRIANGLE))
 
 _OPTIONAL = (
     *("pse_shift", "query_rope", "key_rope", "learnable_sink", "query_padding_size", "kv_padding_size"),
-    *("key_shared_prefix", "value_shared_prefix", *SCALES),
+    *("key_shared_prefix", "value_shared_prefix"),
 )
-"""The tensors that count as None where they are empty."""
+"""The tensors that count as None where they are empty. So do the scales, unless their quantised cache is."""
 
 TREE = 9
 """The sparse mode whose mask is over a sequence's last keys."""
@@ -58,14 +59,14 @@ class InferenceAttention(QuantisedAttention):
 
     def plan_results(self, given: Operands) -> tuple[Spec | Packed, Spec]:
         """Check the arguments. Returns the output, and the log-sum-exp as it is with the flag."""
-        for role in _OPTIONAL:
-            if given[role] is not None and not given[role].numel():
-                setattr(self, role, None)
         self.check_options(given, range(TREE + 1))
         packing = self.check_kinds(given)
+        for role in (*_OPTIONAL, *(SCALES if self.has_plain_cache or self.key.numel() else ())):
+            if given[role] is not None and not given[role].numel():
+                setattr(self, role, None)
         given.check_dtype((torch.bool, torch.int8, torch.uint8), "atten_mask")
-        if (layouts := self.input_layout.upper()) not in _LAYOUTS:
-            raise given.refusal("input_layout", f"must be {either(_LAYOUTS)}", repr(self.input_layout))
+        if (layouts := self.input_layout.upper()) not in LAYOUTS:
+            raise given.refusal("input_layout", f"must be {either(LAYOUTS)}", repr(self.input_layout))
         self.layout, self.output_layout = layouts.partition("_")[0], layouts.rpartition("_")[2]
         self.is_packed = "T" in self.layout
         paged_layout = "" if self.block_table is None else self._check_paging(given)
@@ -156,7 +157,7 @@ class InferenceAttention(QuantisedAttention):
             raise given.refusal("pse_shift", expected, list(self.pse_shift.shape))
 
     def _check_paging(self, given: Operands) -> str:
-        """Returns the cache's layout, which has a block in place of each sequence."""
+        """Returns the cache's layout."""
         given.check_dtype((torch.int32,), "block_table")
         given.check_rank((2,), "block_table")
         is_flat_only = self.chip == ASCEND_910B and self.layout in ("BSH", "BSND") and self.key.ndim != len(NZ)
@@ -167,7 +168,7 @@ class InferenceAttention(QuantisedAttention):
             raise given.refusal("block_size", expected, self.block_size)
         if not self.key_lengths:
             raise given.refusal("key_lengths", "must list the lengths for a paged cache", self.key_lengths)
-        return ("BSH", "BNSD", NZ)[self.key.ndim - 3]
+        return PAGED[self.key.ndim]
 
     def _lengths(self, given: Operands, role: str, sequences: int, longest: int) -> list[int]:
         """The length of each sequence. Unless the queries are packed, one serves all, and further ones are not read."""

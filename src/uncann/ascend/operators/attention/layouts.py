@@ -12,6 +12,8 @@ from uncann.ascend.contract import Operands
 
 NZ = "BNZSD"
 """The layout of a paged cache whose heads are cut into `Z` strips."""
+PAGED = {3: "BSH", 4: "BNSD", 5: NZ}
+"""A paged cache's layout, by its rank. It has a block in place of each sequence."""
 
 
 class Sizes(NamedTuple):
@@ -67,7 +69,7 @@ def as_bnsd(tensor: Tensor, layout: str, heads: int, sequences: int) -> Tensor:
     return tensor.permute(*map(layout.index, "BNSD"))
 
 
-def _sizes(given: Operands, role: str, layout: str, *, heads: int = 0, width: int = 0, packing: int = 1) -> Sizes:
+def sizes_of(given: Operands, role: str, layout: str, *, heads: int = 0, width: int = 0, packing: int = 1) -> Sizes:
     """H is cut into `heads` heads, or else into heads of `width`. Each element holds `packing` values."""
     given.check_rank((len(layout),), role)
     size = dict(zip(layout.replace("T", "S"), given[role].shape, strict=True))
@@ -89,9 +91,9 @@ def operand_sizes(given: Operands, layout: str, paged_layout: str = "", packing:
     """The sizes of query, key and value. A paged cache has a layout of its own, and blocks for a batch."""
     if (heads := given["heads"]) < 1:
         raise given.refusal("heads", "must be positive", heads)
-    query = _sizes(given, "query", layout, heads=heads)
-    key = _sizes(given, "key", paged_layout or layout, width=query.width, packing=packing)
-    value = _sizes(given, "value", paged_layout or layout, heads=key.heads, packing=packing)
+    query = sizes_of(given, "query", layout, heads=heads)
+    key = sizes_of(given, "key", paged_layout or layout, width=query.width, packing=packing)
+    value = sizes_of(given, "value", paged_layout or layout, heads=key.heads, packing=packing)
     if query.heads != heads:
         raise given.refusal("heads", f"must be the number of heads in query, {query.heads}", heads)
     if paged_layout and key.width != query.width:
@@ -115,9 +117,9 @@ def rope_width(given: Operands, query: Sizes, key: Sizes, layout: str, key_layou
     for role, other in (("query_rope", "key_rope"), ("key_rope", "query_rope")):
         if given[role] is None:
             raise given.refusal(role, f"must be given with {given.name(other)}", None)
-    width = _sizes(given, "query_rope", layout, heads=query.heads).width
+    width = sizes_of(given, "query_rope", layout, heads=query.heads).width
     given.check_shape("query_rope", query._replace(width=width).shape(layout))
-    if (found := _sizes(given, "key_rope", key_layout, heads=key.heads)) != (wanted := key._replace(width=width)):
+    if (found := sizes_of(given, "key_rope", key_layout, heads=key.heads)) != (wanted := key._replace(width=width)):
         raise given.refusal(
             "key_rope", f"must have the batch, heads, tokens and head size {tuple(wanted)}", tuple(found)
         )

@@ -258,17 +258,17 @@ def _check_scale_shape(
         return
     length = shape[-2 if mode == _CHANNEL_GROUP else -1] if len(shape) > 1 else columns
     length = torch.sym_max(length, columns)
-    shapes = {
+    shapes: dict[int, list[tuple[int, ...]]] = {
         _TOKEN: [(batch, length), (1, batch, length)],
         _HEAD: [(heads,)],
         _TOKEN_AND_HEAD: [(batch, heads, length)],
         _SLOT: [(blocks, tokens)],
         _SLOT_AND_HEAD: [(blocks, heads, tokens)],
         _CHANNEL_GROUP: [(1, batch, heads, length, width // _GROUP)],
-    }[mode]
+    }
     if mode == _CHANNEL_GROUP and width % _GROUP:
         raise given.refusal("key", f"must have a head size that is a multiple of {_GROUP}, for 4-bit floats", width)
-    given.check_shape(role, *((2,) * is_joint + own for own in shapes))
+    given.check_shape(role, *((2,) * is_joint + own for own in shapes[mode]))
 
 
 def _spread(scale: Tensor, mode: int, heads: int, place: Place) -> Tensor:
