@@ -141,7 +141,7 @@ def test_dequant(mode):
     x, smooth, weight, scale = randn(6, 16).half(), torch.rand(16).half(), int8(4, 32, 16), torch.rand(4, 32) / 99
     smoothed = x.float() * smooth.float()
     x_scale = {"dynamic": smoothed.abs().amax(1) / 127, "pertoken": torch.rand(6) / 99}.get(mode, torch.tensor([2**-6]))
-    codes = (smoothed / x_scale[:, None]).round().clamp(-128, 127)
+    codes = (smoothed * x_scale.reciprocal()[:, None]).round().clamp(-128, 127)
     expected = by_row(codes, weight.mT) * scale[EXPERT_OF_ROW] * x_scale[:, None]
     if mode == "folded":
         scale, x_scale = (scale * x_scale).view(torch.int32).long(), x_scale.half()
