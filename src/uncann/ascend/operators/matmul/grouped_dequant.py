@@ -107,7 +107,7 @@ class QuantGroupedMatmulDequant(VendorOperator):
     @limit(_PAGE)
     def other_chip(self, given: Operands) -> None:
         """Only the Ascend 310P has a kernel for it."""
-        raise Refusal(NO_KERNEL, f"{self.form.name} needs the Ascend 310P, but the chip is {self.chip}")
+        raise Refusal(NO_KERNEL, f"the chip must be an Ascend 310P, got {self.chip}")
 
     def compute(self, out: Tensor) -> None:
         spans, x = self.grouping.spans(self.given), codes.widened(self.x)

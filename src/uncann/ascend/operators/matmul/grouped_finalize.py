@@ -33,7 +33,12 @@ _SHARING = "int64_t dtype, float sharedInputWeight, int64_t sharedInputOffset"
 _OPTIONS = f"{_SHARING}, bool transposeX1, bool transposeX2, int64_t groupListType"
 _TUNED = f"{_OPTIONS}, const aclIntArray* tuningConfigOptional"
 _IN_C: dict[str, Any] = {"adapt": _adapt, "private_formats": ("weight",), "per_token_scale": "pertokenScaleOptional"}
-_NUMBERED = _IN_C | {"x": "x1", "weight": "x2", "transpose_x": "transposeX1", "transpose_weight": "transposeX2"}
+_NUMBERED: dict[str, Any] = _IN_C | {
+    "x": "x1",
+    "weight": "x2",
+    "transpose_x": "transposeX1",
+    "transpose_weight": "transposeX2",
+}
 _STEM = "GroupedMatmulFinalizeRouting"
 
 

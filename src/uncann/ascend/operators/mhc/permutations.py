@@ -43,7 +43,7 @@ def pre_backward(
 
     upstream = (torch.zeros_like(grad_h_in), torch.zeros_like(grad_h_post), pad(grad_h_res[:, n * n :], (0, around[1])))
     tokens = (x, *upstream, r, pad(m[:, first:], around), h_pre, h_post)
-    more = (grad_x, *(t if t is None else torch.empty_like(t) for t in found[1:]))
+    more: Any = (grad_x, *(t if t is None else torch.empty_like(t) for t in found[1:]))
     weights = pad(phi[first:], (0, 0, *around))
     vendor_modes.pre_backward((weights, alpha, gamma), tokens, partial, hc_eps, False, more)
     grad_phi[first:], grad_bias[first:] = more[1][rest], more[3][rest]
