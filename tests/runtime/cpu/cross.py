@@ -115,7 +115,7 @@ def layers():
 def attention():
     from uncann.ascend.operators.attention.cpu.flash import _prepared
 
-    _prepared(torch.bfloat16, (True, True, True), 1, 128, 1.0, 1)
+    _prepared((torch.bfloat16,) * 12, 1, 128, (1.0, 1.0), 1)
 
 
 CASES = {
