@@ -219,7 +219,11 @@ class MoeFinalizeRouting(VendorOperator):
 
     @staticmethod
     def samples() -> Iterator[Sample]:
-        common = {"expanded_x": normal(6, 4), "expanded_row_idx": torch.randperm(6).int(), "x1": normal(3, 4)}
+        common: dict[str, Any] = {
+            "expanded_x": normal(6, 4),
+            "expanded_row_idx": torch.randperm(6).int(),
+            "x1": normal(3, 4),
+        }
         common |= {"x2": None, "bias": normal(2, 4), "scales": normal(3, 2)}
         common |= {"expert_idx": torch.randint(2, (3, 2)).int()}
         yield Sample(common)

@@ -1,6 +1,7 @@
 """Sorting the tokens' copies by a routing map, as Megatron does, and its backward pass."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -188,7 +189,11 @@ class MoeTokenPermuteWithRoutingMapGrad(VendorOperator):
 
     @staticmethod
     def samples() -> Iterator[Sample]:
-        common = {"grad_rows": normal(4, 4), "grad_row_probs": normal(4), "routing_map": torch.ones(2, 2).bool()}
+        common: dict[str, Any] = {
+            "grad_rows": normal(4, 4),
+            "grad_row_probs": normal(4),
+            "routing_map": torch.ones(2, 2).bool(),
+        }
         common |= {"sorted_indices": torch.tensor([0, 1, 1, 0]).int(), "experts_num": 2, "tokens_num": 2}
         yield Sample(common, drop_and_pad=False)
         yield Sample(common, drop_and_pad=True)

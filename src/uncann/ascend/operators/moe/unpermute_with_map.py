@@ -1,6 +1,7 @@
 """Summing the experts' results for each token by a routing map, and its backward pass."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -155,7 +156,7 @@ class MoeTokenUnpermuteWithRoutingMap(_UnpermutingByMap):
 
     @staticmethod
     def samples() -> Iterator[Sample]:
-        common = {"permuted_tokens": normal(4, 4), "sorted_indices": torch.tensor([0, 1, 1, 0]).int()}
+        common: dict[str, Any] = {"permuted_tokens": normal(4, 4), "sorted_indices": torch.tensor([0, 1, 1, 0]).int()}
         common |= {"restore_shape": [2, 4], "probs": normal(2, 2)}
         index = {"out_index": torch.zeros(4).int(), "permute_token_id": torch.zeros(4).int()}
         yield Sample(common, routing_map=torch.ones(2, 2).bool(), in_c=index)
@@ -239,7 +240,7 @@ class MoeTokenUnpermuteWithRoutingMapGrad(_UnpermutingByMap):
 
     @staticmethod
     def samples() -> Iterator[Sample]:
-        common = {"unpermuted_tokens_grad": normal(2, 4), "out_index": torch.tensor([0, 2, 1, 3]).int()}
+        common: dict[str, Any] = {"unpermuted_tokens_grad": normal(2, 4), "out_index": torch.tensor([0, 2, 1, 3]).int()}
         common |= {"permuted_token_id": torch.tensor([0, 0, 1, 1]).int(), "routing_map": torch.ones(2, 2).bool()}
         common |= {"permuted_tokens": normal(4, 4), "probs": normal(2, 2), "restore_shape": [2, 4]}
         yield Sample(common, drop_and_pad=False)

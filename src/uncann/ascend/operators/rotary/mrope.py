@@ -118,10 +118,9 @@ class RopeWithSinCosCache(VendorOperator):
                 raise given.refusal(role, f"must have a multiple of {self.head_size} columns", columns, TILING)
 
     def plan(self, given: Operands) -> Outputs:
-        if self.rotary_mode is not None:
-            given.check_option("rotary_mode", ("half", "interleave"))
-        if self.cache_mode is not None:
-            given.check_option("cache_mode", _CACHE_MODES)
+        for role, modes in (("rotary_mode", ("half", "interleave")), ("cache_mode", _CACHE_MODES)):
+            if given[role] not in (None, *modes):  # in the words that the vendor's tests expect
+                raise given.refusal(role, f"only support {' or '.join(modes)}", repr(given[role]))
         given.check_dtype((torch.int64, torch.int32), "positions")
         given.check_dtype(FLOATS, "query")
         given.check_dtype((self.query.dtype,), "key", "cos_sin_cache")
