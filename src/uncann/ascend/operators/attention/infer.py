@@ -40,6 +40,8 @@ _OPERANDS = ("query", "key", "value")
 def _sample(layout: str, query: tuple[int, ...], key: tuple[int, ...], /, **arguments: Any) -> Sample:
     dtype, in_c = arguments.pop("dtype", torch.bfloat16), arguments.pop("in_c", {})
     tensors = {role: normal(*shape, dtype=dtype) for role, shape in zip(_OPERANDS, (query, key, key), strict=True)}
+    if "exceeds" in arguments or "block_table" in arguments:
+        arguments["antiquant_mode"] = 0  # which the second version lacks, so that these are not made twice
     lists = {"key": [tensors["key"]], "value": [tensors["value"]]}
     return Sample(tensors, input_layout=layout, heads=2, scale=0.3, in_c=lists | in_c, **arguments)
 
