@@ -220,6 +220,8 @@ backing = "cpu"
     group = """
 torch.distributed.init_process_group("hccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
 assert torch.distributed.get_backend() == "gloo" and torch.distributed.Backend("cpu:gloo,npu:hccl") == "cpu:gloo"
+name, x = torch.distributed.group.WORLD._get_backend(torch.device("npu")).get_hccl_comm_name(0), torch.ones(2, 2).half()
+assert torch.ops.npu.npu_mm_all_reduce_base(x, x, name).tolist() == [[2, 2]] * 2
 """
     run_python(start + ALIAS + group, GLOO_SOCKET_IFNAME="lo")
 

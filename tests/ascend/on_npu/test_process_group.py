@@ -51,6 +51,13 @@ def test_a_communicator_has_a_name_once_it_is_used(world):
     assert backend.get_hccl_comm_name(0) == "experts"
 
 
+def test_groups_that_a_program_constructs_have_names_of_their_own():
+    groups = [ProcessGroupHCCL(dist.HashStore(), 0, 1) for _ in range(2)]
+    first, second = (group.get_hccl_comm_name(0) for group in groups)
+    x = torch.ones(2, 2).half().npu()
+    assert first != second and torch.equal(torch.ops.npu.npu_mm_all_reduce_base(x, x, second), 2 * x)
+
+
 def test_a_group_keeps_a_copy_of_its_options(world):
     (options := ProcessGroupHCCL.Options()).hccl_config = {"hccl_buffer_size": 300}
     kept = dist.new_group(pg_options=options)._get_backend(NPU).options

@@ -116,6 +116,8 @@ def test_a_pair_of_ranks_shares_its_rows_and_adds_its_results(found):
         return combine(results, ids[thread], assist, running, torch.ones(5, 1), *group, tp_send_counts=told, **pair)
 
     assert torch.equal(torch.stack(on_ranks(4, run)), 4 * x)
+    ids[3] = ids[3] + 2
+    assert all("expert_ids must be from 0 to 1" in error for error in errors_on_ranks(4, run))
 
 
 def sent_alone(x, experts=1, **options):

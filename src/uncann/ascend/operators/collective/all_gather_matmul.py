@@ -79,7 +79,7 @@ class AllGatherMatmul(sharded.Sequenced):
         "ops-transformer: mc2/all_gather_matmul",
         "ops-transformer: mc2/all_gather_matmul_v2/docs/aclnnAllGatherMatmulV2.md at b01d25b",
         "ops-transformer: mc2/all_gather_matmul_v2/op_api/aclnn_all_gather_matmul_v2.cpp at 7e2efa8",
-        "ops-transformer: mc2/common/tests/assets/golden_utils.py of a later commit",
+        "ops-transformer: mc2/common/tests/assets/golden_utils.py, after that commit",
     )
     integer_kinds = ("int8", "int4")
 

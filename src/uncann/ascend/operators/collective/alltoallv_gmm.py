@@ -61,7 +61,8 @@ class AlltoallvGmm(counted.Counted):
         with groups.meet(self.given, "hcom", {}) as meeting:
             sent, received = self.agreed_counts(meeting)
             _, (rows,) = meeting.all_to_all(sent.sum(1).tolist(), self.gmm_x)
-        self.multiply(counted.regrouped(rows, received, permute_out), received, gmm_y, mm_y)
+        self.multiply(counted.regrouped(rows, received, permute_out), received, gmm_y)
+        self.multiply_shared(mm_y)
 
     @staticmethod
     def samples() -> Iterator[Sample]:

@@ -105,11 +105,13 @@ class Counted(VendorOperator):
             raise given.refusal("recv_counts", expected, int(received[rank, expert]))
         return sent, received
 
-    def multiply(self, rows: Tensor, counts: Tensor, out: Tensor, mm_y: Tensor | None) -> None:
+    def multiply(self, rows: Tensor, counts: Tensor, out: Tensor) -> None:
         """`rows` are in the order of the experts, and `counts` is `[W, E]`."""
         sizes = counts.sum(0).tolist()
         for part, weight, result in zip(rows.split(sizes), self._weight("gmm"), out.split(sizes), strict=True):
             torch.mm(part, weight, out=result)
+
+    def multiply_shared(self, mm_y: Tensor | None) -> None:
         if mm_y is not None:
             torch.mm(self.mm_x, self._weight("mm"), out=mm_y)
 

@@ -49,9 +49,10 @@ class GmmAlltoallv(counted.Counted):
     def compute(self, y: Tensor, mm_y: Tensor | None) -> None:
         with groups.meet(self.given, "hcom", {}) as meeting:
             sent, _ = self.agreed_counts(meeting)
-            self.multiply(self.gmm_x, sent, products := y.new_empty(len(self.gmm_x), y.shape[1]), mm_y)
+            self.multiply(self.gmm_x, sent, products := y.new_empty(len(self.gmm_x), y.shape[1]))
             _, (rows,) = meeting.all_to_all(sent.sum(1).tolist(), counted.regrouped(products, sent.T))
         y.copy_(rows)
+        self.multiply_shared(mm_y)
 
     @staticmethod
     def samples() -> Iterator[Sample]:

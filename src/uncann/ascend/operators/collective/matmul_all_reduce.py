@@ -30,13 +30,14 @@ _C_BLOCKS = "int64_t groupSize, int64_t commQuantMode, "
 
 
 def _in_c(stem: str, tensors: str, mode: str = "", options: str = "") -> C:
-    others = {"x2_scale": "dequantScale", "x1_scale": "pertokenScaleOptional"}
+    others: dict[str, Any] = {"x2_scale": "dequantScale", "x1_scale": "pertokenScaleOptional"}
     others |= dict(zip(_COMM_SCALES, _C_COMM_SCALES.split(", "), strict=True))
     return C(
         f"{stem}(x1, x2, {tensors}, const char* group, const char* reduceOp, {mode}{sharded.TURNS_IN_C}, "
         f"{options}output)",
         private_formats=("x2",),
-        **sharded.NAMES_IN_C | {role: name for role, name in others.items() if name in tensors},
+        **sharded.NAMES_IN_C,
+        **{role: name for role, name in others.items() if name in tensors},
     )
 
 
@@ -169,8 +170,8 @@ class MatmulAllReduce(sharded.Sharded):
         return {"y": result}
 
     def _part(self, out: Tensor) -> Tensor:
-        """This rank's, as it travels. `out` may take it."""
-        part = torch.empty_like(out, dtype=torch.float32) if self.comm_quant_mode else out
+        """This rank's, as it travels. `out` gives its shape."""
+        part = torch.empty_like(out, dtype=torch.float32 if self.comm_quant_mode else None)
         has_weights = self.antiquant_scale is not None and self.antiquant_scale.numel()
         antiquant = {"scale": self.antiquant_scale, "offset": self.antiquant_offset} if has_weights else {}
         self.multiply(self.product, self.x1, self.left_scale(), part, **antiquant)
@@ -196,7 +197,8 @@ class MatmulAllReduce(sharded.Sharded):
                 expected = f"must name a group whose size is a power of two up to {most}"
                 raise self.given.refusal("hcom", expected, f"one of {meeting.size}")
             share = self._restored(sharded.summed(meeting, self._part(out)))
-            out.copy_(meeting.all_gather(share.to(y.dtype))[0])
+            (total,) = meeting.all_gather(share.to(y.dtype))
+        out.copy_(total)
 
     @staticmethod
     def samples() -> Iterator[Sample]:

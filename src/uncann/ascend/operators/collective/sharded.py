@@ -121,14 +121,15 @@ class Sharded(VendorOperator):
         left, right, _ = product
         if not out.numel():
             return
-        scale, offset = antiquant.get("scale", self.x2_scale), antiquant.get("offset")
+        scale: Any = antiquant.get("scale", self.x2_scale)
+        offset = antiquant.get("offset")
         if not (right.fmt or right.block):
             scale, offset = (None if each is None or not each.numel() else each.flatten() for each in (scale, offset))
         rows = products.activations(x, x_scale, left).flatten(0, -2)
         token_scale = None if left.fmt or left.block or not left.kind else x_scale
         bias = self.bias if self.bias is not None and self.bias.numel() else None
         if self.packs:
-            scale, token_scale = pack(scale * token_scale), None
+            scale, token_scale = pack(scale * x_scale), None
         if self.bias_first and bias is not None and left.kind in FLOAT_CODES and scale.is_floating_point():
             products.finish((rows @ decoded(self.x2, right)).add_(bias), token_scale, scale, None, out)
         else:
