@@ -31,8 +31,7 @@ def install() -> None:
     else:
         dist.Backend.HCCL = _NATIVE[kind]  # type: ignore[attr-defined]
         rename_backends({"npu": kind, "hccl": _NATIVE[kind]})
-        if backend := getattr(dist, {"cpu": "ProcessGroupGloo", "cuda": "ProcessGroupNCCL"}[kind], None):
-            backend.get_hccl_comm_name = lines.native_name
+        lines.name_native_groups(kind)
         if kind == "cuda" and dist.is_nccl_available():  # which takes only its own options
             native = dist.ProcessGroupNCCL.Options
             ProcessGroupHCCL.Options = type("Options", (native,), {"hccl_config": {}})  # type: ignore[misc, assignment]

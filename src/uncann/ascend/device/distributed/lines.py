@@ -17,6 +17,9 @@ ALONE = "alone"
 named: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 """Each `ProcessGroupHCCL` that has told its name."""
 
+_backing: list[torch.device] = []
+"""The device that "npu" is another name for, if there is one."""
+
 
 class Line(NamedTuple):
     rank: int
@@ -34,23 +37,26 @@ def unused_name(stem: str) -> str:
 
 
 def _native_groups() -> dict[str, Any]:
-    """Where "npu" is only another name for a device, and "hccl" for its backend."""
-    if not hasattr(dist.Backend, "HCCL") or (device := torch.device("npu")).type == "npu":
-        return {}
-    names = c10d._world.pg_names
-    return {f"group_name_{name}": group for group, name in names.items() if device in group._device_types}
+    names = c10d._world.pg_names if _backing else {}
+    return {f"group_name_{name}": group for group, name in names.items() if _backing[0] in group._device_types}
 
 
-def native_name(backend: Any, rankid: int, /, *, init_comm: bool = True) -> str:
-    """`get_hccl_comm_name` for a backend of PyTorch's own."""
+def _native_name(backend: Any, rankid: int, /, *, init_comm: bool = True) -> str:
     for name, group in _native_groups().items():
-        if group._get_backend(torch.device("npu")) is backend:
+        if group._get_backend(_backing[0]) is backend:
             return name
     raise RuntimeError("get_hccl_comm_name: the group must come from init_process_group or new_group")
 
 
+def name_native_groups(kind: str) -> None:
+    """Gives `get_hccl_comm_name` to PyTorch's own backend for a kind of device, for which "npu" is another name."""
+    _backing[:] = [torch.device(kind)]
+    if backend := getattr(dist, {"cpu": "ProcessGroupGloo", "cuda": "ProcessGroupNCCL"}[kind], None):
+        backend.get_hccl_comm_name = _native_name
+
+
 def _native_line(group: Any) -> Line:
-    device = torch.empty(0, device="npu").device
+    device = torch.empty(0, device=_backing[0]).device  # the current one
 
     def trade(sent: Parts, received: Parts) -> None:
         moves = [
