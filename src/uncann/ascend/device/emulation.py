@@ -57,9 +57,7 @@ def _on_its_own_device(method: Callable[..., torch.Tensor]) -> Callable[..., tor
 
 
 def _after_fork() -> None:
-    """The vendor counts any use. Here it is an allocation, or one of the queries that call `state.start`."""
-    allocated = any(ledger.tally(index, kind=ledger.COUNT).allocated for index in range(state.count))
-    if not rules.forked_from and (allocated or state.was_started):
+    if not rules.forked_from and state.is_used():
         rules.forked_from.append(os.getppid())
         native.divert(True)
 

@@ -15,6 +15,7 @@ def current_device() -> int:
 def set_device(device: Any) -> None:
     if not (isinstance(device, int) and device < 0):
         state.select(state.index_of(device))
+        state.start()
 
 
 class device:

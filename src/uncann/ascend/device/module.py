@@ -76,6 +76,11 @@ def _amp() -> Any:
     return _module("torch.npu.amp", casting | scaling | modules)
 
 
+def _init() -> None:
+    state.initialize()
+    state.start()
+
+
 def build(backing: str, count: int) -> Any:
     state.count, state.ids = count, list(range(count))
     members = host.MEMBERS | host.ONLY_EMULATED | typed.TYPES
@@ -92,9 +97,9 @@ def build(backing: str, count: int) -> Any:
     members |= _picked(vars(options), options.__all__) | _picked(vars(properties), properties.__all__)
     members |= _picked(vars(amp), amp.STATE) | {
         "is_available": lambda: state.device_count() > 0,
-        "is_initialized": lambda: state.device_count() > 0,
+        "is_initialized": torch.cuda.is_initialized if backing == "cuda" else state.is_used,
         "_initialized": True,  # or `torch.utils.checkpoint` would not save the generators
-        "init": state.initialize,
+        "init": _init,
         "_lazy_call": _lazy_call,
         "_get_device_index": _get_device_index,
         "device_count": state.device_count,

@@ -53,9 +53,28 @@ def get_mm_bmm_format_nd() -> bool:
     return _chosen.format_nd
 
 
+_SWITCHES = {
+    "ALLOW_INTERNAL_FORMAT": (config, "allow_internal_format"),
+    "ALLOW_CONV_HF32": (conv, "allow_hf32"),
+    "ALLOW_MATMUL_HF32": (matmul, "allow_hf32"),
+    "MM_BMM_ND_ENABLE": (_chosen, "format_nd"),
+    "jitCompile": (_chosen, "jit_compile"),
+}
+_others: dict[str, str] = {}
+
+
 def set_option(option: Mapping[str, Any]) -> None:
     if not isinstance(option, Mapping):
         raise TypeError(f"option must be a dict, got {type(option).__name__}")
-    for name, choose in (("MM_BMM_ND_ENABLE", set_mm_bmm_format_nd), ("jitCompile", set_compile_mode)):
-        if option.get(name) in ("enable", "disable"):
-            choose(option[name] == "enable")
+    for name, value in option.items():
+        if name in _SWITCHES and value in ("enable", "disable"):
+            setattr(*_SWITCHES[name], value == "enable")
+        else:
+            _others[name] = str(value)
+
+
+def get_option(name: str) -> bytes | None:
+    """`torch_npu._C._npu_getOption`."""
+    if name in _SWITCHES:
+        return b"enable" if getattr(*_SWITCHES[name]) else b"disable"
+    return _others[name].encode() if name in _others else None

@@ -83,6 +83,11 @@ def start() -> None:
     was_started = True
 
 
+def is_used() -> bool:
+    """The vendor counts any use. Here it is an allocation, or one of the queries that call `start`."""
+    return was_started or any(ledger.tally(index, kind=ledger.COUNT).allocated for index in range(count))
+
+
 def _invalid(index: int) -> RuntimeError:
     hint = "`uncann run --devices N` or UNCANN_DEVICES gives more"
     if (visible := os.environ.get("ASCEND_RT_VISIBLE_DEVICES")) is not None:
