@@ -71,3 +71,74 @@ def test_a_product_with_out_dtype_is_not_rounded_on_the_way(name):
     torch.testing.assert_close(out.cpu(), expected)
     with pytest.raises(RuntimeError, match="out_dtype must"):
         function(*moved, out_dtype=torch.int32)
+
+
+MIXED = {
+    "mm": [(3, 4), (4, 5)],
+    "bmm": [(2, 3, 4), (2, 4, 5)],
+    "addmm": [(3, 5), (3, 4), (4, 5)],
+    "baddbmm": [(2, 3, 5), (2, 3, 4), (2, 4, 5)],
+    "addbmm": [(3, 5), (2, 3, 4), (2, 4, 5)],
+    "addmv": [(3,), (3, 4), (4,)],
+    "matmul": [(3, 4), (2, 4, 5)],
+    "matmul by a vector": [(3, 4), (4,)],
+}
+
+
+@pytest.mark.parametrize("case", MIXED)
+@pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.float16), BOTH])
+def test_a_product_of_mixed_floats_is_float32s_rounded(case, dtypes):
+    """The first has eighths, and the others need their own dtype's bits, so that every sum is exact in float32."""
+    name, (first, *others) = case.split()[0], MIXED[case]
+    function, dtype = getattr(torch, name), torch.float32 if name == "addmv" else dtypes[0]
+    tensors = [(torch.randint(-8, 8, first) / 8).to(dtypes[0])]
+    tensors += [torch.randint(-400, 400, shape).to(dtypes[1]) / 16 for shape in others]
+    exact, moved = [t.double().requires_grad_() for t in tensors], [t.npu().requires_grad_() for t in tensors]
+    function(*(t.npu().float() for t in tensors))  # after which the fast path knows the operator
+    expected, found = function(*exact), function(*moved)
+    torch.testing.assert_close(found.cpu(), expected.to(dtype), rtol=0, atol=0)
+    if name != "addmv":  # whose gradient is a mixed `mv`
+        grads = [
+            [g.cpu().float() for g in torch.autograd.grad(y.sum(), xs)] for y, xs in ((found, moved), (expected, exact))
+        ]
+        torch.testing.assert_close(*grads, rtol=2**-7, atol=2**-3)  # a bfloat16 rounding of each batch's part, up to 64
+    with torch.no_grad():
+        for _ in range(2 if name != "matmul" else 0):
+            assert torch.equal(function(*moved, out=torch.empty_like(found)), found)
+            if "add" in name:
+                assert torch.equal(getattr(moved[0].clone(), f"{name}_")(*moved[1:]), found.to(dtypes[0]))
+
+
+def test_mixed_floats_with_out_dtype_and_in_a_layer():
+    x, weight = torch.ones(2, 3).bfloat16().npu(), torch.full((3, 3), 257.0).npu()
+    assert torch.mm(x, weight, out_dtype=torch.float32).tolist() == [[771] * 3] * 2
+    assert F.linear(x, weight).tolist() == [[772] * 3] * 2
+
+
+def test_mixes_that_the_npu_refuses_too_still_fail():
+    x = torch.ones(2, 2).npu()
+    for call in (
+        lambda: x.mv(x[0].half()),
+        lambda: x @ x.int(),
+        lambda: torch.mm(x.half(), x, out=torch.empty_like(x)),
+        lambda: x[0].half().addmm_(x, x),
+        lambda: torch.randint(0, 2, (2,), dtype=torch.float8_e4m3fn, device="npu"),
+    ):
+        with pytest.raises(RuntimeError, match=r"dtype|out must be|shape|not implemented"):
+            call()
+
+
+def test_floor_divide_takes_bool():
+    x, ones = torch.tensor([False, True]).npu(), torch.ones(2, dtype=torch.bool).npu()
+    for _ in range(2):  # the second time, the fast path tries first
+        results = [x // ones, x // True, x.clone().floor_divide_(ones), torch.floor_divide(x, ones, out=~x)]
+        assert all(y.dtype == torch.bool and y.tolist() == [False, True] for y in results)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
+def test_uniform_cuts_its_draws_for_integers(dtype):
+    draws = []
+    for kind in (dtype, torch.float32):
+        torch.manual_seed(0)
+        draws.append(torch.empty(200, dtype=kind, device="npu").uniform_(-3, 4).tolist())
+    assert draws[0] == [int(draw) for draw in draws[1]] and set(draws[0]) == set(range(-2, 4))

@@ -16,6 +16,7 @@ from uncann.ascend.device import (
     memory,
     native,
     private,
+    promotion,
     queues,
     rules,
     state,
@@ -189,7 +190,7 @@ def run(op: Any, *args: Any, **kwargs: Any) -> Any:
     if limits.is_doubtful(op, args, kwargs):
         return limits.judged(run, op, args, kwargs)
     signature = signature_of(op)
-    function = op if signature.is_random else op._op
+    function = promotion.kernel_for(op, args) or (op if signature.is_random else op._op)
     if not torch.autograd.profiler._is_profiler_enabled:
         result = call_on_host(signature, function, args, kwargs)
     else:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from uncann.ascend.device import generators, native, private
+from uncann.ascend.device import generators, native, private, promotion
 from uncann.ascend.device.limits.calls import plan_of
 
 # As on any device, these arguments may be CPU tensors of any size.
@@ -84,6 +84,8 @@ def hand_to_fast_path(op: Any) -> None:
             flags |= native.MAY_BE_ON_HOST
         if name == "size" and signature.is_factory:
             flags |= native.SIZES
+        if op in promotion.TAKE_MIXED_FLOATS and name in signature.strict_tensors:
+            flags |= native.OF_FIRST_DTYPE
         return limits.for_fast_path(name, native.Argument(flags, _COMMON_OPTIONS.get(name, native.ANY)))
 
     arguments = list(map(described, signature.arguments))

@@ -70,16 +70,23 @@ def _widened_in_parts(op: Any, dtypes: tuple[torch.dtype, ...], first: Tensor, *
 def _product(op: Any, *args: Any, out: Tensor | None = None, **scalars: Any) -> Tensor:
     """`mm` and its kin with `out_dtype`."""
     *addend, left, right, dtype = args
-    if left.dtype != right.dtype or left.dtype not in (*_BOTH, torch.float32):
-        wanted = "both be float16, bfloat16 or float32"
+    if not {left.dtype, right.dtype}.issubset((*_BOTH, torch.float32)):
+        wanted = "be float16, bfloat16 or float32"
         raise RuntimeError(f"{op}: the matrices must {wanted}, got {left.dtype} and {right.dtype}")
     if dtype not in (left.dtype, torch.float32):
-        raise RuntimeError(f"{op}: out_dtype must be {left.dtype}, as the matrices are, or float32, got {dtype}")
+        raise RuntimeError(f"{op}: out_dtype must be {left.dtype}, as the first matrix is, or float32, got {dtype}")
     if addend and addend[0].dtype not in (left.dtype, dtype):
         raise RuntimeError(f"{op}: input must be {left.dtype} or {dtype}, got {addend[0].dtype}")
+    wide = dtype if left.dtype == right.dtype else torch.float32
     with torch.autocast("npu", enabled=False):
-        result = op.overloadpacket.default(*(x.to(dtype) for x in (*addend, left, right)), **scalars)
-    return _deliver(op, result, out)
+        result = op.overloadpacket.default(*(x.to(wide) for x in (*addend, left, right)), **scalars)
+    return _deliver(op, result.to(dtype), out)
+
+
+def _uniform(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    if tensor.dtype not in _INTEGERS:
+        return dispatch.run(aten.uniform_.default, tensor, *args, **kwargs)
+    return tensor.copy_(tensor.new_empty(tensor.shape, dtype=torch.float32).uniform_(*args, **kwargs))
 
 
 KERNELS: dict[Any, Callable[..., Any]] = {
@@ -92,4 +99,5 @@ KERNELS |= {
     for packet, dtypes in _LACKING.items()
     for op in (getattr(packet, name) for name in packet.overloads() if name != "vec")
 }
+KERNELS[aten.uniform_.default] = _uniform
 IN_OTHER_OPERATORS = {op: functools.partial(_widened_in_parts, op, dtypes) for op, dtypes in _LACKING_IN_PARTS.items()}

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from uncann.ascend import findings, settings
-from uncann.ascend.device import native, private, queues, signatures, state
+from uncann.ascend.device import native, private, promotion, queues, signatures, state
 from uncann.ascend.device.limits import calls, rules
 from uncann.ascend.device.races import clocks
 
@@ -111,6 +111,8 @@ def _run_own(op: Any, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> 
 def _in_parts(op: Any, *args: Any, **kwargs: Any) -> Any:
     if native.library:
         signatures.hand_to_fast_path(op)
+    if op in promotion.TAKE_MIXED_FLOATS and promotion.are_mixed(args):
+        return private.decompose(op, *(tensor.float() for tensor in args)).to(args[0].dtype)
     return private.decompose(op, *args, **kwargs)
 
 

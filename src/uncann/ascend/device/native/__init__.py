@@ -11,7 +11,7 @@ from uncann.ascend.device.races import roles
 PYTHON_KEY = "PrivateUse3"
 """The dispatch key to which it hands any other call."""
 
-WRITTEN, MAY_BE_ON_HOST, SIZES, _UNSTAMPED = 1, 2, 4, 8
+WRITTEN, MAY_BE_ON_HOST, SIZES, _UNSTAMPED, OF_FIRST_DTYPE = 1, 2, 4, 8, 16
 ANY = 2**64 - 1
 
 LARGE = 1 << 22

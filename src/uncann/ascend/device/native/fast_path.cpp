@@ -89,7 +89,7 @@ void attach(StorageImpl* storage, Host host) {
 
 // Calls.
 
-enum : uint64_t { WRITTEN = 1, MAY_BE_ON_HOST = 2, SIZES = 4, UNSTAMPED = 8 };
+enum : uint64_t { WRITTEN = 1, MAY_BE_ON_HOST = 2, SIZES = 4, UNSTAMPED = 8, OF_FIRST_DTYPE = 16 };
 struct Argument {
   uint64_t flags, values, max_rank;  // `values` has a bit for each dtype, or each int, that may come
 
@@ -265,8 +265,12 @@ std::shared_ptr<const Operator> fitting(const c10::OperatorHandle& handle, const
   }
   if (!op || op->arguments.size() != handle.schema().arguments().size()) return nullptr;
   const auto arguments = torch::jit::last(stack, op->arguments.size());
-  for (size_t place = 0; place < arguments.size(); place++)
-    if (!op->arguments[place].admits(arguments[place])) return nullptr;
+  const auto dtype_at = [&](size_t place) { return arguments[place].toTensor().scalar_type(); };
+  for (size_t place = 0; place < arguments.size(); place++) {
+    const Argument& argument = op->arguments[place];
+    if (!argument.admits(arguments[place])) return nullptr;
+    if (argument.flags & OF_FIRST_DTYPE && dtype_at(place) != dtype_at(0)) return nullptr;
+  }
   return op;
 }
 
