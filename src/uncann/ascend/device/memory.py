@@ -49,6 +49,13 @@ def label(host: UntypedStorage, device: torch.device) -> UntypedStorage:
     return storage
 
 
+def label_swapped(host: UntypedStorage, device: torch.device) -> UntypedStorage:
+    """As `label`, for memory that is the host's on the chip too. The ledger does not count it, and it cannot grow."""
+    storage: Any = private.storage_at(host.data_ptr(), device, host.nbytes())
+    storage._swapped = _kept[host._cdata] = host
+    return storage
+
+
 def _owned(storage: Any) -> UntypedStorage | None:
     """None for one that C++ made around another's pointer, as pickle does."""
     if native.library:

@@ -20,6 +20,10 @@ _PACKAGES = """
 """
 
 
+def vector_cores(chip: str) -> int:
+    return _CORES_AND_CACHE[chip][1]
+
+
 @dataclasses.dataclass
 class Uuid:
     bytes: list[int]

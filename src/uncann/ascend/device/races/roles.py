@@ -8,6 +8,7 @@ import torch
 
 _WITHOUT_WORK = re.compile(
     r"(new_)?empty(_like|_strided|_permuted)?|resize_|resize_as_|_resize_output_|is_set_to|empty_with_format"
+    r"|empty_with_swapped_memory|npu_prefetch"
 )
 _TAKES_AFTER = re.compile(r"(zeros|ones|full|rand|randn|randint)_like|new_(zeros|ones|full)|_new_zeros_with_.*")
 _PICKS = re.compile(r"index|scatter|gather|masked|embedding|take|put|diag|trace|tri[lu]|pad|(?<!_to)(?<!foreach)_copy$")
