@@ -109,6 +109,18 @@ def test_a_product_of_mixed_floats_is_float32s_rounded(case, dtypes):
                 assert torch.equal(getattr(moved[0].clone(), f"{name}_")(*moved[1:]), found.to(dtypes[0]))
 
 
+@pytest.mark.parametrize("function", [F.conv2d, F.conv_transpose2d])
+@pytest.mark.parametrize("dtypes", [(torch.bfloat16, torch.float32), (torch.float32, torch.float16), BOTH])
+def test_a_convolution_of_mixed_floats_has_the_inputs_dtype(function, dtypes):
+    """Of small integers, whose sums every dtype holds."""
+    shapes, results = [(1, 2, 4, 4), (2, 2, 3, 3), (2,)], []
+    tensors = [torch.randint(-2, 3, shape).to(dtypes[place == 1]) for place, shape in enumerate(shapes)]
+    for move in (torch.Tensor.double, lambda t: t.float().npu(), torch.Tensor.npu):
+        y = function(*(moved := [move(tensor).requires_grad_() for tensor in tensors]))
+        results.append([t.tolist() for t in (y, *torch.autograd.grad(y.sum(), moved))])
+    assert y.dtype == dtypes[0] and results[2] == results[0]
+
+
 def test_mixed_floats_with_out_dtype_and_in_a_layer():
     x, weight = torch.ones(2, 3).bfloat16().npu(), torch.full((3, 3), 257.0).npu()
     assert torch.mm(x, weight, out_dtype=torch.float32).tolist() == [[771] * 3] * 2

@@ -22,12 +22,13 @@ _PRODUCTS = {
 }
 _PRODUCTS |= {getattr(aten, f"{op._opname}_").default: op for op in set(_PRODUCTS.values()) if "add" in op._opname}
 _WITH_ANY_OUT = (aten.addmm.out, aten.addmv.out)
+_CONVOLUTIONS = (aten.convolution.default, aten.convolution_backward.default)
 
-TAKE_MIXED_FLOATS = {*_PRODUCTS, aten.matmul.default}
+TAKE_MIXED_FLOATS = {*_PRODUCTS, *_CONVOLUTIONS, aten.matmul.default}
 
 
-def are_mixed(tensors: Sequence[Tensor]) -> bool:
-    dtypes = {tensor.dtype for tensor in tensors}
+def are_mixed(args: Sequence[Any]) -> bool:
+    dtypes = {value.dtype for value in args if isinstance(value, Tensor)}
     return len(dtypes) > 1 and dtypes.issubset(FLOATS)
 
 
@@ -48,6 +49,15 @@ def _product(op: Any, *tensors: Tensor, out: Tensor | None = None, **scalars: An
     return _written(op, result, tensors[0], out) if op._schema.is_mutable else result.to(dtype)
 
 
+def _convolution(op: Any, *args: Any) -> Any:
+    """Every result has the input's dtype, except the weight's gradient."""
+    found = op(*(value.float() if isinstance(value, Tensor) else value for value in args))
+    if isinstance(found, Tensor):
+        return found.to(args[0].dtype)
+    dtypes = args[1].dtype, args[2].dtype, args[1].dtype
+    return tuple(grad if grad is None else grad.to(dtype) for grad, dtype in zip(found, dtypes, strict=True))
+
+
 def _floor_divide(op: Any, first: Any, second: Any, out: Tensor | None = None) -> Tensor:
     result = torch.floor_divide(torch.as_tensor(first, device="cpu").float(), second)
     return _written(op, result, first, out) if op._schema.is_mutable else result.bool()
@@ -58,6 +68,7 @@ _QUOTIENTS_IN_PLACE = (aten.floor_divide_.Tensor, aten.floor_divide_.Scalar)
 
 _KERNELS: dict[Any, tuple[Callable[[Any], bool], Callable[..., Tensor]]] = {
     **dict.fromkeys(_PRODUCTS, (are_mixed, _product)),
+    **dict.fromkeys(_CONVOLUTIONS, (are_mixed, _convolution)),
     **dict.fromkeys(
         _QUOTIENTS + _QUOTIENTS_IN_PLACE, (lambda args: torch.result_type(*args) == torch.bool, _floor_divide)
     ),

@@ -84,7 +84,7 @@ def hand_to_fast_path(op: Any) -> None:
             flags |= native.MAY_BE_ON_HOST
         if name == "size" and signature.is_factory:
             flags |= native.SIZES
-        if op in promotion.TAKE_MIXED_FLOATS and name in signature.strict_tensors:
+        if op in promotion.TAKE_MIXED_FLOATS and name in signature.strict_tensors - {"bias"}:  # which may be None
             flags |= native.OF_FIRST_DTYPE
         return limits.for_fast_path(name, native.Argument(flags, _COMMON_OPTIONS.get(name, native.ANY)))
 
