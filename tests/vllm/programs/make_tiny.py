@@ -32,6 +32,23 @@ CONFIGS = {
     ),
 }
 
+
+@torch.no_grad()
+def route_by_token(model, experts=8):
+    """A near tie between two experts would change a token wholly, in any two programs that round differently.
+
+    So the first channels hold each token's own ranking of the experts, no layer writes to them, and routers read them.
+    """
+    embedding = model.get_input_embeddings().weight
+    embedding.normal_(std=0.3)
+    embedding[:, :experts] = -(1 + torch.rand(len(embedding), experts).argsort()) / 2
+    for name, parameter in model.named_parameters():
+        if "o_proj" in name or "down_proj" in name:
+            parameter[..., :experts, :] = 0
+        elif name.endswith("mlp.gate.weight"):
+            parameter.zero_()[:, :experts] = 3 * torch.eye(experts)[torch.randperm(experts)]
+
+
 for name, config in CONFIGS.items():
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)
@@ -39,5 +56,6 @@ for name, config in CONFIGS.items():
     for parameter in model.parameters():
         if parameter.ndim > 1:
             torch.nn.init.normal_(parameter, std=parameter.shape[-1] ** -0.5)
+    route_by_token(model)
     model.bfloat16().save_pretrained(name)
     tokenizer.save_pretrained(name)
