@@ -12,7 +12,7 @@ from uncann.ascend import aclnn
 from uncann.ascend.aclnn.enums import FORMATS
 from uncann.ascend.bindings.torch import register
 from uncann.ascend.dtypes import GE_NUMBERS
-from uncann.bench import billion, decoding, generating, inputs, npu_device, vendor
+from uncann.bench import billion, decoding, generating, inputs, npu_device, serving, vendor
 from uncann.bench.compare import assert_close, assert_close_overall, assert_same_bits
 from uncann.bench.ratios import Pair, Ratio
 from uncann.obfuscation import Obfuscator, obfuscation_calculate
@@ -130,6 +130,7 @@ OVERHEADS = [
     Ratio("copy 4096x7168", "Tensor.copy_", 1.1, _copy),
     Ratio("obfuscation_calculate 1024x3584", "Tensor.copy_", 10, _obfuscation),
     *npu_device.RATIOS,
+    *serving.RATIOS,
     *(
         Ratio(
             f"compile concat {name} 1024x2048",
