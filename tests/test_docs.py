@@ -37,3 +37,14 @@ def test_the_readmes_finding_is_the_one_that_is_printed(tmp_path):
     (tmp_path / "spread.py").write_text(program, encoding="utf-8")
     command = [sys.executable, "-m", "uncann", "run", sys.executable, "spread.py"]
     assert subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stderr.endswith(shown)
+
+
+@pytest.mark.slow
+@pytest.mark.ci
+def test_the_triton_pages_error_is_the_one_that_is_printed(tmp_path):
+    text = (ROOT / "docs" / "ascend-triton.md").read_text(encoding="utf-8")
+    program, shown = re.search(r"```py\n(.*?)```\s+```console\n.*?\.\.\.\n(.*?)```", text, re.DOTALL).groups()
+    (tmp_path / "largest.py").write_text(program, encoding="utf-8")
+    command = [sys.executable, "-m", "uncann", "run", sys.executable, "largest.py"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert printed.replace(f"{tmp_path}/", "").endswith(shown)

@@ -34,7 +34,8 @@ class Shell:
 
     def generate(self, model, *options, **engine):
         """vLLM's prompts and greedy tokens. `options` are those of `uncann run`."""
-        program = PROGRAMS / "generate.py", model, json.dumps(engine), result := self.folder / "tokens.json"
+        result = self.folder / "tokens.json"
+        program = PROGRAMS / "generate.py", model, json.dumps(engine), result
         self.python("-m", "uncann", "run", *options, sys.executable, *program)
         return json.loads(result.read_text())
 

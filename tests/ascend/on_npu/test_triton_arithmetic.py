@@ -235,10 +235,14 @@ def through(f: tl.constexpr, out, x, n: tl.constexpr):
     tl.store(out + tl.arange(0, n), f(tl.load(x + tl.arange(0, n))))
 
 
-FUNCTIONS = {name: getattr(torch, name) for name in "acos asin atan asinh atanh cosh sinh tan tanh expm1".split()}
-FUNCTIONS |= {name: getattr(torch, name) for name in "log1p log10 erf erfinv lgamma exp log sqrt rsqrt trunc".split()}
+AS_IN_TORCH = "acos asin atan asinh atanh cosh sinh tan tanh expm1 log1p log10 erf erfinv lgamma exp log sqrt rsqrt"
+FUNCTIONS = {name: getattr(torch, name) for name in AS_IN_TORCH.split()}
 FUNCTIONS |= {"nearbyint": torch.round, "cyl_bessel_i0": torch.i0, "isnan": torch.isnan, "signbit": torch.signbit}
-FUNCTIONS |= {"round": lambda x: (x.abs() + 0.5).floor() * x.sign(), "gamma": lambda x: x.clone().apply_(math.gamma)}
+FUNCTIONS |= {
+    "trunc": torch.trunc,
+    "round": lambda x: (x.abs() + 0.5).floor() * x.sign(),
+    "gamma": lambda x: x.clone().apply_(math.gamma),
+}
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

@@ -50,7 +50,7 @@ def loops(out, numbers, last):
     for i in tl.static_range(2):
         tl.store(pointer, steps_to_one(tl.load(numbers + here)) if i else a)
         pointer += 1
-    if here % 2:
+    if here % 2:  # noqa: SIM108 (a statement is what is tested)
         block = tl.full([2], 7, tl.int32)
     else:
         block = tl.arange(0, 2)
