@@ -59,6 +59,9 @@ def _check_same_type(what: str, first: Any, second: Any) -> None:
 class Reader(stock.CodeGenerator):
     """Reads one call of a function. Every call is inlined."""
 
+    cur_node: Any
+    dereference_name: Any
+
     def __init__(self, function: Any, semantic: dialect.Semantic) -> None:
         builder, code = semantic.builder, function.fn.__code__
         definition = next(i for i, line in enumerate(function.raw_src) if line.lstrip().startswith("def "))

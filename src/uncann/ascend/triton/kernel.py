@@ -104,7 +104,7 @@ class Kernel:
             raise ValueError(f"{self.name}'s grid must have no negative size, got {grid}")
         values = []
         for name, path, value in parameters:
-            argument = functools.reduce(operator.getitem, path, args)
+            argument: Any = functools.reduce(operator.getitem, path, args)
             is_pointer = value.kind[0] == "*"
             values.append(self._reachable(name, argument) if is_pointer else kinds.scalar(argument, value.kind))
         if recorder := capture.recorder():

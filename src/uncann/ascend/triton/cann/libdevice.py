@@ -1,6 +1,5 @@
 """`triton.language.extra.cann.libdevice`. Narrow floats are computed in float32, and rounded once."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from uncann.ascend.triton.cann.guard import on_npu
 from uncann.ascend.triton.kinds import Array
 
 
-def _elementwise(function: Callable[..., Array], result: Any = None) -> Any:
+def _elementwise(function: Any, result: Any = None) -> Any:
     """`result` is its dtype, if that is not the operands'."""
 
     def call(*operands: Any, _semantic: Any = None) -> Any:
