@@ -39,6 +39,7 @@ def test_there_are_eight_devices_unless_a_count_is_set(no_device, monkeypatch):
     monkeypatch.setenv("UNCANN_DEVICES", "3")
     assert aclnn.aclrtGetDeviceCount() == (3, 0)
     refused(aclnn.aclrtSetDevice(3), 107001, "deviceId must be from 0 to 2")
+    refused(aclnn.aclrtSetDevice(-1), 107001, "deviceId must be from 0 to 2")
     refused(aclnn.aclrtCreateContext(3)[1], 107001, "deviceId must be from 0 to 2")
     monkeypatch.setenv("UNCANN_DEVICES", "many")
     refused(aclnn.aclrtGetDeviceCount()[1], 100000, "UNCANN_DEVICES must be a whole number")

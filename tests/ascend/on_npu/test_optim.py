@@ -154,8 +154,9 @@ def test_each_parameter_keeps_its_storage_its_views_and_its_count():
 def test_changing_a_data_pointer():
     buffer, x = torch.arange(6.0).npu(), torch.zeros(2).npu()
     torch_npu.npu_change_data_ptr(x, buffer, 3)
-    with pytest.raises(RuntimeError, match="index must be from 0 to 4"):
-        torch_npu.npu_change_data_ptr(x, buffer, 5)
+    for index in (5, -1):
+        with pytest.raises(RuntimeError, match="index must be from 0 to 4"):
+            torch_npu.npu_change_data_ptr(x, buffer, index)
     with pytest.raises(RuntimeError, match="not resizable"):
         buffer.resize_(1000)
     buffer.neg_()

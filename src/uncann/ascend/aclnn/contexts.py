@@ -34,7 +34,8 @@ def device_count() -> int:
 
 
 def _check_id(device: int) -> None:
-    if not 0 <= device < (count := device_count()):
+    count = device_count()
+    if not 0 <= device < count:
         message = f"deviceId must be from 0 to {count - 1}, got {device}. UNCANN_DEVICES sets the count"
         raise Refusal(Status.ACL_ERROR_RT_INVALID_DEVICEID, message)
 

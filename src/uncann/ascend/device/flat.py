@@ -48,7 +48,8 @@ def npu_change_data_ptr(dst: Tensor, src: Tensor, index: int) -> int:
         came = f"{dst.dtype} on {dst.device} and {src.dtype} on {src.device}"
         raise RuntimeError(f"dst and src must have one dtype and one npu device, got {came}")
     size, storage = get_storage_size(dst), src.untyped_storage()
-    if not 0 <= index <= (last := get_storage_size(src) - size):
+    last = get_storage_size(src) - size
+    if not 0 <= index <= last:
         raise RuntimeError(f"index must be from 0 to {last}, for dst to fit in src, got {index}")
     if dst.device.type != "npu":
         dst.data = src.detach().as_strided(dst.shape, dst.stride(), index + dst.storage_offset())

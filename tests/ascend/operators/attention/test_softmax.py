@@ -32,3 +32,8 @@ def test_only_the_910b_broadcasts_rows(monkeypatch):
     monkeypatch.setenv("UNCANN_CHIP", "Ascend950")
     with pytest.raises(Refusal, match="mask shape must be"):
         softmax(x, mask)
+
+
+def test_empty_rows_are_refused():
+    with pytest.raises(Refusal, match="x must have a last dimension from 1 to"):
+        softmax(torch.ones(1, 1, 32, 0), torch.ones(1, 1, 32, 0).bool())

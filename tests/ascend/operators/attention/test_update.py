@@ -36,3 +36,8 @@ def test_refusals(parts, rows, width, message, monkeypatch):
     monkeypatch.setenv("UNCANN_CHIP", "Ascend950")
     with pytest.raises(Refusal, match=message):
         update([torch.zeros(2)] * parts, [torch.zeros(rows, width)] * parts, 0)
+
+
+def test_no_parts_are_refused():
+    with pytest.raises(Refusal, match="lse must hold from 1 to"):
+        update([], [torch.zeros(2, 8)], 0)

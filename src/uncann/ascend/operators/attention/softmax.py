@@ -43,7 +43,8 @@ class _MaskedSoftmax(VendorOperator):
             raise given.refusal("scale", "must be a real number", self.scale)
         shape, is_older = given[role].shape, self.chip == ASCEND_910B and not given.in_c
         given.check_rank((1, 4) if is_older else (4,), role, "mask")
-        if not 0 < shape[-1] <= (most := _LONGEST_ROW[self.chip]):
+        most = _LONGEST_ROW[self.chip]
+        if not 0 < shape[-1] <= most:
             raise given.refusal(role, f"must have a last dimension from 1 to {most}", f"shape {list(shape)}")
         if not is_older:
             given.check_shape(

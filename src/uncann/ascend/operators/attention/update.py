@@ -53,7 +53,8 @@ class AttentionUpdate(VendorOperator):
         if given.in_c and (given["lse_out"] is not None) != self.update_type:
             expected = f"must be {'a tensor' if self.update_type else 'null'} for updateType {self.update_type}"
             raise given.refusal("lse_out", expected, "null" if self.update_type else "a tensor")
-        if not 1 <= (parts := len(self.lse)) <= (most := _MOST_PARTS[self.chip]):
+        parts, most = len(self.lse), _MOST_PARTS[self.chip]
+        if not 1 <= parts <= most:
             raise given.refusal("lse", f"must hold from 1 to {most} tensors", parts)
         if len(self.local_out) != parts:
             raise given.refusal("local_out", f"must hold as many tensors as lse, {parts}", len(self.local_out))

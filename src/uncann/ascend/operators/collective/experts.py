@@ -131,7 +131,8 @@ class ExpertParallel(VendorOperator):
             total += given[role]
         if self.const_expert_num:
             check_chip(f"{given.name('const_expert_num')}={self.const_expert_num}", ONLY_950)
-        if not 1 <= self.expert_ids.shape[1] <= (most := min(total, _MAX_CHOICES)):
+        most = min(total, _MAX_CHOICES)
+        if not 1 <= self.expert_ids.shape[1] <= most:
             came = f"shape {list(self.expert_ids.shape)}"
             raise given.refusal("expert_ids", f"must have 1 to {most} choices for a token", came, TILING)
 
