@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from tests.ascend.codes_oracle import codes_of, hifloat8_value
 from tests.ascend.operators.attention.oracle import CAUSAL, LAYOUTS, expected, largest_allocation
 from uncann.ascend.dtypes import CONSTANTS
 from uncann.ascend.status import Refusal
@@ -228,6 +229,31 @@ def test_a_quantised_result(dtype, most):
     wide = (value[0, [0, 0, 1, 1], 0] * scale + offset).clamp(-most - (dtype == torch.int8), most)
     assert_same_bits(out[:, 0, 0], (wide.round() if dtype == torch.int8 else wide).to(dtype))
     assert not out[:, 1].float().any()
+
+
+@pytest.mark.parametrize("quantised_query", [False, True])
+def test_hifloat8_operands(quantised_query):
+    codes = [codes_of(torch.randn(shape), "hifloat8") for shape in ((2, 4, 1, 8), (2, 2, 8, 8), (2, 2, 8, 8))]
+    query, key, value = (torch.tensor([hifloat8_value(code) for code in range(256)])[own.long()] for own in codes)
+    of_query, of_key, of_value = torch.rand(2, 4, 1), torch.rand(2, 2, 8), torch.rand(2)
+    given = dict.fromkeys(("key_dtype", "value_dtype"), CONSTANTS["hifloat8"]) | HEADS_V2
+    given |= {"block_table": TABLE, "block_size": 4, "actual_seq_kvlen": [7, 3]}
+    given |= {"dequant_scale_key": paged(of_key), "dequant_scale_value": of_value, "value_quant_mode": 2}
+    if quantised_query:
+        given |= {"query_dtype": CONSTANTS["hifloat8"], "dequant_scale_query": of_query, "query_quant_mode": 3}
+        first, query = codes[0], query * of_query[..., None]
+    else:
+        first = query.bfloat16()
+    out, _ = infer_v2(first, paged(codes[1]), paged(codes[2]), key_quant_mode=5, **given)
+    assert out.dtype == (torch.float16 if quantised_query else torch.bfloat16)
+    assert_attends(out, query, key * of_key[..., None], value * of_value[:, None, None], [7, 3])
+
+
+def test_a_hifloat8_result():
+    """With one key the output is its value, exactly. The scales reach both ends of the range."""
+    query, (key, value), scale = normal(1, 4, 1, 8), normal(2, 1, 2, 1, 8), 2.0 ** torch.linspace(-24, 20, 32).round()
+    out, _ = infer_v2(query, key, value, quant_scale_out=scale, out_dtype=CONSTANTS["hifloat8"], **HEADS_V2)
+    assert_same_bits(out.flatten(), codes_of(value[0, [0, 0, 1, 1]].flatten() * scale, "hifloat8"))
 
 
 def test_a_bias_is_added_after_scaling(attention_route):

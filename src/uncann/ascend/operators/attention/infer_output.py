@@ -8,7 +8,7 @@ from torch import Tensor
 from uncann.ascend.contract import Operands, Outputs, Placeholder, Sample, Torch, VendorOperator, normal, vendor
 from uncann.ascend.operators.attention.inference import LAYOUTS
 from uncann.ascend.operators.attention.layouts import PAGED, sizes_of
-from uncann.ascend.operators.attention.storage import NIBBLES
+from uncann.ascend.operators.quant.codes import NIBBLES
 from uncann.ascend.status import INVALID
 
 _NAME = "_npu_fused_infer_attention_score"

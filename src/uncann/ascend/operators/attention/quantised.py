@@ -10,16 +10,16 @@ from uncann.ascend.contract import FLOATS, HALVES, Operands, Packed, Spec
 from uncann.ascend.dtypes import torch_name
 from uncann.ascend.operators.attention.base import Attention
 from uncann.ascend.operators.attention.layouts import Geometry, Sizes, as_bnsd
-from uncann.ascend.operators.attention.storage import NIBBLES, Place, decoded, movable
+from uncann.ascend.operators.attention.storage import Place, movable
 from uncann.ascend.operators.matmul.trans_quant_param import unpack_scales
-from uncann.ascend.operators.quant import codes, hifloat8
+from uncann.ascend.operators.quant import codes
 from uncann.ascend.settings import ASCEND_910B, ASCEND_950
 from uncann.runtime.checks import either
 
 _PLAIN = tuple(map(torch_name, FLOATS))
 _INTEGERS, _E4M3, _E8M0 = ("int8", "int4"), "float8_e4m3fn", "float8_e8m0fnu"
 _BYTES = {ASCEND_910B: ("int8",), ASCEND_950: ("int8", _E4M3, "float8_e5m2", "hifloat8")}
-_CACHES = {ASCEND_910B: _INTEGERS, ASCEND_950: (*_BYTES[ASCEND_950], *NIBBLES)}
+_CACHES = {ASCEND_910B: _INTEGERS, ASCEND_950: (*_BYTES[ASCEND_950], *codes.NIBBLES)}
 _QUERIES = {ASCEND_910B: ("int8",), ASCEND_950: ("int8", _E4M3, "hifloat8")}
 
 # The vendor's numbers for what has a scale of its own.
@@ -79,7 +79,7 @@ class QuantisedAttention(Attention):
         self._kind(given, "value", (self.cache_kind,))
         given.check_dtype((self.key.dtype,), "value")
         self.has_plain_cache = self.cache_kind in _PLAIN
-        return 2 * self.key.itemsize if self.cache_kind in NIBBLES else 1
+        return 2 * self.key.itemsize if self.cache_kind in codes.NIBBLES else 1
 
     def _kind(self, given: Operands, role: str, choices: Sequence[str]) -> str:
         """A dtype argument renames bytes. int32 holds int4."""
@@ -195,15 +195,14 @@ class QuantisedAttention(Attention):
         self.out_kind = brought if brought is not None and brought in choices else choices[0]
         if self.out_dtype is not None:
             self.out_kind = given.choose_dtype("out_dtype", {choice: choice for choice in choices})
-        if self.out_kind == "hifloat8":
-            return Packed(g.output_shape(layout), torch.uint8, "hifloat8")
-        return Spec(g.output_shape(layout), getattr(torch, self.out_kind))
+        return codes.described(given, g.output_shape(layout), self.out_kind)
 
     def dequantised_query(self, query: Tensor, rope: Tensor | None, layout: str) -> Tensor:
         """With its rope part. Both are `[B, N, S, D]`, or `[1, N, T, D]` if they are packed."""
-        values, scale = query if self.has_plain_query else decoded(query, self.query_kind), self.dequant_scale_query
+        values = query if self.has_plain_query else codes.decode(query, self.query_kind)
+        scale = self.dequant_scale_query
         if scale is not None and self.query_quant_mode == _CHANNEL_GROUP:
-            scale = decoded(scale, _E8M0).flatten(-2)
+            scale = codes.decode(scale, _E8M0).flatten(-2)
             by_head = scale.transpose(0, 1) if scale.ndim == 3 else scale.transpose(1, 2).flatten(0, 1)
             values.unflatten(3, (-1, _GROUP)).mul_(by_head[..., None])
         values = values if rope is None else torch.cat([values, rope], 3)
@@ -213,7 +212,8 @@ class QuantisedAttention(Attention):
 
     def dequantised_cache(self, side: str, stored: Tensor, rope: Tensor | None, place: Place, before: int) -> Tensor:
         """`(stored + offset) * scale`, `[N, keys, D]`. In MXFP8, earlier sequences have `before` pairs of scales."""
-        values, mode = stored if self.has_plain_cache else decoded(stored, self.cache_kind), self.cache_modes.get(side)
+        values = stored if self.has_plain_cache else codes.decode(stored, self.cache_kind)
+        mode = self.cache_modes.get(side)
         scale, offset = (getattr(self, f"{side}_antiquant_{part}") for part in ("scale", "offset"))
         if mode is not None and self.key_antiquant_scale is None:
             scale, offset = (
@@ -241,10 +241,7 @@ class QuantisedAttention(Attention):
             if term is not None:
                 step(term.reshape(self.heads if term.numel() > 1 else 1, 1, -1))
         by_head.masked_fill_(unseen, 0)
-        if self.out_kind == "hifloat8":
-            out.copy_(hifloat8.encode(wide, saturate=True))
-        else:
-            codes.round_into(out, wide, self.out_kind)
+        codes.round_into(out, wide, self.out_kind)
 
 
 def _check_scale_shape(
@@ -291,7 +288,7 @@ def _channel_groups(scale: Tensor, place: Place, is_by_sequence: bool) -> Tensor
         own = place.read(scale)
     else:
         own = place.read(scale.transpose(3, 4)).flatten(1, 2)[:, : place.keys]
-    return decoded(own, _E8M0).flatten(2)[..., None]
+    return codes.decode(own, _E8M0).flatten(2)[..., None]
 
 
 def _token_groups(scale: Tensor, place: Place, before: int) -> Tensor:
@@ -301,4 +298,4 @@ def _token_groups(scale: Tensor, place: Place, before: int) -> Tensor:
         own = pairs._replace(sequence=0, first=before).read(scale.transpose(0, 1)[None])
     else:
         own = pairs.read(scale if scale.ndim == 5 else scale.transpose(2, 3)).flatten(2, -2)
-    return decoded(own.mT, _E8M0).flatten(1, 2).repeat_interleave(_GROUP, 1)[:, : place.keys]
+    return codes.decode(own.mT, _E8M0).flatten(1, 2).repeat_interleave(_GROUP, 1)[:, : place.keys]

@@ -1,11 +1,11 @@
 """The 8-bit elements of this family's tensors: int8, E4M3 and hifloat8. A *kind* is the vendor's name for a dtype."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 
 import torch
 from torch import Tensor
 
-from uncann.ascend.contract import Operands, Packed, Spec
+from uncann.ascend.contract import Operands
 from uncann.ascend.operators.quant import codes, hifloat8
 from uncann.ascend.settings import ASCEND_950
 from uncann.ascend.status import TILING
@@ -35,20 +35,9 @@ def check_pair(given: Operands, first: str, second: str) -> str:
     return check_kind(given, second, [check_kind(given, first, LARGEST if given.chip == ASCEND_950 else (INT8,))])
 
 
-def described(shape: Sequence[int], kind: str) -> Spec | Packed:
-    return Packed(shape, torch.uint8, kind) if kind == HIFLOAT8 else Spec(shape, getattr(torch, kind))
-
-
-def decode(elements: Tensor, kind: str) -> Tensor:
-    """As float32."""
-    return hifloat8.decode(elements) if kind == HIFLOAT8 else elements.float()
-
-
 def encode(values: Tensor, kind: str) -> Tensor:
     """Rounds and saturates float32 `values`, which may be overwritten."""
-    if kind == HIFLOAT8:
-        return hifloat8.encode(values, saturate=True)
-    elements = values.new_empty(values.shape, dtype=getattr(torch, kind))
+    elements = values.new_empty(values.shape, dtype=torch.uint8 if kind == HIFLOAT8 else getattr(torch, kind))
     codes.round_into(elements, values.contiguous(), kind)
     return elements
 

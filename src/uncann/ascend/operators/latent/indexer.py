@@ -10,6 +10,7 @@ from torch import Tensor
 from uncann.ascend.contract import HALVES, C, Operands, Outputs, Placeholder, Sample, Spec, Torch, normal, vendor
 from uncann.ascend.operators.latent import elements
 from uncann.ascend.operators.latent.sequences import C_MASK, PAGED, WINDOW, OverSequences, by_token, gather
+from uncann.ascend.operators.quant.codes import decode
 from uncann.ascend.settings import ASCEND_950
 from uncann.ascend.status import TILING
 
@@ -221,10 +222,10 @@ class QuantLightningIndexer(_Indexer):
 
     def _keys(self, slots: Tensor) -> tuple[Tensor, ...]:
         scales = gather(self.key_dequant_scale[..., None], slots)
-        return elements.decode(gather(self.key, slots), self.kind), scales[:, 0].float()
+        return decode(gather(self.key, slots), self.kind), scales[:, 0].float()
 
     def _scores(self, query: Tensor, weights: Tensor, *keys: Tensor) -> Tensor:
-        products = (elements.decode(query, self.kind) @ keys[0].T).relu_()
+        products = (decode(query, self.kind) @ keys[0].T).relu_()
         if self.kind == elements.INT8:
             products, weights = products.div_(_INT8_SHRINK).half().float(), weights.half().float()
         scores = (weights.mT @ products)[:, 0].mul_(keys[1])

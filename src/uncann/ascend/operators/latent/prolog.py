@@ -17,6 +17,7 @@ from uncann.ascend.operators.latent.prolog_checks import BFLOAT16, MXFP8, PER_CH
 from uncann.ascend.operators.latent.prolog_forms import FORMS
 from uncann.ascend.operators.matmul import products
 from uncann.ascend.operators.matmul.factors import Matrix
+from uncann.ascend.operators.quant.codes import decode, described
 from uncann.ascend.operators.rotary import rotation
 from uncann.ascend.status import NULL, TILING
 from uncann.mx.formats import BLOCK
@@ -38,7 +39,7 @@ def _project(x: Tensor, x_scale: Tensor | None, weight: Tensor, scale: Tensor | 
         packed = weight.view(torch.uint8), scale.view(torch.uint8).T
         return mx_matmul((values, *packed), ("e4m3", 0, torch.float32))[0]
     if (kind := checks.WEIGHT_KINDS[mode]) != elements.INT8:
-        return (elements.decode(x, kind) @ elements.decode(weight, kind)).mul_(x_scale).mul_(scale)
+        return (decode(x, kind) @ decode(weight, kind)).mul_(x_scale).mul_(scale)
     out = x_scale.new_empty(len(x), weight.shape[1])
     products.multiply(x, None, weight, None, Matrix(*weight.shape[::-1]), None, out)
     return out.mul_(x_scale).mul_(scale)
@@ -173,19 +174,19 @@ class MlaProlog(VendorOperator):
         checks.check_caches(given, sizes, *modes)
         self.kind = kind = checks.WEIGHT_KINDS[self.weight_mode]
         lead, is_mx, by_head = self.token_x.shape[:-1], self.weight_mode == MXFP8, self.kv_mode == PER_TENSOR
-        norm = elements.described((*lead, sizes.query_rank), kind)
+        norm = described(given, (*lead, sizes.query_rank), kind)
         norm_scale = Spec(
             (sizes.tokens, sizes.query_rank // BLOCK if is_mx else 1), torch.float8_e8m0fnu if is_mx else torch.float32
         )
         has_norm_scale = self.query_norm_flag and self.weight_mode
         no_scale = Placeholder((0 if checks.is_v3(given) else 1,), torch.float32)
         return {
-            "query": elements.described((*lead, sizes.heads, sizes.latent), kind if by_head else BFLOAT16),
+            "query": described(given, (*lead, sizes.heads, sizes.latent), kind if by_head else BFLOAT16),
             "query_rope": Spec((*lead, sizes.heads, sizes.rope), torch.bfloat16),
             "dequant_scale_q_nope": Spec((sizes.tokens, sizes.heads, 1), torch.float32) if by_head else no_scale,
             "query_norm": norm if self.query_norm_flag else Placeholder((0,), norm.dtype),
             "dequant_scale_q_norm": norm_scale if has_norm_scale else Placeholder((0,), norm_scale.dtype),
-            "new_kv_cache": elements.described(self.kv_cache.shape, kind if self.kv_mode else BFLOAT16),
+            "new_kv_cache": described(given, self.kv_cache.shape, kind if self.kv_mode else BFLOAT16),
             "new_kr_cache": Spec(self.kr_cache.shape, self.kr_cache.dtype),
         }
 

@@ -11,6 +11,7 @@ from uncann.ascend.operators.latent import sparse_attention as plain
 from uncann.ascend.operators.latent import sparse_steps as steps
 from uncann.ascend.operators.latent.sequences import Chosen, gather
 from uncann.ascend.operators.latent.sparse_steps import LATENT, ROPE
+from uncann.ascend.operators.quant.codes import decode
 from uncann.ascend.status import TILING
 
 _TILE, _LARGEST_BLOCK = 128, 16
@@ -91,7 +92,7 @@ class KvQuantSparseFlashAttention(steps.Attention):
 
     def stored(self, tile: Chosen) -> tuple[list[Tensor], Tensor | None]:
         stored, dtype = gather(self.key, tile.slots)[:, None], self.query.dtype
-        tiles = elements.decode(stored[..., :LATENT], self.kind).unflatten(-1, (-1, _TILE))
+        tiles = decode(stored[..., :LATENT], self.kind).unflatten(-1, (-1, _TILE))
         latent = tiles.mul_(stored[..., -_SCALE_BYTES:].view(torch.float32)[..., None]).flatten(-2).to(dtype)
         return [latent, latent, stored.view(dtype)[..., LATENT // 2 : -_SCALE_BYTES // 2]], None
 

@@ -9,6 +9,7 @@ from uncann.ascend.contract import C, Operands, Outputs, Packed, Sample, Spec, T
 from uncann.ascend.operators.format.labels import Format, format_of, label
 from uncann.ascend.operators.matmul.factors import E2M1
 from uncann.ascend.operators.matmul.sample_operands import int32
+from uncann.ascend.operators.quant.codes import pack_into
 from uncann.ascend.settings import ASCEND_910B, ASCEND_950
 from uncann.ascend.status import INVALID
 
@@ -78,9 +79,7 @@ class ConvertWeightToInt4pack(VendorOperator):
         return {"words": Packed(shape, torch.uint8, kind) if in_pairs else Spec(shape, weight.dtype)}
 
     def compute(self, words: Tensor) -> None:
-        codes = _e2m1_codes(self.weight) if self.weight.is_floating_point() else self.weight
-        pairs = codes.to(torch.int8).contiguous().view(-1).view(torch.int16)
-        words.view(-1).view(torch.uint8).copy_((pairs & 0xF) | (pairs >> 4 & 0xF0))
+        pack_into(words, _e2m1_codes(self.weight) if self.weight.is_floating_point() else self.weight)
         if not self.form.in_c and (own := format_of(self.weight)) in _PACKED_FORMATS:
             label(words, _PACKED_FORMATS[own])
 

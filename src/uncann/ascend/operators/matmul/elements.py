@@ -8,13 +8,7 @@ from torch import Tensor
 from uncann.ascend.operators.matmul.factors import E2M1, FP8, HIFLOAT8, PACKED, Matrix
 from uncann.ascend.operators.matmul.trans_quant_param import unpack_scales
 from uncann.ascend.operators.quant import hifloat8
-
-
-def in_bytes(codes: Tensor) -> Tensor:
-    """uint8. Words that hold eight codes become four bytes each, along the last dimension."""
-    if codes.itemsize == 1:
-        return codes.view(torch.uint8)
-    return codes.contiguous().view(-1).view(torch.uint8).view(*codes.shape[:-1], codes.shape[-1] * codes.itemsize)
+from uncann.ascend.operators.quant.codes import in_bytes
 
 
 def _nibbles(codes: Tensor) -> Tensor:

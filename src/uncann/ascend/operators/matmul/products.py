@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.contract import HALVES
-from uncann.ascend.operators.matmul.elements import antiquantised, decoded, in_bytes
+from uncann.ascend.operators.matmul.elements import antiquantised, decoded
 from uncann.ascend.operators.matmul.factors import PACKED, Matrix
 from uncann.ascend.operators.matmul.trans_quant_param import unpack_offsets, unpack_scales
+from uncann.ascend.operators.quant.codes import in_bytes
 from uncann.mx.formats import BLOCK
 from uncann.mx.linear import linear_raw, mx_matmul
 from uncann.mx.tensor import dequantize_raw

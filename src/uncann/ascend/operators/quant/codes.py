@@ -1,13 +1,14 @@
-"""What the quantisers with float scales share: the types of their results, and rounding to them."""
+"""Narrow codes without their scales: the kinds that there are, rounding to them, and reading them back."""
 
 from collections.abc import Collection, Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from uncann.ascend.contract import Operands, Packed, Spec
 from uncann.ascend.dtypes import CONSTANTS, GE_NUMBERS
-from uncann.ascend.operators.quant import hifloat8
+from uncann.ascend.operators.quant import fp4, hifloat8
 from uncann.ascend.settings import ASCEND_950
 from uncann.runtime.checks import either
 
@@ -25,6 +26,12 @@ RANGES = {
     "hifloat8": (-32768, 32768),
 }
 """By the kind of code."""
+
+NIBBLES: dict[str, list[float]] = {
+    "int4": [*range(8), *range(-8, 0)],
+    **{kind: [*sizes, *(-size for size in sizes)] for kind, sizes in fp4.MAGNITUDES.items()},
+}
+"""The values of the 4-bit kinds, by code."""
 
 ROUNDINGS = {"round": Tensor.round_, "floor": Tensor.floor_, "ceil": Tensor.ceil_, "trunc": Tensor.trunc_}
 
@@ -101,8 +108,31 @@ def round_into(out: Tensor, values: Tensor, kind: str, round_mode: str = "round"
     values.nan_to_num_(0).clamp_(*RANGES[kind])
     if kind not in FP8:
         ROUNDINGS[round_mode](values)
-    if kind != "int4":
+    if kind == "int4":
+        pack_into(out, values)
+    else:
         out.copy_(values)
-    elif values.numel():
-        pairs = values.to(torch.int8).view(-1).view(torch.int16)  # the first of a pair takes the low nibble
+
+
+def pack_into(out: Tensor, codes: Tensor) -> None:
+    """Fill contiguous `out` with the low 4 bits of each of `codes`. The first of a pair takes the low nibble."""
+    if codes.numel():
+        pairs = codes.to(torch.int8, memory_format=torch.contiguous_format, copy=True).view(-1).view(torch.int16)
         out.view(-1).view(torch.uint8).copy_((pairs & 0xF) | ((pairs >> 4) & 0xF0))
+
+
+def in_bytes(codes: Tensor) -> Tensor:
+    """uint8. Words that hold eight codes become four bytes each, along the last dimension."""
+    if codes.itemsize == 1:
+        return codes.view(torch.uint8)
+    return codes.contiguous().view(-1).view(torch.uint8).view(*codes.shape[:-1], codes.shape[-1] * codes.itemsize)
+
+
+def decode(codes: Tensor, kind: str) -> Tensor:
+    """A new, contiguous float32 tensor. Codes of 4 bits are unpacked along the last dimension, low nibble first."""
+    if kind == "hifloat8":
+        return hifloat8.decode(codes)
+    if kind not in NIBBLES:
+        return widened(codes.view(getattr(torch, kind)))
+    values = torch.tensor(NIBBLES[kind], dtype=torch.float32, device=codes.device)
+    return F.embedding(in_bytes(codes).int(), torch.cartesian_prod(values, values).flip(1)).flatten(-2)

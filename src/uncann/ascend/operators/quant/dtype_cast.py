@@ -20,7 +20,7 @@ from uncann.ascend.contract import (
     normal,
     vendor,
 )
-from uncann.ascend.operators.quant import fp4, hifloat8
+from uncann.ascend.operators.quant import codes, fp4, hifloat8
 from uncann.ascend.operators.quant.codes import EIGHT_BIT_FLOATS
 from uncann.ascend.settings import ASCEND_950
 from uncann.ascend.status import INVALID, TILING
@@ -54,25 +54,20 @@ def _check_types(given: Operands, source: str | None, target: str | None, roles:
     return source, target
 
 
-def _values(x: Tensor, source: str) -> Tensor:
-    if source in _FP4:
-        return fp4.decode(x, source)
-    return hifloat8.decode(x) if source == "hifloat8" else x.view(getattr(torch, source))
-
-
 def _cast_into(y: Tensor, x: Tensor, source: str, target: str) -> None:
     if source == target:
         y.copy_(x.view(y.dtype))
         return
-    values = _values(x, source)
+    values = codes.decode(x, source) if source in _IN_BYTES else x.view(getattr(torch, source))
+    if target == "int4":
+        codes.pack_into(y, values)
+        return
     if values.is_complex() and not (y.is_complex() or target == "bool"):
         values = values.real
     if target in _FP4:
         values = fp4.encode(values.float(), target)
     elif target == "hifloat8":
         values = hifloat8.encode(values)
-    elif target == "int4":
-        values = values[..., 0::2] & 0xF | (values[..., 1::2] & 0xF) << 4
     elif target == "float8_e4m3fn":  # which some releases of PyTorch saturate
         values = torch.where(values.abs() > _E4M3_OVERFLOW, values * math.inf * 0, values)
     elif target in _INTEGERS and values.is_floating_point():

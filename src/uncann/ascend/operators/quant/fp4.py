@@ -32,11 +32,3 @@ def encode(values: Tensor, kind: str, round_mode: str = "rint") -> Tensor:
             index = torch.where(outward, torch.bucketize(size, steps[:-1]), index)
     nibbles = index.to(torch.uint8) | negative.to(torch.uint8) << 3
     return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
-
-
-def decode(packed: Tensor, kind: str) -> Tensor:
-    """The float32 values of bytes that have any dtype."""
-    steps = torch.tensor(MAGNITUDES[kind], dtype=torch.float32, device=packed.device)
-    signed = torch.cat([steps, -steps])
-    pairs = torch.stack([signed.repeat(16), signed.repeat_interleave(16)], -1)
-    return pairs[packed.view(torch.uint8).int()].flatten(-2)
