@@ -89,3 +89,16 @@ def check_indices(name: str, indices: Tensor, count: int) -> None:
         for extreme in torch.stack(indices.aminmax()).tolist():
             if not 0 <= extreme < count:
                 raise Refusal(INVALID, f"{name} must be from 0 to {count - 1}, got {extreme}")
+
+
+def check_block_table(name: str, table: Tensor, counts: Sequence[int], blocks: int) -> None:
+    """The first `counts[i]` entries of row `i` must number a cache's `blocks`. The others may hold anything."""
+    table = table[: len(counts), : max(counts, default=0)]
+    if not (table.numel() and may_read(table)):
+        return
+    least, most = torch.stack(table.aminmax()).tolist()
+    if least < 0 or most >= blocks:
+        used = torch.arange(table.shape[1], device=table.device) < table.new_tensor(counts)[:, None]
+        for place in (used & ((table < 0) | (table >= blocks))).nonzero()[:1].tolist():
+            came = f"{int(table[tuple(place)])} at {place}"
+            raise Refusal(INVALID, f"{name} must be from 0 to {blocks - 1}, got {came}")

@@ -1,8 +1,11 @@
 """ATB's attentions, against float64 on one sequence at a time."""
 
+import math
+
 import pytest
 import torch
 
+from uncann.ascend.operators.atb import attending
 from uncann.bench.compare import assert_close
 
 atb = torch.ops.atb
@@ -104,3 +107,13 @@ def test_what_is_out_of_range_writes_nothing(keys, queries, message):
     with pytest.raises(RuntimeError, match=message):
         atb._npu_flash_attention_qlens(query, cache, cache, TABLE, mask, ints(queries), ints(keys), 2, 4, SCALE, out)
     assert (out == 1).all()
+
+
+def test_a_large_mask_is_widened_a_few_rows_at_a_time(monkeypatch):
+    monkeypatch.setattr(attending, "_WIDE_MASK", 3000)
+    (query, key, value, out), mask = randn(4, 200, 1, 8), torch.ones(200, 200).triu(1).bfloat16()
+    with torch.profiler.profile(record_shapes=True) as profile:
+        atb._npu_flash_attention(query, key, value, mask, ints([200]), SCALE, 1, 1, out)
+    copied = [event.input_shapes[0] for event in profile.events() if event.name == "aten::copy_"]
+    assert max(map(math.prod, copied)) <= 3000
+    assert_close(out, attention(query, key, value, causal(200, 200)))

@@ -239,8 +239,8 @@ def test_memory_is_linear(name, monkeypatch, set_threads):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"block_table": torch.tensor([[4, 5], [2, 0]]).int()}, "numbers of the cache's 5 blocks, got 5 at [0, 1]"),
-        ({"block_table": torch.tensor([[4, 0], [-1, 0]]).int()}, "numbers of the cache's 5 blocks, got -1 at [1, 0]"),
+        ({"block_table": torch.tensor([[4, 5], [2, 0]]).int()}, "block_table must be from 0 to 4, got 5 at [0, 1]"),
+        ({"block_table": torch.tensor([[4, 0], [-1, 0]]).int()}, "block_table must be from 0 to 4, got -1 at [1, 0]"),
         ({"block_table": torch.zeros(2, 2).long()}, "block_table dtype must be INT32, got INT64"),
         ({"block_table": torch.zeros(2).int()}, "block_table dim must be 2"),
         ({"block_table": torch.zeros(1, 2).int()}, "block_table must have a row for each of 2 sequences, got 1"),

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from uncann.ascend.contract import HALVES, Operands, Outputs, VendorOperator, like, normal
-from uncann.ascend.contract.checks import check_indices
+from uncann.ascend.contract.checks import check_block_table
 from uncann.ascend.operators.attention.base import attend
 from uncann.ascend.operators.attention.layouts import as_bnsd
 from uncann.ascend.operators.attention.problem import Problem, Segment
@@ -18,10 +18,24 @@ from uncann.ascend.operators.cache import layouts
 NAMES: dict[str, Any] = {"heads": "num_heads", "key_heads": "num_kv_heads", "scale": "scale_value", "namespace": "atb"}
 """For a form."""
 
+_WIDE_MASK = 2**22
+"""The elements of a mask that are held as float32 at once."""
+
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
     """[T, N, D], from that, [T, N * D] or [B, S, N, D]."""
     return x.unflatten(1, (heads, -1)) if x.ndim == 2 else x.flatten(0, -3)
+
+
+def _parts(segment: Segment, mask: Tensor | None) -> Iterator[tuple[Segment, Tensor | None]]:
+    """A sequence that has a mask, and so no band, is cut into runs of queries. Each comes with its rows of the mask."""
+    if mask is None:
+        yield segment, None
+        return
+    step = max(_WIDE_MASK // segment.keys, 1)
+    for start in range(0, segment.queries, step):
+        rows = mask[start : start + step]
+        yield segment._replace(first_query=segment.first_query + start, queries=len(rows), low=-len(rows)), rows
 
 
 class PackedAttention(VendorOperator):
@@ -98,19 +112,14 @@ class PackedAttention(VendorOperator):
 
     def paged_lengths(self, sequences: int) -> list[int]:
         """Of the keys. They and the entries of the table that they reach are checked."""
-        given, table = self.given, self.given["block_table"][:sequences]
+        given, table = self.given, self.given["block_table"]
         blocks, block_size = layouts.pages_of(self.key, layouts.chosen(self.layouts, self.key)).shape[:2]
         lengths, most = given["key_lengths"].tolist()[:sequences], table.shape[1] * block_size
         if not all(0 <= length <= most for length in lengths):
             raise given.refusal(
                 "key_lengths", f"must be from 0 to the {most} tokens that the table has blocks for", lengths
             )
-        counts = [-(-length // block_size) for length in lengths]
-        if len(set(counts)) > 1:
-            table = table[torch.arange(table.shape[1], device=table.device) < table.new_tensor(counts)[:, None]]
-        else:
-            table = table[:, : max(counts, default=0)]
-        check_indices(given.name("block_table"), table, blocks)
+        check_block_table(given.name("block_table"), table, [-(-length // block_size) for length in lengths], blocks)
         return lengths
 
     def segments(self, queries: list[int], keys: list[int], *, is_causal: bool = False) -> list[Segment]:
@@ -127,7 +136,7 @@ class PackedAttention(VendorOperator):
     def fill(
         self, out: Tensor, value: Tensor | None, segments: list[Segment], masks: list[Tensor] | None = None
     ) -> None:
-        """`masks` are added to each sequence's scores. Without `value`, the values are the start of each key."""
+        """`masks` has one for each sequence. Without `value`, the values are the start of each key."""
         is_direct = out.is_contiguous() and out.data_ptr() != self.query.data_ptr()
         target = _by_head(out if is_direct else out.new_empty(out.shape), self.heads)
         query, table = _by_head(self.query, self.heads), self.given["block_table"]
@@ -146,10 +155,11 @@ class PackedAttention(VendorOperator):
             target.zero_()
             for sequence, segment in enumerate(segments):
                 if segment.queries and segment.keys:
-                    rows = slice(segment.first_query, segment.first_query + segment.queries)
                     key = self._own(self.key, layout, sequence, segment)
                     own = key[..., : target.shape[2]] if value is None else self._own(value, layout, sequence, segment)
-                    target[rows] = self._attended(query[rows].float(), key, own, segment, masks and masks[sequence])
+                    for part, mask in _parts(segment, None if masks is None else masks[sequence]):
+                        rows = slice(part.first_query, part.first_query + part.queries)
+                        target[rows] = self._attended(query[rows].float(), key, own, part, mask)
         if not is_direct:
             out.copy_(target.view(out.shape))
 
@@ -161,9 +171,13 @@ class PackedAttention(VendorOperator):
         blocks = self.given["block_table"][sequence, : -(-segment.keys // pages.shape[1])]
         return pages[blocks].flatten(0, 1)[: segment.keys].float().reshape(segment.keys, self.key_heads, -1)
 
-    def _attended(self, query: Tensor, key: Tensor, value: Tensor, segment: Segment, mask: Any) -> Tensor:
+    def added(self, mask: Tensor) -> Tensor:
+        """What some rows of a sequence's mask add to the scores."""
+        return mask
+
+    def _attended(self, query: Tensor, key: Tensor, value: Tensor, segment: Segment, mask: Tensor | None) -> Tensor:
         """In float32, since a `Problem` has its bias in the query's dtype, and scales it with the scores."""
-        bias = None if mask is None else mask.float().expand(1, self.heads, -1, -1)
+        bias = None if mask is None else self.added(mask).float().expand(1, self.heads, -1, -1)
         out = query.new_empty(*query.shape[:2], value.shape[2])
         query, key, value = (as_bnsd(x, "TND", 0, 1) for x in (query * self.scale, key, value))
         attend(Problem(query, key, value, 1.0, [segment._replace(first_query=0, first_key=0)], bias=bias), out, "TND")

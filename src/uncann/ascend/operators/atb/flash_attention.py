@@ -85,14 +85,14 @@ class SelfAttention(PackedAttention):
             given.check_shape("mask", *((*each, *self.mask.shape[-2:]) for each in outer))
         return self.plan_out(given, tokens, value_width)
 
-    def _added(self, mask: Tensor, segments: list[Segment]) -> list[Tensor]:
-        """To each sequence's scores."""
+    def added(self, mask: Tensor) -> Tensor:
+        return mask.masked_fill(mask != 0, -torch.inf) if mask.dtype == torch.bfloat16 else mask
+
+    def _masks(self, mask: Tensor, segments: list[Segment]) -> list[Tensor]:
+        """Each sequence's own part of `mask`."""
         rows, columns = max(each.queries for each in segments), max(each.keys for each in segments)
         if mask.shape[-2] < rows or mask.shape[-1] < columns:
             raise self.given.refusal("mask", f"shape must end in at least {[rows, columns]}", list(mask.shape))
-        mask = mask[..., :rows, :columns]
-        if mask.dtype == torch.bfloat16:
-            mask = mask.masked_fill(mask != 0, -torch.inf)
         masks = (mask[:, 0] if mask.ndim == 4 else mask).expand(len(segments), -1, -1)
         return [own[: each.queries, : each.keys] for own, each in zip(masks, segments, strict=True)]
 
@@ -100,7 +100,7 @@ class SelfAttention(PackedAttention):
         queries, keys = self.query_lengths.expand(2, -1).tolist()
         segments = self.segments(queries, keys, is_causal=self.is_causal)
         is_added = self.mask is not None and not self.is_causal and segments
-        self.fill(out, self.value, segments, self._added(self.given["mask"], segments) if is_added else None)
+        self.fill(out, self.value, segments, self._masks(self.given["mask"], segments) if is_added else None)
 
     @staticmethod
     def samples() -> Iterator[Sample]:

@@ -16,8 +16,9 @@ from uncann.ascend.operators.attention.storage import Place, movable
 
 class Serving(InferenceAttention):
     def fill(self, attention_out: Tensor, softmax_lse: Tensor | None = None) -> None:
-        if self.block_table is not None and checks.may_read(self.block_table):
-            self._check_pages(self.block_table)
+        if self.block_table is not None:
+            counts = [-(-extent.keys // self.block_size) for extent in self.geometry.extents]
+            checks.check_block_table(self.given.name("block_table"), self.block_table, counts, len(self.key))
         segments, sink = self._segments(), None if self.learnable_sink is None else self.learnable_sink.float()
         is_an_operand = attention_out.data_ptr() in (t.data_ptr() for t in (self.query, self.key, self.value))
         out = attention_out
@@ -36,15 +37,6 @@ class Serving(InferenceAttention):
         if softmax_lse is not None:
             rows = softmax_lse[None].transpose(1, 2) if self.is_packed else softmax_lse
             torch.add(total.log(), largest, out=rows).masked_fill_(total == 0, torch.inf)
-
-    def _check_pages(self, table: Tensor) -> None:
-        """Entries past a sequence's last block may hold anything."""
-        starts = self.block_size * torch.arange(table.shape[1], device=table.device)
-        used = starts < starts.new_tensor([extent.keys for extent in self.geometry.extents])[:, None]
-        if (wrong := used & ((table < 0) | (table >= len(self.key)))).any():
-            first = wrong.nonzero()[0].tolist()
-            expected = f"must hold numbers of the cache's {len(self.key)} blocks"
-            raise self.given.refusal("block_table", expected, f"{int(table[tuple(first)])} at {first}")
 
     def _segments(self) -> list[Segment]:
         segments = self.segments(self.geometry.extents, 1 if self.mode == TREE else self.mode)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.contract import Operands, VendorOperator
-from uncann.ascend.contract.checks import check_indices
+from uncann.ascend.contract.checks import check_block_table, check_indices
 from uncann.ascend.operators.cache.paged import as_bits
 from uncann.ascend.status import TILING
 
@@ -192,9 +192,9 @@ class OverSequences(VendorOperator):
         if self.block_table is not None:
             size = self.key.shape[1]
             used = [-(-span.keys // size) if span.queries else 0 for span in spans]
-            blocks = torch.cat([row[:count] for row, count in zip(self.block_table, used, strict=True)]).long()
-            check_indices(self.given.name("block_table"), blocks, len(self.key))
-            spans = [s._replace(blocks=own, block_size=size) for s, own in zip(spans, blocks.split(used), strict=True)]
+            check_block_table(self.given.name("block_table"), self.block_table, used, len(self.key))
+            rows = zip(spans, self.block_table.long(), strict=True)
+            spans = [span._replace(blocks=row, block_size=size) for span, row in rows]
         return [span for span in spans if span.queries and span.keys]
 
     def chosen(self, indices: Tensor, each: int, block: int = 1) -> Iterator[Chosen]:
