@@ -340,7 +340,6 @@ def test_what_only_c_refuses(name, changes, status, message):
         ({"softmax_sum": torch.ones(2, 4, 5, 8).half()}, Refusal, "softmax_sum dtype must be FLOAT32"),
         ({"attention_in": torch.ones(2, 4, 6, 8)}, Refusal, "attention_in shape must be [2, 4, 5, 8]"),
         ({"keep_prob": 0.5}, Refusal, "seed must be the one that the forward pass returned"),
-        ({"softmax_in": torch.ones(1)}, NotImplementedError, "npu_fusion_attention_grad does not support softmax_in"),
     ],
 )
 def test_the_gradients_refusals(changes, error, message):

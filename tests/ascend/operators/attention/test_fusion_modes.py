@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.ascend.operators.attention.oracle import CAUSAL, TRIANGLE, expected, largest_allocation
+from uncann.ascend.operators.attention import tiles
 from uncann.ascend.status import Refusal
 from uncann.bench.compare import assert_close, assert_same_bits
 
@@ -142,6 +143,45 @@ def test_memory_is_linear(set_threads):
     assert largest_allocation(lambda: attention(*tensors, 1, "BSH", **options)) < 1100 * 1100
 
 
+@pytest.mark.parametrize("window", [{}, {"next_tockens": 0}, {"pre_tockens": 150, "next_tockens": 20}], ids=str)
+def test_a_large_mask_is_widened_a_few_rows_at_a_time(window, monkeypatch, set_threads):
+    set_threads(1)
+    monkeypatch.setattr(tiles, "_WIDE_MASK", 1)
+    tensors = [torch.randn(1, 1, 400, 8, requires_grad=True) for _ in range(3)]
+    masking, upstream = {"atten_mask": torch.rand(400, 400) < 0.3, **window}, torch.randn(1, 1, 400, 8)
+    out, found = torch.ops.npu.npu_fusion_attention(*tensors, 1, "BNSD", **masking)[0], []
+    assert largest_allocation(lambda: found.extend(torch.autograd.grad(out, tensors, upstream))) < 400 * 400 * 4
+    wanted = expected(*(t.double() for t in tensors), **masking)[0].float()
+    assert_close(found, list(torch.autograd.grad(wanted, tensors, upstream)))
+
+
+def test_compressed_alibi_in_a_long_batch():
+    tensors, distances = torch.randn(3, 1, 1, 1030, 8), ahead(1030, 1030).abs() / -64
+    out = attention(*tensors, 1, "BNSD", pse=distances[None, None, 6:], **CAUSAL)[0]
+    assert_close(out, expected(*tensors.double(), distances, **CAUSAL)[0].float())
+
+
+def test_the_reserved_softmax_in_is_not_read():
+    query, key, value, dy = torch.randn(4, 1, 5, 8)
+    out, largest, total, *_ = attention(query, key, value, 1, "BSH")
+    saved = {"attention_in": out, "softmax_max": largest, "softmax_sum": total}
+    found = (
+        torch.ops.npu.npu_fusion_attention_grad(query, key, value, dy, 1, "BSH", softmax_in=reserved, **saved)[:3]
+        for reserved in (None, torch.ones(1, 1, 5, 5))
+    )
+    assert_same_bits(*found)
+
+
+@pytest.mark.parametrize("last", [None, torch.zeros(1).expand(1, 1, 5, 8)], ids=["None", "expanded"])
+def test_the_third_version_checks_every_output_before_it_writes(last, monkeypatch):
+    monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
+    outputs = {"attention_score": torch.zeros(1, 5, 8), "softmax_max": torch.zeros(1, 1, 5, 8), "softmax_sum": last}
+    outputs |= {"softmax_out": torch.empty(0), "seed": torch.zeros(1).long(), "offset": torch.zeros(1).long()}
+    with pytest.raises(Refusal, match="softmax_sum must"):
+        torch.ops.npu.npu_fusion_attention_v3.out(*torch.ones(3, 1, 5, 8), 1, "BSH", **outputs)
+    assert not outputs["attention_score"].any()
+
+
 def test_the_versions_agree():
     tensors = torch.randn(3, 1, 5, 8)
     first = torch.ops.npu.npu_fusion_attention(*tensors, 1, "BSH", **CAUSAL | {"sparse_mode": 4}, pre_tockens=1)
@@ -169,6 +209,7 @@ def test_the_third_version_takes_and_returns_tensors(monkeypatch):
         ({"atten_mask": TRIANGLE, "sparse_mode": 6, "prefix": [2]}, "atten_mask shape must be [3072, 2048]"),
         ({"atten_mask": TRIANGLE, "sparse_mode": 7}, "sparse_mode must be from 0 to 6"),
         ({"pse": torch.ones(3), "pse_type": 2}, "pse shape must be [1] or [1, 1]"),
+        ({"pse": torch.ones(1), "pse_type": 2, "kv_start_idx": [2**63 - 1]}, "kv_start_idx must be from"),
         ({"query_rope": torch.ones(1, 5, 4), "key_rope": torch.ones(1, 4, 4)}, "key_rope must have the batch"),
         ({"keep_prob": 0.5, "dropout_mask": torch.ones(3).byte()}, "must have a bit for each of 25 scores"),
     ],

@@ -178,7 +178,8 @@ class FlashAttentionScoreGrad(TrainingAttention):
 
     It takes the forward call's arguments, with **`scale_value` for `scale`**, and that call's results as
     `attention_in`, `softmax_max`, `softmax_sum`, `seed` and `offset`. It draws dropout's mask again, and ignores
-    `numels`. The statistics may cover more keys than the call does, as in ring attention.
+    `numels` and `softmax_in`, which the vendor reserves. The statistics may cover more keys than the call does, as in
+    ring attention.
 
     The second version returns the gradients of `query_rope` and `key_rope` too, before that of `sink`. Without `pse` or
     the rope parts, their gradients are None. Without `sink`, its gradient is an empty float32 tensor. In C, each is
@@ -197,12 +198,13 @@ class FlashAttentionScoreGrad(TrainingAttention):
         "ops-transformer: attention/flash_attention_score_grad",
         "ops-transformer: attention/flash_attention_score_grad/op_api/aclnn_flash_attention_score_grad.h at 98f82c34ec",
     )
-    missing: ClassVar[Sequence[str]] = ("softmax_in", "d_scale_dy", "d_scale_o", *MISSING)
+    missing: ClassVar[Sequence[str]] = ("d_scale_dy", "d_scale_o", *MISSING)
 
     dy: Tensor
     attention_in: Tensor
     softmax_max: Tensor
     softmax_sum: Tensor
+    softmax_in: Tensor | None = None
     numels: int = 0
 
     def plan(self, given: Operands) -> Outputs:

@@ -13,7 +13,8 @@ from uncann.ascend.operators.attention.fusion import FlashAttentionScore, FlashA
 from uncann.ascend.operators.attention.fusion_forms import GRAD_START, IN_TORCH, MASKS, MODES, WINDOW
 from uncann.ascend.operators.attention.training import ADAPTER
 from uncann.ascend.settings import ONLY_910B
-from uncann.ascend.status import INVALID, Refusal
+from uncann.ascend.status import INVALID, NULL, Refusal
+from uncann.runtime.aliasing import overlaps_itself
 
 _LENGTHS = ("actual_seq_qlen", "actual_seq_kvlen")
 _OPERANDS = "Tensor query, Tensor key, Tensor value, int head_num, str input_layout"
@@ -45,6 +46,10 @@ def _into(name: str, outputs: tuple[str, ...], inputs: int, *args: Any, **kwargs
     results = zip(brought.items(), _with_lists(name, *args[:inputs], **kwargs), strict=True)
     pairs = [(key, out, found) for (key, out), found in results if found is not None and found.numel()]
     for key, out, found in pairs:
+        if out is None:
+            raise Refusal(NULL, f"{key} must be a tensor, got None")
+        if overlaps_itself(out):
+            raise Refusal(INVALID, f"{key} must not overlap itself, got strides {out.stride()}")
         if (out.shape, out.dtype) != (found.shape, found.dtype):
             expected, came = (f"{t.dtype} of shape {list(t.shape)}" for t in (found, out))
             raise Refusal(INVALID, f"{key} must be {expected}, got {came}")
@@ -181,7 +186,7 @@ class FlashAttentionScoreGradV3(FlashAttentionScoreGrad):
 
     chips = ONLY_910B
     sources = (ADAPTER,)
-    missing = ("softmax_in",)
+    missing = ()
 
     query_totals: Tensor | None = None
     key_totals: Tensor | None = None

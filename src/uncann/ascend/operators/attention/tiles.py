@@ -16,6 +16,8 @@ from uncann.ascend.operators.attention.problem import Problem, Softmax
 _ROWS = 128
 _CPU_SCORES, _GPU_SCORES = 2**19, 2**26
 """A tile takes further heads and batches up to this many scores: 2 MB for a CPU's cache, 256 MB for few launches."""
+_WIDE_MASK = 2**22
+"""The elements of a mask that the backward pass holds as float32 at once."""
 
 _Index: TypeAlias = tuple[slice, slice, slice]
 
@@ -169,16 +171,31 @@ def _flash_backward(p: Problem, out: Tensor, softmax: Softmax, grad: Tensor) -> 
     # Widened, since its bfloat16 backward pass is 5 times slower on AVX2 (torch 2.13, 1024 tokens).
     # It assumes a contiguous last dimension, and does not check. Widening an overlapping view may reorder its memory.
     wide = (t.float() for t in (grad, p.query, p.key, p.value, out))
-    tensors = (t if t.stride(-1) == 1 else t.contiguous() for t in wide)
+    grad, query, key, value, out = (t if t.stride(-1) == 1 else t.contiguous() for t in wide)
     log_total = torch.where(softmax.total == 0, 0, softmax.largest + softmax.total.log())[..., 0]
-    segment, additive = p.segments[0], None
+    segment = p.segments[0]
+
+    def of_rows(rows: slice) -> tuple[Tensor, ...]:
+        additive = None
+        if p.mask is not None:
+            mask = p.mask[..., rows, : segment.keys].bool()
+            additive = log_total.new_zeros(mask.shape).masked_fill_(mask, -torch.inf)
+            _keep_band(additive, segment.low + rows.start, segment.high + rows.start)
+        tensors = grad[:, :, rows], query[:, :, rows], key, value, out[:, :, rows], log_total[:, :, rows]
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+            *tensors, 0.0, segment.high == 0 == rows.start, attn_mask=additive, scale=p.scale
+        )
+
+    # It takes a mask only as float32, so a large one is widened for a few queries at a time.
+    step = segment.queries
     if p.mask is not None:
-        mask = p.mask[..., : segment.queries, : segment.keys].bool()
-        additive = log_total.new_zeros(mask.shape).masked_fill_(mask, -torch.inf)
-        _keep_band(additive, segment.low, segment.high)
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-        *tensors, log_total, 0.0, segment.high == 0, attn_mask=additive, scale=p.scale
-    )
+        step = max(_WIDE_MASK // max(p.mask.shape[0] * p.mask.shape[1] * segment.keys, 1), _ROWS)
+    (first, grad_key, grad_value), others = of_rows(slice(0, min(step, segment.queries))), []
+    for own, of_key, of_value in map(of_rows, _slices(segment.queries, step)[1:]):
+        others.append(own)
+        grad_key += of_key
+        grad_value += of_value
+    return torch.cat([first, *others], 2) if others else first, grad_key, grad_value
 
 
 def _tiled_backward(

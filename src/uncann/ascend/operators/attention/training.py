@@ -33,6 +33,9 @@ _REPEATS = 8
 _ALIBI_ROWS = 1024
 """A compressed ALiBi bias has only its last rows."""
 
+_FURTHEST_START = 2**61
+"""ALiBi's distances then fit in int64."""
+
 _PREFIX_MASK = (3072, 2048)
 """The shape of sparse mode 6's mask: the triangle, over a rectangle."""
 
@@ -139,6 +142,9 @@ class TrainingAttention(Attention):
         given.check_dtype((torch.float32 if kind == "slopes" else self.query.dtype,), "pse")
         if kind == "slopes":
             given.check_shape("pse", (heads,), (batch, heads))
+            for role in ("q_start_idx", "kv_start_idx"):
+                if given[role] and abs(given[role][0]) > _FURTHEST_START:
+                    raise given.refusal(role, f"must be from {-_FURTHEST_START} to {_FURTHEST_START}", given[role])
         elif kind == "flat":
             given.check_shape("pse", (heads * sum(own.keys for own in self.geometry.extents),), (self._scores(),))
         else:
