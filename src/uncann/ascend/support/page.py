@@ -13,6 +13,7 @@ from uncann.ascend.bindings.torch import register
 from uncann.ascend.contract import C, Torch
 from uncann.ascend.device import module
 from uncann.ascend.operators import definitions
+from uncann.ascend.support import coverage
 
 _MODULES = (
     "torch_npu.optim",
@@ -39,6 +40,7 @@ _PAGE = """\
 # What uncann supports of the vendor's interfaces
 
 `uncann supported` prints this page. Any other name raises an error that says so; `hasattr` is false for it.
+`uncann supported PATH` [checks a project](ascend.md#will-my-project-run) against it.
 
 ## Operators
 
@@ -48,6 +50,10 @@ operator's section lists them.
 | Operator | Chips | Gradient | In C | All modes |
 |---|---|---|---|---|
 {operators}
+
+## Absent operators
+
+{coverage}
 
 ## Operators in C
 
@@ -111,6 +117,7 @@ def inventory() -> dict[str, Any]:
     return {
         "operators": list(map(_described, listed)),
         "names": {owner: _public(members) for owner, members in names.items()},
+        "coverage": coverage.measure(),
     }
 
 
@@ -135,6 +142,7 @@ def as_markdown(found: dict[str, Any]) -> str:
     }
     return _PAGE.format(
         operators="\n".join(_operator_rows(found)),
+        coverage=coverage.as_markdown(found["coverage"]),
         c_operators="\n".join(_c_rows()),
         repositories="\n".join(f"| {name} | {read} |" for name, read in manual.REPOSITORIES.items()),
         names="\n".join(f"| `{owner}` | {names} |" for owner, names in others.items()),
