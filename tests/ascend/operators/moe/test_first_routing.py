@@ -94,3 +94,9 @@ def test_zero_copy_and_constant_experts():
     assert status == 0 and aclnn.aclnnMoeFinalizeRoutingV3(None, size, executor, None) == 0
     results = torch.stack([rows[0], x[0], alpha1[1] * x[0] + alpha2[1] * v[1]]).double() + bias[[0, 2, 4]]
     assert_close(y, [scales[:, [0, 2, 3]].double() @ results])
+
+
+@pytest.mark.parametrize(("experts", "came"), [([0, 2, 1], "1 at 2"), ([-1, 0], "-1 at 0")])
+def test_experts_that_are_not_sorted_are_not_counted(experts, came):
+    with pytest.raises(RuntimeError, match=f"must be 0 or more, and never fall, got {came}"):
+        npu.npu_moe_compute_expert_tokens(torch.tensor(experts).int(), 3)

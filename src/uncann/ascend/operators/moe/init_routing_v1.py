@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from uncann.ascend.contract import FLOATS, C, Operands, Outputs, Sample, Spec, Torch, VendorOperator, normal, vendor
-from uncann.ascend.contract.checks import check_indices
+from uncann.ascend.contract.checks import check_indices, may_read
 from uncann.ascend.operators.moe import copies, quant_modes
 from uncann.ascend.status import INVALID, TILING
 
@@ -133,7 +134,8 @@ class MoeComputeExpertTokens(VendorOperator):
     """Where each expert's rows end, from the rows' experts in ascending order. Both are int32 vectors.
 
     These running totals are the `group_list` of `npu_grouped_matmul`. Rows whose expert is `num_expert` or more are
-    not counted. There are at most 2048 experts, and 16777216 rows.
+    not counted, and an expert that is negative or out of order is refused. There are at most 2048 experts, and 16777216
+    rows.
 
     ```python
     totals = torch_npu.npu_moe_compute_expert_tokens(torch.tensor([0, 0, 2]).int().npu(), 4)
@@ -158,8 +160,12 @@ class MoeComputeExpertTokens(VendorOperator):
         return {"out": Spec((self.num_expert,), torch.int32)}
 
     def compute(self, out: Tensor) -> None:
+        ids = self.sorted_expert_for_source_row.contiguous()
+        if may_read(ids) and len(falls := (ids < F.pad(ids, (1, 0))[:-1]).nonzero()):
+            came = f"{int(ids[falls[0]])} at {int(falls[0])}"
+            raise self.given.refusal("sorted_expert_for_source_row", "must be 0 or more, and never fall", came)
         experts = torch.arange(self.num_expert, dtype=torch.int32, device=out.device)
-        torch.searchsorted(self.sorted_expert_for_source_row.contiguous(), experts, out_int32=True, right=True, out=out)
+        torch.searchsorted(ids, experts, out_int32=True, right=True, out=out)
 
     @staticmethod
     def samples() -> Iterator[Sample]:
