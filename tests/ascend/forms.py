@@ -81,16 +81,19 @@ def in_torch(form, arguments):
 
 @contextlib.contextmanager
 def outputs_start_as(byte):
-    """So that a byte that nothing writes shows."""
+    """So that a byte that nothing writes shows. It yields the bytes of the outputs that are then allocated."""
+    allocated = []
+
+    def allocate(shape, dtype, device):
+        size = torch.Size(shape).numel() * dtype.itemsize
+        allocated.append(torch.full((size,), byte, dtype=torch.uint8, device=device))
+        return torch.empty(shape, dtype=dtype, device=device).set_(allocated[-1].untyped_storage(), 0, shape)
 
     def allocator(shape, dtype, device):
-        size = torch.Size(shape).numel() * dtype.itemsize
-        return lambda: torch.empty(shape, dtype=dtype, device=device).set_(
-            torch.full((size,), byte, dtype=torch.uint8, device=device).untyped_storage(), 0, shape
-        )
+        return lambda: allocate(shape, dtype, device)
 
     with mock.patch.object(kernels, "allocator", allocator), mock.patch.object(kernels, "prepared", {}):
-        yield
+        yield allocated
 
 
 def blank(output):

@@ -1,5 +1,6 @@
 """What must hold for every definition, tried on its samples. Its values are tested in `operators/`."""
 
+import itertools
 import re
 from contextlib import nullcontext
 
@@ -286,6 +287,27 @@ def test_refusals_name_the_argument(operator):
         assert actual == (Status.ACLNN_ERR_INNER if status is NotImplementedError else status), message
         assert re.search(rf"\b{form.names[role]}\b", message), message
         assert all(buffer.unchanged() for buffer in tensors_in(buffers))
+
+
+@every_definition
+def test_a_wild_index_is_refused_before_any_write_or_does_no_harm(operator):
+    """Some integers are codes, and some indices are padding, so a call may also run."""
+    tried = set()
+    for sample, form in itertools.product(samples_of(operator), operator.forms):
+        if sample.refused or form.in_c or (arguments := arguments_for(form, sample)) is None:
+            continue
+        indices = {role for role, t in arguments.items() if getattr(t, "dtype", None) in (torch.int32, torch.int64)}
+        for role, end in itertools.product(sorted(indices - tried), ("min", "max")):
+            given = on_tensors(copy_of, with_outputs(form, sample, arguments))
+            given[role][(slice(1),) * given[role].ndim] = getattr(torch.iinfo(given[role].dtype), end)
+            kept = on_tensors(copy_of, given)
+            with on_chip(form, sample), outputs_start_as(0xFF) as allocated:
+                try:
+                    in_torch(form, given)
+                except Refusal:
+                    assert_equal(given, kept)
+                    assert all((output == 0xFF).all() for output in allocated)
+        tried |= indices
 
 
 @pytest.mark.slow

@@ -74,7 +74,8 @@ class ClippedSwiglu(_Clipped):
     and odd elements, and otherwise its halves. Arithmetic is in float32, and is rounded once.
 
     `group_index` holds each expert's number of rows, in int64. The rows after their sum hold zeros here; do not rely
-    on that on an NPU. The 950 needs a positive `limit`, and from 1 to 8192 groups.
+    on that on an NPU. As on the chip, a sum above the number of rows means all of them. The 950 needs a positive
+    `limit`, and from 1 to 8192 groups.
 
     With `clampMode=1`, which only C has, `y = min(silu(a), limit) * b` for the clamped `b`, without `alpha` or `bias`.
     As at the vendor's, the result has no gradient in PyTorch.

@@ -2,8 +2,9 @@
 
 `npu_fusion_attention` is for training, and is what transformers' `flash_attention_2` calls on an npu.
 `npu_fused_infer_attention_score` is for inference, with an optional paged cache. Both compute in float32 and round
-once. Key and value may have fewer heads than the query, and the value may have another head size. Without a whole mask,
-the memory that they need beyond the operands and their gradients is linear in the sequence length.
+once. Key and value may have fewer heads than the query, and the value may have another head size. The memory that they
+need beyond the operands and their gradients is linear in the sequence length, but for a float32 copy of the gradient of
+a whole `pse`.
 
 ## Layouts
 
