@@ -134,7 +134,9 @@ def test_a_resized_storage_is_other_memory(found):
 
 READS = [
     torch.Tensor.tolist,
-    lambda t: t.numpy(),
+    lambda t: t.numpy().tolist(),
+    lambda t: t.numpy()[1],
+    lambda t: t.numpy().sum(),
     lambda t: t[1].item(),
     lambda t: int(t.view(2, 2)[0, 0]),
     lambda t: torch.cat([torch.ones(1), t]),
@@ -144,6 +146,13 @@ READS = [
     copy.deepcopy,
     repr,
 ]
+
+
+def test_an_array_may_be_taken_before_the_wait_and_used_after_it(found):
+    array = (ready(4) * 0 + 2).to("cpu", non_blocking=True).numpy()
+    part = array[:2]
+    npu.current_stream().synchronize()
+    assert (array + 1).tolist() == [3] * 4 and part.tolist() == [2] * 2 and not found()
 
 
 @pytest.mark.parametrize("read", READS)

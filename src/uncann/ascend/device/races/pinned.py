@@ -14,9 +14,9 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from uncann.ascend.device import capture, state
-from uncann.ascend.device.races import accesses, clocks, roles
+from uncann.ascend.device.races import accesses, arrays, clocks, roles
 
-_READ_WITHOUT_AN_OPERATOR = {"tolist", "numpy", "__array__", "__repr__", "__format__", "__deepcopy__"}
+_READ_WITHOUT_AN_OPERATOR = {"tolist", "__array__", "__repr__", "__format__", "__deepcopy__"}
 _WITHOUT_OPERATORS = {"__get__", "__set__", "backward", "grad", "__reduce_ex__", "__dlpack__", "size", "dim", "numel"}
 
 _watched: "weakref.WeakValueDictionary[int, Tensor]" = weakref.WeakValueDictionary()
@@ -82,6 +82,8 @@ def _call(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         with contextlib.nullcontext() if given else torch._C.DisableTorchFunctionSubclass():
             if not clocks.on or state.is_on_host() or capture.recorder() or name in _WITHOUT_OPERATORS:
                 result = function(*args, **kwargs)
+            elif name == "numpy":  # which reads nothing yet
+                result = arrays.watched(function(*args, **kwargs), args[0].detach())
             elif name in _READ_WITHOUT_AN_OPERATOR:
                 for tensor in given:
                     accesses.touch(accesses.on_host(f"Tensor.{name}"), tensor, writes=False)
