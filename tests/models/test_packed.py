@@ -168,7 +168,7 @@ def test_bad_scales(root, tmp_path, layout, change, message):
         ("config.json", '"silu"', '"SiLU"', "'SiLU' is unknown"),
         ("mx_recipe.json", '"weights": "e2m1"', '"weights": "e4m3"', "must agree with config.json"),
         ("mx_recipe.json", '"floor"', "7", "damaged"),
-        ("mx_recipe.json", "-v1", "-v2", "newer uncann"),
+        ("mx_recipe.json", "-v1", "-v9", "newer uncann"),
         ("quant_model_description.json", "W4A4_MXFP4", "W8A8_DYNAMIC", "got 'W8A8_DYNAMIC'"),
         ("quant_model_description.json", ": 32", ": 64", "group_size must be 32"),
     ],

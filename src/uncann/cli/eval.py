@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from uncann.models.contest import Contest
     from uncann.models.evaluation import Score
 
-_RECIPE_FLAGS = ("fmt", "activations", "scale_rule", "rounding", "activation_rounding", "skip")
+_RECIPE_FLAGS = ["fmt", "activations", "scale_rule", "rounding", "activation_rounding", "skip"]
+_RECIPE_FLAGS += ["method", "rotate", "calibration_tokens", "seed"]
 
 
 def _recipe_flag(ctx: Any) -> str | None:
@@ -92,6 +93,10 @@ def evaluate(
     rounding: flags.Rounding = "rint",
     activation_rounding: flags.ActivationRounding = "rint",
     skip: flags.Skip = None,
+    method: flags.Method = "rtn",
+    rotate: flags.Rotate = False,
+    calibration_tokens: flags.CalibrationTokens = None,
+    seed: flags.Seed = 0,
     layers: Annotated[int, typer.Option(min=0, metavar="N", help="List the N layers that lose most.")] = 0,
     context: Annotated[
         int, typer.Option(min=2, metavar="N", help="Tokens in a window, if the model takes that many.")
@@ -115,7 +120,7 @@ def evaluate(
     from uncann.models.text import read_text
     from uncann.runtime.checks import check_choice
 
-    options = (activations, scale_rule, rounding, activation_rounding, skip)
+    options = (activations, scale_rule, rounding, activation_rounding, skip, method, rotate, calibration_tokens, seed)
 
     def prepare() -> "Contest":
         recipes = {name: flags.make_recipe(name, *options) for name in fmt or ("e4m3", "e2m1")}

@@ -49,6 +49,10 @@ def quantize(
     rounding: flags.Rounding = "rint",
     activation_rounding: flags.ActivationRounding = "rint",
     skip: flags.Skip = None,
+    method: flags.Method = "rtn",
+    rotate: flags.Rotate = False,
+    calibration_tokens: flags.CalibrationTokens = None,
+    seed: flags.Seed = 0,
     device: Annotated[str, typer.Option(metavar="NAME", help="Where to quantise.")] = "cpu",
     overwrite: conversion.Overwrite = False,
     json: JsonFlag = False,
@@ -60,7 +64,8 @@ def quantize(
     from uncann.runtime.checks import check_choice
 
     with launched() as ranks:
-        recipe = flags.make_recipe(fmt, activations, scale_rule, rounding, activation_rounding, skip)
+        options = (activations, scale_rule, rounding, activation_rounding, skip)
+        recipe = flags.make_recipe(fmt, *options, method, rotate, calibration_tokens, seed)
         check_choice("--layout", layout, LAYOUTS)
         done = quantizing.quantize(
             model,

@@ -23,19 +23,40 @@ Skip = Annotated[
     list[str] | None,
     typer.Option(metavar="LAYERS", help="Leave layers unquantised, as in down_proj or layers.0. Repeatable."),
 ]
+Method = Annotated[
+    str, typer.Option(metavar="NAME", help="rtn rounds each weight on its own; gptq calibrates on some text.")
+]
+Rotate = Annotated[
+    bool, typer.Option("--rotate", help="Apply a Hadamard rotation to each block of weights and activations.")
+]
+CalibrationTokens = Annotated[
+    int | None, typer.Option(metavar="N", help="For gptq: how many tokens to calibrate on. Default: 16384.")
+]
+Seed = Annotated[int, typer.Option(metavar="N", help="For gptq: the seed of the text that the model writes.")]
 
 
 def make_recipe(
-    fmt: Any, activations: Any, scale_rule: Any, rounding: Any, activation_rounding: Any, skip: list[str] | None
+    fmt: Any,
+    activations: Any,
+    scale_rule: Any,
+    rounding: Any,
+    activation_rounding: Any,
+    skip: list[str] | None,
+    method: Any = "rtn",
+    rotate: bool = False,
+    calibration_tokens: int | None = None,
+    seed: int = 0,
 ) -> "Recipe":
-    from uncann.models import Recipe
+    from uncann.models.recipe import CALIBRATION_TOKENS, METHODS, Recipe
     from uncann.mx.formats import FORMATS
     from uncann.runtime.checks import check_choice
 
     check_choice("--fmt", fmt, FORMATS)
     check_choice("--activations", activations, [*FORMATS, "same", "none"])
+    check_choice("--method", method, METHODS)
+    tokens = CALIBRATION_TOKENS if calibration_tokens is None else calibration_tokens
     activations = {"same": fmt, "none": None}.get(activations, activations)
-    return Recipe(fmt, activations, scale_rule, rounding, activation_rounding, skip or ())
+    return Recipe(fmt, activations, scale_rule, rounding, activation_rounding, skip or (), method, rotate, tokens, seed)
 
 
 def find_device(name: str) -> "torch.device":

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import json
 import reprlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, TypeVar
@@ -86,18 +86,22 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def read_record(path: Path, format: str, kind: type[_Record], **parsers: Callable[[str, Any], Any]) -> _Record | None:
+def read_record(
+    path: Path, format: str | Mapping[str, Mapping[str, Any]], kind: type[_Record], **parsers: Callable[[str, Any], Any]
+) -> _Record | None:
     """One of uncann's own files as the dataclass `kind`, or None if it is absent. Unknown fields are ignored.
 
-    A field that has a parser is what that makes of its name and its value.
+    A field that has a parser is what that makes of its name and its value. Several formats come as a mapping, each to
+    the values of the fields that it may lack.
     """
     if not paths.exists(path):
         return None
     record, names = read_json(path), [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
-    if (found := record.get("format")) != format:
-        raise ValueError(
-            f"{path} must have the format {format!r}, got {reprlib.repr(found)}: it may need a newer uncann"
-        )
+    formats = {format: {}} if isinstance(format, str) else format
+    if (found := record.get("format")) not in list(formats):
+        known = " or ".join(map(repr, formats))
+        raise ValueError(f"{path} must have the format {known}, got {reprlib.repr(found)}: it may need a newer uncann")
+    record = {**formats[str(found)], **record}
     if missing := [name for name in names if name not in record]:
         raise ValueError(f"{path} is damaged: it lacks {missing[0]}")
     try:

@@ -9,14 +9,19 @@ from uncann.models.layouts.compressed_tensors import CompressedTensors
 from uncann.models.layouts.layout import Layout
 from uncann.models.layouts.modelslim import ModelSlim
 from uncann.models.reading import CONFIG, read_json, read_record
-from uncann.models.recipe import Recipe
+from uncann.models.recipe import CALIBRATION_TOKENS, Recipe
 from uncann.models.writing import write_json
 
 LAYOUTS: dict[str, Layout] = {layout.name: layout for layout in (CompressedTensors(), ModelSlim())}
 FILES = [layout.file for layout in LAYOUTS.values()]
 """All that `find_layout` reads."""
 RECIPE = "mx_recipe.json"
-_FORMAT = "uncann-recipe-v1"
+_PLAIN, _ROTATED = "uncann-recipe-v1", "uncann-recipe-v2"
+"""A release that knows only the first ignores fields that are new to it, and would run rotated weights as plain."""
+_FORMATS = {
+    _PLAIN: {"method": "rtn", "rotate": False, "calibration_tokens": CALIBRATION_TOKENS, "seed": 0},
+    _ROTATED: {},
+}
 
 
 def find_layout(folder: Path) -> Layout | None:
@@ -41,7 +46,7 @@ def check_unquantised(folder: Path) -> None:
 
 def write_recipe(folder: Path, recipe: Recipe) -> None:
     """Write the recipe to a file of its own, as neither layout has a place for scale rules and roundings."""
-    write_json(folder / RECIPE, {"format": _FORMAT, **dataclasses.asdict(recipe)})
+    write_json(folder / RECIPE, {"format": _ROTATED if recipe.rotate else _PLAIN, **dataclasses.asdict(recipe)})
 
 
 def layer_recipes(folder: Path, layout: Layout, layers: Collection[str]) -> dict[str, Recipe]:
@@ -55,7 +60,7 @@ def layer_recipes(folder: Path, layout: Layout, layers: Collection[str]) -> dict
         raise ValueError(f"cannot load {path}: it is damaged ({type(error).__name__}: {error})") from error
     if not recipes:
         raise ValueError(f"cannot load {path}: it quantises none of the model's linear layers")
-    if not (recorded := read_record(folder / RECIPE, _FORMAT, Recipe)):  # another tool wrote the folder
+    if not (recorded := read_record(folder / RECIPE, _FORMATS, Recipe)):  # another tool wrote the folder
         return recipes
     for layer, recipe in recipes.items():
         if (recipe.weights, recipe.activations) != (recorded.weights, recorded.activations):
