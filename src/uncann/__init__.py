@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from uncann.mx.norm import add_rms_norm, rms_norm
     from uncann.mx.norm_quant import add_rms_norm_mx_quant, rms_norm_mx_quant
     from uncann.mx.quantize import mx_quantize
+    from uncann.mx.rotate import mx_rotate
     from uncann.mx.swiglu import swiglu_mx_quant
     from uncann.mx.tensor import MXTensor
     from uncann.mx.transfer import copy
@@ -44,6 +45,7 @@ __all__ = [
     "mhc_step",
     "mx_linear",
     "mx_quantize",
+    "mx_rotate",
     "rms_norm",
     "rms_norm_mx_quant",
     "sinkhorn",

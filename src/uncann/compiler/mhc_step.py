@@ -14,9 +14,11 @@ def _read_norm(node: Node) -> tuple[Norm, tuple[str, ...]]:
     """The norm, and the options of the quantiser that has been fused with it, if one has."""
     if is_listed(NORMS, node):
         return read(NORMS, node), ()
-    x, gamma, beta, eps, *options = graph.arguments(node).values()
+    x, gamma, beta, eps, *options, rotate = graph.arguments(node).values()
     if beta is not None:
         raise Decline("the norm has a beta")
+    if rotate:
+        raise Decline("the quantiser rotates")
     return Norm(x, None, gamma, eps), tuple(options)
 
 

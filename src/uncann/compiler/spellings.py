@@ -24,7 +24,8 @@ def as_they_are(build: Builder, *results: Node | None) -> Sequence[Node | None]:
 
 class Quantiser(NamedTuple):
     x: Node
-    options: tuple[str, str, str]
+    options: tuple[Any, ...]
+    """fmt, scale_rule, rounding, and perhaps rotate."""
     present: Present = as_they_are
     """This function takes the codes and the scales."""
 
@@ -57,7 +58,7 @@ def require_last_axis(x: Node, axis: int) -> None:
 
 def _mx_quantize(node: Node, given: dict[str, Any]) -> Quantiser:
     require_last_axis(given["x"], given["axis"])
-    return Quantiser(given["x"], (given["fmt"], given["scale_rule"], given["rounding"]))
+    return Quantiser(given["x"], (given["fmt"], given["scale_rule"], given["rounding"], given["rotate"]))
 
 
 def _norm(node: Node, given: dict[str, Any]) -> Norm:

@@ -17,7 +17,8 @@ from uncann.runtime.operator import PLAIN_TENSORS
 from uncann.runtime.private import observed
 
 _MOST_TOKENS = 8  # beyond that, a product's arithmetic counts for more than its weight's bytes
-_PLAIN, _SETTINGS = frozenset(PLAIN_TENSORS), ("fmt", "quantizer", "variance_epsilon", "scaling", "layer_idx")
+_PLAIN = frozenset(PLAIN_TENSORS)
+_SETTINGS = ("fmt", "quantizer", "rotate", "variance_epsilon", "scaling", "layer_idx")
 _WATCHERS = itemgetter("_forward_hooks", "_forward_pre_hooks", "training")
 _TENSORS, _flat = itemgetter("_parameters", "_buffers"), itertools.chain.from_iterable
 

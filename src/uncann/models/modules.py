@@ -27,11 +27,16 @@ def check_replaceable(name: str, module: nn.Module, expected: str, *forwards: Ca
 def _activation_options(recipe: Recipe | None) -> dict[str, Any] | None:
     if recipe is None or recipe.activations is None:
         return None
-    return {"fmt": recipe.activations, "scale_rule": recipe.scale_rule, "rounding": recipe.activation_rounding}
+    options = {"fmt": recipe.activations, "scale_rule": recipe.scale_rule, "rounding": recipe.activation_rounding}
+    return options | {"rotate": True} if recipe.rotate else options
 
 
 class MXLinear(nn.Module):
-    """A linear layer that keeps its weight as codes and scales, and multiplies straight from them."""
+    """A linear layer that keeps its weight as codes and scales, and multiplies straight from them.
+
+    Under `recipe.rotate`, `weight` holds the rotated values. A float input is rotated at each call, and an `MXTensor`
+    must have been, by a quantiser with the options in `quantizer`.
+    """
 
     codes: Tensor
     scales: Tensor
@@ -41,6 +46,7 @@ class MXLinear(nn.Module):
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.fmt, self.recipe, self.quantizer = weight.fmt, recipe, _activation_options(recipe)
+        self.rotate = recipe.rotate
         # `Module.to(dtype)` converts every floating buffer. It must leave FP8 codes alone, and tell us the new dtype.
         self.register_buffer("codes", weight.codes.view(torch.uint8))
         self.register_buffer("scales", weight.scales)
@@ -56,11 +62,12 @@ class MXLinear(nn.Module):
         if isinstance(x, MXTensor):
             x_scales, x_fmt, x = x.scales, x.fmt, x.codes.view(torch.uint8)
         tensors = (x, x_scales, held["codes"], held["scales"], self._parameters["bias"])
-        return linear_raw(tensors, (x_fmt, self.fmt, held["like_output"].dtype))[0]
+        return linear_raw(tensors, (x_fmt, self.fmt, held["like_output"].dtype, self.rotate and x_fmt is None))[0]
 
     def extra_repr(self) -> str:
         activations = self.quantizer and self.quantizer["fmt"]
-        return f"{self.in_features}, {self.out_features}, weights={self.fmt}, activations={activations}"
+        rotation = ", rotate=True" if self.rotate else ""
+        return f"{self.in_features}, {self.out_features}, weights={self.fmt}, activations={activations}{rotation}"
 
 
 class _NormAhead(NamedTuple):

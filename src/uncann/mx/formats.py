@@ -18,6 +18,9 @@ ROUNDINGS: tuple[Rounding, ...] = get_args(Rounding)
 BLOCK = 32
 """How many consecutive values share a scale."""
 
+ROTATION_GAIN = 0.1767766922712326
+"""1 / sqrt(32), rounded to float32: what makes the Hadamard matrix of a block orthogonal."""
+
 NAN_SCALE = 255
 """The scale byte of a block that held a NaN or an Inf."""
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from uncann.mx import reference
+from uncann.mx.rotate import check_rotation, mx_rotate, rotate_raw
 from uncann.mx.splits import of_linear
 from uncann.mx.tensor import MXTensor, check_parts, unwrap
 from uncann.runtime.checks import FLOATS, check_choice, check_tensor
@@ -30,6 +31,7 @@ def _plan(
     x_fmt: str | None,
     fmt: str,
     dtype: torch.dtype,
+    rotate: bool,
 ) -> list[Spec]:
     is_float = x_fmt is None and x_scales is None
     check_tensor("x", x, FLOATS if is_float else (torch.uint8,))
@@ -40,6 +42,9 @@ def _plan(
     if bias is not None:
         check_tensor("bias", bias, FLOATS, (rows,), x.device)
     check_choice("dtype", dtype, FLOATS)
+    check_rotation("x", shape, rotate)
+    if rotate and not is_float:
+        raise ValueError("rotate=True needs a float x, got a quantised one: give it to the call that quantises x")
     return [Spec((*shape[:-1], rows), dtype)]
 
 
@@ -67,7 +72,7 @@ mx_matmul = Operator(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, _, codes, scales, bias, _, ctx.fmt, _ = inputs
+    x, _, codes, scales, bias, _, ctx.fmt, _, ctx.rotate = inputs
     ctx.save_for_backward(codes, scales)
     ctx.x_dtype, ctx.bias_dtype = x.dtype, None if bias is None else bias.dtype
 
@@ -76,19 +81,21 @@ def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad_x = grad_bias = None
     if ctx.needs_input_grad[0]:
         (grad_x,) = mx_matmul.differentiable((grad, *ctx.saved_tensors), (ctx.fmt, -1, ctx.x_dtype))
+        if ctx.rotate:
+            (grad_x,) = rotate_raw.differentiable((grad_x,), ())
     if ctx.needs_input_grad[4]:
         # PyTorch's order of summation follows the strides.
         rows = grad.contiguous().view(math.prod(grad.shape[:-1]), grad.shape[-1])
         grad_bias = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
-    return grad_x, None, None, None, grad_bias, None, None, None
+    return grad_x, None, None, None, grad_bias, None, None, None, None
 
 
 def _term(is_first: bool, x: Tensor, *args: Any) -> Tensor:
     """The others add zeros that depend on the bias, since every process must join in summing its gradient."""
-    *packed, bias, x_fmt, fmt, _ = args
+    *packed, bias, x_fmt, fmt, _, rotate = args
     if bias is not None:
         bias = bias.masked_fill(bias.new_full((), not is_first, dtype=torch.bool), 0)
-    return linear_raw((x, *packed, bias), (x_fmt, fmt, torch.float32))[0]
+    return linear_raw((x, *packed, bias), (x_fmt, fmt, torch.float32, rotate))[0]
 
 
 linear_raw: Operator = Operator(
@@ -96,6 +103,7 @@ linear_raw: Operator = Operator(
         name="mx_linear",
         tensors="Tensor x, Tensor? x_scales, Tensor codes, Tensor scales, Tensor? bias",
         options="str? x_fmt, str fmt, ScalarType dtype",
+        flags=["rotate"],
         outputs=["out"],
         plan=_plan,
         reference=reference.mx_linear,
@@ -109,7 +117,12 @@ linear_raw: Operator = Operator(
 
 
 def mx_linear(
-    x: Tensor | MXTensor, weight: MXTensor, bias: Tensor | None = None, *, dtype: torch.dtype | None = None
+    x: Tensor | MXTensor,
+    weight: MXTensor,
+    bias: Tensor | None = None,
+    *,
+    dtype: torch.dtype | None = None,
+    rotate: bool = False,
 ) -> Tensor:
     """`x @ weight.T + bias`, straight from the packed weight.
 
@@ -121,10 +134,14 @@ def mx_linear(
         weight: `[out, in]`, quantised along `in`.
         bias: `[out]`, of any float dtype.
         dtype: Of the result. The default is that of `x`, or bfloat16 for an `MXTensor`.
+        rotate: Multiply `mx_rotate(x)`, for a weight that was quantised with `rotate=True`. `x` must be floats: an
+            `MXTensor` is rotated by the call that quantises it.
     """
     packed = unwrap("weight", weight, getattr(weight, "fmt", ""))
     if isinstance(x, MXTensor):
-        options = (x.fmt, weight.fmt, torch.bfloat16 if dtype is None else dtype)
+        options = (x.fmt, weight.fmt, torch.bfloat16 if dtype is None else dtype, rotate)
         return linear_raw((*unwrap("x", x, x.fmt), *packed, bias), options)[0]
     dtype = getattr(x, "dtype", None) if dtype is None else dtype
-    return linear_raw((x, None, *packed, bias), (None, weight.fmt, dtype))[0]
+    if rotate is True and hasattr(x, "device_mesh"):  # a shared x is widened, and would be rounded to another dtype
+        x, rotate = mx_rotate(x), False
+    return linear_raw((x, None, *packed, bias), (None, weight.fmt, dtype, rotate))[0]

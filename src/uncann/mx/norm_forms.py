@@ -11,7 +11,7 @@ def norm_forms(prepare: Callable[..., Run]) -> tuple[Callable[..., Run], ...]:
 
     `prepare` gets only the operands that a form has.
     """
-    quantising = "eps fmt scale_rule rounding"
+    quantising = "eps fmt scale_rule rounding rotate"
     return (
         form_of(prepare, "x gamma", "y rstd", "eps"),
         form_of(prepare, "x residual gamma", "y total rstd", "eps"),

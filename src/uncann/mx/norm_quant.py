@@ -7,6 +7,7 @@ from torch import Tensor
 from uncann.mx import reference
 from uncann.mx.formats import FormatName, Rounding, ScaleRule, plan_codes
 from uncann.mx.norm import plan_add_rms_norm, plan_rms_norm
+from uncann.mx.rotate import check_rotation
 from uncann.mx.tensor import MXTensor, unwrap, wrap
 from uncann.runtime.checks import FLOATS, check_fields, check_tensor
 from uncann.runtime.definition import Definition, Gradient, Spec, kernels_in
@@ -25,19 +26,20 @@ class AddRMSNormMXQuantResult(NamedTuple):
     rstd: Tensor
 
 
-def _plan_y(x: Tensor, beta: Tensor | None, *quantizer: str) -> list[Spec]:
+def _plan_y(x: Tensor, beta: Tensor | None, fmt: str, scale_rule: str, rounding: str, rotate: bool) -> list[Spec]:
     if beta is not None:
         check_tensor("beta", beta, FLOATS, x.shape[-1:], x.device)
-    return plan_codes("x", x.shape, -1, *quantizer)
+    check_rotation("x", x.shape, rotate)
+    return plan_codes("x", x.shape, -1, fmt, scale_rule, rounding)
 
 
-def _plan(x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, *quantizer: str) -> list[Spec]:
+def _plan(x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, *quantizer: Any) -> list[Spec]:
     _, rstd = plan_rms_norm(x, gamma, eps)
     return [*_plan_y(x, beta, *quantizer), rstd]
 
 
 def _plan_add(
-    x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, *quantizer: str
+    x: Tensor, residual: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, *quantizer: Any
 ) -> list[Spec]:
     _, total, rstd = plan_add_rms_norm(x, residual, gamma, eps)
     return [total, *_plan_y(x, beta, *quantizer), rstd]
@@ -55,7 +57,7 @@ def _mark(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _gradient(ctx: Any, grad_residual: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    return grad_residual, grad_residual, *[None] * 6
+    return grad_residual, grad_residual, *[None] * 7
 
 
 _OPTIONS = "float eps, str fmt, str scale_rule, str rounding"
@@ -65,6 +67,7 @@ rms_norm_mx_quant_raw = Operator(
         name="rms_norm_mx_quant",
         tensors="Tensor x, Tensor gamma, Tensor? beta",
         options=_OPTIONS,
+        flags=["rotate"],
         outputs=["out.y.codes", "out.y.scales", "out.rstd"],
         plan=_plan,
         reference=reference.rms_norm_mx_quant,
@@ -78,6 +81,7 @@ add_rms_norm_mx_quant_raw = Operator(
         name="add_rms_norm_mx_quant",
         tensors="Tensor x, Tensor residual, Tensor gamma, Tensor? beta",
         options=_OPTIONS,
+        flags=["rotate"],
         # The residual is first because `opcheck` adds the outputs up in place, and so must meet a float first.
         outputs=["out.residual", "out.y.codes", "out.y.scales", "out.rstd"],
         plan=_plan_add,
@@ -103,10 +107,11 @@ def rms_norm_mx_quant(
     fmt: FormatName = "e4m3",
     scale_rule: ScaleRule = "floor",
     rounding: Rounding = "rint",
+    rotate: bool = False,
     out: RMSNormMXQuantResult | None = None,
 ) -> RMSNormMXQuantResult:
     """`add_rms_norm_mx_quant` without a residual. Neither result carries a gradient."""
-    tensors, options = (x, gamma, _absent_if_empty(beta)), (eps, fmt, scale_rule, rounding)
+    tensors, options = (x, gamma, _absent_if_empty(beta)), (eps, fmt, scale_rule, rounding, rotate)
     if out is None:
         codes, scales, rstd = rms_norm_mx_quant_raw(tensors, options)
         return RMSNormMXQuantResult(wrap(codes, scales, fmt), rstd)
@@ -125,6 +130,7 @@ def add_rms_norm_mx_quant(
     fmt: FormatName = "e4m3",
     scale_rule: ScaleRule = "floor",
     rounding: Rounding = "rint",
+    rotate: bool = False,
     out: AddRMSNormMXQuantResult | None = None,
 ) -> AddRMSNormMXQuantResult:
     """Add, normalise and quantise over the last dimension, in one pass over memory. In float32:
@@ -140,13 +146,13 @@ def add_rms_norm_mx_quant(
         residual: Of the shape and dtype of `x`.
         gamma: `[N]`, of any of the three dtypes.
         beta: Likewise. None, or an empty tensor, adds nothing.
-        fmt, scale_rule, rounding: As in `mx_quantize`.
+        fmt, scale_rule, rounding, rotate: As in `mx_quantize`. Only `y` is rotated.
         out: An earlier result, to refill and return. `out.residual` may be exactly `x` or `residual`.
 
     Returns:
         `y`; `residual`, which is `s` in the dtype of `x` and alone has a gradient; and `rstd`, float32 `[..., 1]`.
     """
-    tensors, options = (x, residual, gamma, _absent_if_empty(beta)), (eps, fmt, scale_rule, rounding)
+    tensors, options = (x, residual, gamma, _absent_if_empty(beta)), (eps, fmt, scale_rule, rounding, rotate)
     if out is None:
         total, codes, scales, rstd = add_rms_norm_mx_quant_raw(tensors, options)
         return AddRMSNormMXQuantResult(wrap(codes, scales, fmt), total, rstd)

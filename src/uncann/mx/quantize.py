@@ -4,6 +4,7 @@ from torch import Tensor
 
 from uncann.mx import reference
 from uncann.mx.formats import FormatName, Rounding, ScaleRule, plan_codes
+from uncann.mx.rotate import check_rotation
 from uncann.mx.splits import between_blocks
 from uncann.mx.tensor import MXTensor, unwrap, wrap
 from uncann.runtime.checks import FLOATS, check_axis, check_tensor
@@ -11,9 +12,11 @@ from uncann.runtime.definition import Definition, Spec, kernels_in
 from uncann.runtime.operator import Operator
 
 
-def _plan(x: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int) -> list[Spec]:
+def _plan(x: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int, rotate: bool) -> list[Spec]:
     check_tensor("x", x, FLOATS)
-    return plan_codes("x", x.shape, check_axis("axis", axis, x.ndim), fmt, scale_rule, rounding)
+    specs = plan_codes("x", x.shape, check_axis("axis", axis, x.ndim), fmt, scale_rule, rounding)
+    check_rotation("x", x.shape, rotate, axis)
+    return specs
 
 
 mx_quantize_raw = Operator(
@@ -21,11 +24,12 @@ mx_quantize_raw = Operator(
         name="mx_quantize",
         tensors="Tensor x",
         options="str fmt, str scale_rule, str rounding, int axis",
+        flags=["rotate"],
         outputs=["out.codes", "out.scales"],
         plan=_plan,
         reference=reference.mx_quantize,
         kernels=kernels_in("uncann.mx", "quantize:mx_quantize"),
-        splits=lambda x, fmt, scale_rule, rounding, axis: between_blocks(x.shape, fmt, axis),
+        splits=lambda x, fmt, scale_rule, rounding, axis, _: between_blocks(x.shape, fmt, axis),
     )
 )
 
@@ -37,6 +41,7 @@ def mx_quantize(
     scale_rule: ScaleRule = "floor",
     rounding: Rounding = "rint",
     axis: int = -1,
+    rotate: bool = False,
     out: MXTensor | None = None,
 ) -> MXTensor:
     """Quantise `x` in blocks of 32 along `axis`, each with a power-of-two scale. The last block may be short.
@@ -49,8 +54,10 @@ def mx_quantize(
         fmt: "e4m3" or "e5m2" (FP8), "e2m1" or "e1m2" (FP4).
         scale_rule: How a block's largest magnitude sets its scale: "floor" (OCP), "rceil" (cuBLAS) or "even" (torchao).
         rounding: "rint" (ties to even) or, for FP4, "round" (ties away from zero) or "floor" (toward minus infinity).
+        rotate: Quantise `mx_rotate(x)`, with its blocks along `axis`, all of which must be whole. The result holds
+            the rotated values, and does not record that it does.
         out: An earlier result, to refill and return.
     """
     given = None if out is None else unwrap("out", out, fmt, axis)
-    codes, scales = mx_quantize_raw((x,), (fmt, scale_rule, rounding, axis), given)
+    codes, scales = mx_quantize_raw((x,), (fmt, scale_rule, rounding, axis, rotate), given)
     return wrap(codes, scales, fmt, axis) if out is None else out

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from uncann.mx.formats import BLOCK, FORMATS, NAN_SCALE, Format
+from uncann.mx.formats import BLOCK, FORMATS, NAN_SCALE, ROTATION_GAIN, Format
 
 
 def _power_of_two(exponent: Tensor) -> Tensor:
@@ -75,13 +75,24 @@ def quantize_blocks(
     return codes.to(torch.uint8), scales.to(torch.uint8)
 
 
+def mx_rotate(x: Tensor) -> tuple[Tensor]:
+    """Sylvester's matrix is H(2n) = [[H(n), H(n)], [H(n), -H(n)]], so each stage joins two halves that are done."""
+    y = x.float()
+    for half in (1, 2, 4, 8, 16):
+        a, b = y.unflatten(-1, (x.shape[-1] // (2 * half), 2, half)).unbind(-2)
+        y = torch.cat([a + b, a - b], -1).flatten(-2)
+    return ((y * ROTATION_GAIN).to(x.dtype),)
+
+
 def mx_quantize(
-    x: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int, size: int = BLOCK
+    x: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int, rotate: bool = False, *, size: int = BLOCK
 ) -> tuple[Tensor, Tensor]:
     def rule(amax: Tensor) -> tuple[Tensor, Tensor]:
         scales = scale_bytes(amax, FORMATS[fmt], scale_rule)
         return scales, (scales == 0) & (scale_rule != "rceil")
 
+    if rotate:
+        x = mx_rotate(x.movedim(axis, -1))[0].movedim(-1, axis)
     return quantize_blocks(x, FORMATS[fmt], rounding, axis, size, rule)
 
 
@@ -149,10 +160,17 @@ def rms_norm_backward(
 
 
 def rms_norm_mx_quant(
-    x: Tensor, gamma: Tensor, beta: Tensor | None, eps: float, fmt: str, scale_rule: str, rounding: str
+    x: Tensor,
+    gamma: Tensor,
+    beta: Tensor | None,
+    eps: float,
+    fmt: str,
+    scale_rule: str,
+    rounding: str,
+    rotate: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor]:
     y, rstd = _norm(x.float(), gamma, beta, eps)
-    return *mx_quantize(y.to(x.dtype), fmt, scale_rule, rounding, -1), rstd
+    return *mx_quantize(y.to(x.dtype), fmt, scale_rule, rounding, -1, rotate), rstd
 
 
 def add_rms_norm_mx_quant(
@@ -164,10 +182,11 @@ def add_rms_norm_mx_quant(
     fmt: str,
     scale_rule: str,
     rounding: str,
+    rotate: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     s = x.float() + residual.float()
     y, rstd = _norm(s, gamma, beta, eps)
-    return *mx_quantize(y.to(x.dtype), fmt, scale_rule, rounding, -1), s.to(x.dtype), rstd
+    return *mx_quantize(y.to(x.dtype), fmt, scale_rule, rounding, -1, rotate), s.to(x.dtype), rstd
 
 
 def swiglu(gate: Tensor, up: Tensor, alpha: float = 1.0) -> Tensor:
@@ -176,8 +195,10 @@ def swiglu(gate: Tensor, up: Tensor, alpha: float = 1.0) -> Tensor:
     return a / (1 + torch.exp((-alpha * a).double()).float()) * up.float()  # exp is correctly rounded on any device
 
 
-def swiglu_mx_quant(gate: Tensor, up: Tensor, fmt: str, scale_rule: str, rounding: str) -> tuple[Tensor, Tensor]:
-    return mx_quantize(swiglu(gate, up).to(gate.dtype), fmt, scale_rule, rounding, -1)
+def swiglu_mx_quant(
+    gate: Tensor, up: Tensor, fmt: str, scale_rule: str, rounding: str, rotate: bool = False
+) -> tuple[Tensor, Tensor]:
+    return mx_quantize(swiglu(gate, up).to(gate.dtype), fmt, scale_rule, rounding, -1, rotate)
 
 
 def mx_linear(
@@ -189,7 +210,10 @@ def mx_linear(
     x_fmt: str | None,
     fmt: str,
     dtype: torch.dtype,
+    rotate: bool = False,
 ) -> tuple[Tensor]:
+    if rotate:
+        (x,) = mx_rotate(x)
     if x_scales is not None and x_fmt is not None:
         (x,) = mx_dequantize(x, x_scales, x_fmt, -1, torch.float32)
     (weight,) = mx_dequantize(codes, scales, fmt, -1, torch.float32)

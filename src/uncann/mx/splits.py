@@ -24,7 +24,7 @@ def between_blocks(shape: Sequence[int], fmt: str, axis: int = -1) -> list[Split
 
 def of_linear(x: Tensor, x_scales: Tensor | None, codes: Tensor, *args: Any) -> list[Split]:
     """The weight's rows, its columns, and the tokens. In that order, so that it is x that moves if they disagree."""
-    *_, fmt, _dtype = args
+    *_, fmt, _dtype, _rotate = args
     last, width = x.ndim - 1, logical_shape(codes.shape, fmt)[-1]
     rows = Split(0, {"x": None, "x_scales": None, "out": last})
     columns = Split(1, {"x": last, "x_scales": last, "bias": None, "out": None}, width // BLOCK)

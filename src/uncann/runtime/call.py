@@ -51,6 +51,7 @@ class Call:
     ) -> None:
         # As the dispatcher does. Sizes worked out from a NumPy integer could wrap.
         options = tuple(option.item() if isinstance(option, np.generic) else option for option in options)
+        options = definition.with_flags(options)
         specs = definition.check(tensors, options, out)
         device = tensors[0].device
         named = definition.named(tensors, out)

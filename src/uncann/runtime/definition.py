@@ -44,6 +44,8 @@ class Definition:
     """The schema of the tensor arguments, which come first."""
     options: str
     """The schema of the other arguments."""
+    flags: Sequence[str] = ()
+    """Further options, which are bools and False unless given. They end both schemas, even after the outputs."""
     outputs: Sequence[str]
     """What messages call each output, such as "out.y.codes"."""
     plan: Callable[..., Sequence[Spec]]
@@ -69,6 +71,12 @@ class Definition:
     def inputs(self) -> list[str]:
         return [argument.split()[1] for argument in self.tensors.split(",")]
 
+    def with_flags(self, options: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The options, with the flags that were left out. The dispatcher drops those that have their default."""
+        if not self.flags:
+            return options
+        return (*options, *[False] * (len(self.options.split(",")) + len(self.flags) - len(options)))
+
     def named(self, tensors: Tensors, out: Tensors | None) -> list[tuple[str, Tensor]]:
         """The tensors that are given, inputs first, with their names."""
         pairs = zip([*self.inputs, *self.outputs], [*tensors, *(out or ())], strict=False)
@@ -76,7 +84,7 @@ class Definition:
 
     def check(self, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None) -> Sequence[Spec]:
         """Every check that depends on shapes, dtypes, devices and options alone."""
-        specs = self.plan(*tensors, *options)
+        specs = self.plan(*tensors, *self.with_flags(options))
         if out is not None:
             for name, tensor, spec in zip(self.outputs, out, specs, strict=True):
                 check_tensor(name, tensor, (spec.dtype,), spec.shape, tensors[0].device)

@@ -29,6 +29,7 @@ class Operator:
 
     def __init__(self, definition: Definition) -> None:
         self.definition = definition
+        self._required = len(definition.options.split(",")) if definition.options else 0
         self._calls: dict[tuple[Any, ...], Call] = {}
         self._functional = self._register_functional()
         self._mutating = self._register_mutating()
@@ -48,7 +49,8 @@ class Operator:
                 if not recorded or (out is None and (not self._record or torch.is_inference_mode_enabled())):
                     return self._run(tensors, options, out)
                 if out is None:
-                    return self._record(*tensors, *options)
+                    return self._record(*tensors, *self.definition.with_flags(options))
+        options = self.definition.with_flags(options)
         for t in (*tensors, *(out or ())):  # Dynamo 2.11 cannot add a named tuple to a tuple
             if t is not None and type(t) not in PLAIN_TENSORS and hasattr(t, "device_mesh"):
                 from uncann.runtime import sharding
@@ -59,7 +61,7 @@ class Operator:
             self._refuse_tangents(tensors)
         if out is not None:
             self.definition.check_needs_no_gradient(tensors, out)
-            self._mutating(*tensors, *options, *out)
+            self._mutating(*tensors, *options[: self._required], *out, *options[self._required :])
             return out
         return _as_sequence(self._functional(*tensors, *options))
 
@@ -142,16 +144,18 @@ class Operator:
             return returned(self._run(args[:count], args[count:], None))
 
         def fake(*args: Any) -> Any:
-            return returned([args[0].new_empty(shape, dtype=dtype) for shape, dtype in definition.plan(*args)])
+            specs = definition.check(args[:count], args[count:], None)
+            return returned([args[0].new_empty(shape, dtype=dtype) for shape, dtype in specs])
 
         results = ", ".join(["Tensor"] * len(definition.outputs))
         return self._register(definition.name, [], f"({results})", real, fake)
 
     def _register_mutating(self) -> Any:
-        definition, count, outputs = self.definition, len(self.definition.inputs), len(self.definition.outputs)
+        definition, count = self.definition, len(self.definition.inputs)
+        first, stop = count + self._required, count + self._required + len(definition.outputs)
 
         def split(args: tuple[Any, ...]) -> tuple[Tensors, tuple[Any, ...], Tensors]:
-            return args[:count], args[count:-outputs], args[-outputs:]
+            return args[:count], (*args[count:first], *args[stop:]), args[first:stop]
 
         def real(*args: Any) -> None:
             tensors, options, out = split(args)
@@ -165,7 +169,8 @@ class Operator:
         return self._register(f"{definition.name}_out", mutated, "()", real, fake)
 
     def _register(self, name: str, mutated: list[str], results: str, real: Any, fake: Any) -> Any:
-        arguments = ", ".join(filter(None, [self.definition.tensors, self.definition.options, *mutated]))
+        flags = [f"bool {flag}=False" for flag in self.definition.flags]
+        arguments = ", ".join(filter(None, [self.definition.tensors, self.definition.options, *mutated, *flags]))
         _LIBRARY.define(f"{name}({arguments}) -> {results}", tags=[torch.Tag.pt2_compliant_tag])
         _LIBRARY.impl(name, real, "CompositeExplicitAutograd")
         _LIBRARY.impl(name, torch.library.fallthrough_kernel, "Negative")  # `Call` sees to negated views

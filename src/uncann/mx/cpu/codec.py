@@ -34,13 +34,16 @@ class Codec(NamedTuple):
     inverse_largest: float
     scale_rule: int
     rounding: int
+    rotation: bool | None
+    """True or None, and so a variant of its own: a kernel that does not rotate has none of that code."""
 
 
-def make_codec(fmt: str, scale_rule: str = "floor", rounding: str = "rint") -> Codec:
+def make_codec(fmt: str, scale_rule: str = "floor", rounding: str = "rint", rotate: bool = False) -> Codec:
     form = FORMATS[fmt]
     rule = {"floor": FLOOR, "rceil": RCEIL, "even": EVEN}[scale_rule]
     mode = {"rint": TIES_EVEN, "round": TIES_AWAY, "floor": DOWN}[rounding]
-    return Codec(form.bits, form.mantissa_bits, form.bias, form.emax, form.largest_code, 1 / form.largest, rule, mode)
+    parts = (form.bits, form.mantissa_bits, form.bias, form.emax, form.largest_code, 1 / form.largest)
+    return Codec(*parts, rule, mode, rotate or None)
 
 
 def every_fp4_value(fmt: str, dtype: torch.dtype) -> Tensor:

@@ -8,7 +8,9 @@ from torch import Tensor
 from uncann.mx import linear_slabs
 from uncann.mx.cpu import linear_amx, linear_integers, linear_streamed, linear_tiled, linear_wide
 from uncann.mx.cpu.linear_operands import Shape, decoder_of
+from uncann.mx.cpu.rotate import mx_rotate
 from uncann.mx.formats import FORMATS, logical_shape
+from uncann.mx.rotate import on_rotated
 from uncann.runtime import staging
 from uncann.runtime.cpu import target
 from uncann.runtime.cpu.job import Absent
@@ -77,7 +79,10 @@ def mx_linear(
     x_fmt: str | None,
     fmt: str,
     dtype: torch.dtype,
+    rotate: bool = False,
 ) -> Run:
+    if rotate:  # once, since every row of the weight meets the same x
+        return on_rotated(mx_rotate, lambda x: mx_linear(x, None, codes, scales, bias, y, None, fmt, dtype), x)
     tokens, is_narrow = x.shape[:-1].numel(), x_fmt is not None or x.dtype == torch.bfloat16
     pairs = is_narrow and target.BFLOAT16_DOTS
     route = "tiled" if tokens > _most_streamed(fmt, pairs=pairs) else "streamed"

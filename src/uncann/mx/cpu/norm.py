@@ -4,6 +4,8 @@ A row is read from memory once, for its sum of squares, and again from the cache
 all the stores, and prefetches the next row, so that memory is busy while the arithmetic runs.
 """
 
+from typing import Any
+
 import numpy as np
 from torch import Tensor
 
@@ -109,7 +111,7 @@ def _prepare(
     scales: Tensor | None = None,
     rstd: Tensor,
     eps: float,
-    **quantizer: str,
+    **quantizer: Any,
 ) -> Run:
     width, codec = x.shape[-1], make_codec(**quantizer) if quantizer else None
 

@@ -14,7 +14,9 @@ from uncann.mx.cpu.encode import (
     magnitude_bits,
     needs_exact,
 )
+from uncann.mx.cpu.rotate import mx_rotate
 from uncann.mx.cpu.tile import quantize_tile
+from uncann.mx.rotate import on_rotated
 from uncann.runtime.cpu.blocks import LANES, Block, block_at, blockwise, zeros
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.lanes import any_set, cast
@@ -73,6 +75,10 @@ def _columns(start: int, stop: int, x: Ptr, codes: Ptr, scales: Ptr, length: int
             _encode_across(size, seek(x, row, column), tile_scales, offsets, limits, target, codec)
 
 
-def mx_quantize(x: Tensor, codes: Tensor, scales: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int) -> Run:
-    codec = make_codec(fmt, scale_rule, rounding)
+def mx_quantize(
+    x: Tensor, codes: Tensor, scales: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int, rotate: bool = False
+) -> Run:
+    if rotate and axis % x.ndim != x.ndim - 1:
+        return on_rotated(mx_rotate, lambda x: mx_quantize(x, codes, scales, fmt, scale_rule, rounding, axis), x, axis)
+    codec = make_codec(fmt, scale_rule, rounding, rotate)
     return along_axis(_rows.prepare, _columns.prepare, x, codes, scales, axis, codec, encode=True)

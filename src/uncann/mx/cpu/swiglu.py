@@ -1,5 +1,7 @@
 """`swiglu_mx_quant` on the CPU."""
 
+from typing import Any
+
 from torch import Tensor
 
 from uncann.mx.cpu.codec import Codec, make_codec, mx_operands
@@ -30,7 +32,7 @@ def _swiglu(start: int, stop: int, gate: Ptr, up: Ptr, codes: Ptr, scales: Ptr, 
         quantize_tile(y, size, codes, scales, row, column, codec, seek(up, next_row, next_column))
 
 
-def swiglu_mx_quant(gate: Tensor, up: Tensor, codes: Tensor, scales: Tensor, *options: str) -> Run:
+def swiglu_mx_quant(gate: Tensor, up: Tensor, codes: Tensor, scales: Tensor, *options: Any) -> Run:
     codec = make_codec(*options)
 
     def prepare(_: int, gate: Tensor, *others: Tensor) -> Run:

@@ -16,6 +16,7 @@ from uncann.mx.cpu.encode import (
     magnitude_bits,
     needs_exact,
 )
+from uncann.mx.cpu.rotate import rotate_blocks
 from uncann.runtime.cpu.blocks import LANES, SPAN, Block, Span, block_at, blockwise, zeros
 from uncann.runtime.cpu.inlining import inline, keep_out_of_line
 from uncann.runtime.cpu.lanes import any_set, cast, concatenate, reduce_max, view
@@ -91,10 +92,19 @@ def _redo_exactly(size: int, x: Ptr, scales: Ptr, limits: Ptr, codes: Ptr, codec
 
 
 @inline
+def _rotated(x: Ptr, size: int, room: Ptr, rotation: bool | None) -> Ptr:
+    if rotation is None:
+        return x
+    rotate_blocks(size, x, room)
+    return room
+
+
+@inline
 def quantize_tile(
     x: Ptr, size: int, codes: Ptr, scales: Ptr, row: int, column: int, codec: Codec, upcoming: Ptr
 ) -> None:
     """Quantise `size` values at `x` into this row and column of the output, and prefetch as many `upcoming`."""
+    x = _rotated(x, size, stack(x, TILE), codec.rotation)
     maxima, offsets, limits = stack(x, LANES), stack("uint32", LANES), stack("uint32", LANES)
     codes, scales = seek_codes(codes, row, column, codec), cached(seek(scales, row, column >> 5))
     every, used = Block(0, LANES), Block(0, (size + LANES - 1) >> 5)

@@ -8,7 +8,8 @@ import triton.language as tl
 from triton.language import target_info
 
 from uncann.mx import formats
-from uncann.runtime.gpu.floats import NATIVE, Tile, bits_of, float_of, narrow
+from uncann.mx.gpu.rotate import rotate_rows
+from uncann.runtime.gpu.floats import NATIVE, Tile, bits_of, float_of, narrow, widen
 from uncann.runtime.gpu.tiles import Matrix, Scalar, columns_from
 
 BLOCK = tl.constexpr(formats.BLOCK)
@@ -28,15 +29,16 @@ class Codec(NamedTuple):
     largest_code: int
     largest: float
     rounds_down: bool
+    rotates: bool
 
 
 @functools.cache
-def make_codec(fmt: str, scale_rule: str = "floor", rounding: str = "rint") -> tuple[int, Codec]:
+def make_codec(fmt: str, scale_rule: str = "floor", rounding: str = "rint", rotate: bool = False) -> tuple[int, Codec]:
     """A kernel's `mode` and `CODEC`."""
     form = formats.FORMATS[fmt]
     mode = formats.SCALE_RULES.index(scale_rule) + _TIES_AWAY.value * (rounding == "round")
     parts = (form.bits, form.mantissa_bits, form.bias, form.emax, form.largest_code, form.largest)
-    return mode, Codec(*parts, rounding == "floor")
+    return mode, Codec(*parts, rounding == "floor", rotate)
 
 
 @triton.jit
@@ -147,6 +149,8 @@ def quantize_rows(
     """Quantise and write a tile whose blocks lie along its rows. Past `width` it must hold zeros."""
     ROWS: tl.constexpr = v.shape[0]
     COLUMNS: tl.constexpr = v.shape[1]
+    if CODEC.rotates:
+        v = widen(narrow(rotate_rows(v), dtype))
     q, b = quantize_blocks(tl.reshape(v, ROWS, COLUMNS // BLOCK, BLOCK), 2, mode, dtype, CODEC)
     store_codes(codes, row, inside, start, width, tl.reshape(q, ROWS, COLUMNS), CODEC)
     block, exists = scale_columns(start, width, COLUMNS)

@@ -5,6 +5,7 @@ takes from registers, and the tokens the right one, of which it needs only 16. f
 """
 
 from functools import partial
+from typing import Any
 
 import torch
 import triton
@@ -12,7 +13,9 @@ import triton.language as tl
 from torch import Tensor
 
 from uncann.mx.gpu.codec import BLOCK, decode, load_codes, make_codec, scale_columns
+from uncann.mx.gpu.rotate import mx_rotate
 from uncann.mx.linear_slabs import on_decoded_activations
+from uncann.mx.rotate import on_rotated
 from uncann.runtime import staging
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import NATIVE, Tile, bits_of, high_half
@@ -106,5 +109,11 @@ def _launch(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Te
 
 
 @partial(on_decoded_activations, torch.bfloat16)
-def mx_linear(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor, fmt: str) -> Run:
+def _prepare(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor, fmt: str) -> Run:
     return prepared(_launch, [staging.rows(tensor) for tensor in (x, codes, scales, bias)], [staging.rows(y)], fmt)
+
+
+def mx_linear(x: Tensor, *operands: Any) -> Run:
+    """x is rotated once, in a launch of its own. Within `_linear`, every band of the weight would do that again."""
+    *others, rotate = operands
+    return on_rotated(mx_rotate, lambda x: _prepare(x, *others), x) if rotate else _prepare(x, *others)

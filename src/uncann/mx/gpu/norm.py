@@ -5,6 +5,7 @@ in the vendor's order, so every result has the CPU's bits.
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import triton
 import triton.language as tl
@@ -172,7 +173,7 @@ def launch_norm(
     scales: Tensor | None,
     rstd: Tensor,
     eps: float,
-    quantizer: Mapping[str, str],
+    quantizer: Mapping[str, Any],
 ) -> None:
     """`quantizer` has the arguments of `make_codec`, or is empty if there are no `codes`."""
     outputs = (y, total, codes, scales, rstd)
@@ -200,7 +201,7 @@ def _prepare(
     scales: Tensor | None = None,
     rstd: Tensor,
     eps: float,
-    **quantizer: str,
+    **quantizer: Any,
 ) -> Run:
     inputs = [staging.rows(tensor) for tensor in (x, residual, gamma, beta)]
     outputs = [staging.rows(tensor) for tensor in (y, total, codes, scales, rstd)]

@@ -20,6 +20,8 @@ from uncann.mx.gpu.codec import (
     scale_columns,
     store_codes,
 )
+from uncann.mx.gpu.rotate import mx_rotate
+from uncann.mx.rotate import on_rotated
 from uncann.runtime import staging
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import Tile
@@ -108,11 +110,15 @@ def _launch(kernel: Any, axis: int, values: Tensor, codes: Tensor, scales: Tenso
     )
 
 
-def mx_quantize(x: Tensor, codes: Tensor, scales: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int) -> Run:
+def mx_quantize(
+    x: Tensor, codes: Tensor, scales: Tensor, fmt: str, scale_rule: str, rounding: str, axis: int, rotate: bool = False
+) -> Run:
+    if rotate and axis % x.ndim != x.ndim - 1:
+        return on_rotated(mx_rotate, lambda x: mx_quantize(x, codes, scales, fmt, scale_rule, rounding, axis), x, axis)
     axis = int(axis) % x.ndim
     need = staging.rows if axis == x.ndim - 1 else staging.contiguous
     function = partial(_launch, _quantize, axis)
-    return prepared(function, [need(x)], [need(codes), need(scales)], *make_codec(fmt, scale_rule, rounding))
+    return prepared(function, [need(x)], [need(codes), need(scales)], *make_codec(fmt, scale_rule, rounding, rotate))
 
 
 def mx_dequantize(codes: Tensor, scales: Tensor, y: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> Run:

@@ -1,5 +1,7 @@
 """`swiglu_mx_quant` in Triton."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -42,6 +44,6 @@ def _launch(gate: Tensor, up: Tensor, codes: Tensor, scales: Tensor, mode: int, 
     )
 
 
-def swiglu_mx_quant(gate: Tensor, up: Tensor, codes: Tensor, scales: Tensor, *options: str) -> Run:
+def swiglu_mx_quant(gate: Tensor, up: Tensor, codes: Tensor, scales: Tensor, *options: Any) -> Run:
     inputs, outputs = [staging.rows(gate), staging.rows(up)], [staging.rows(codes), staging.rows(scales)]
     return prepared(_launch, inputs, outputs, *make_codec(*options))

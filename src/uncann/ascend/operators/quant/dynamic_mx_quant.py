@@ -136,7 +136,7 @@ class DynamicMxQuant(VendorOperator):
         if self.max_low_bound:
             codes, scales = vendor_modes.quantize_with_least_amax(x, fmt, dim, size, self.max_low_bound)
         else:
-            codes, scales = reference.mx_quantize(x, fmt, rule, rounding, dim, size)
+            codes, scales = reference.mx_quantize(x, fmt, rule, rounding, dim, size=size)
         mx.as_bytes(y).copy_(codes)
         paired.pair_into(mxscale, scales, dim)
 
