@@ -186,8 +186,7 @@ def wrapped_last_linear():
 @pytest.mark.parametrize(
     ("build", "recipe", "error", "message"),
     [
-        (lambda: tiny_model("gemma"), None, ValueError, "got GemmaForCausalLM"),
-        (lambda: transformers.GPT2Model(transformers.GPT2Config(n_layer=1, n_embd=12)), None, ValueError, "GPT2Model"),
+        (lambda: transformers.T5Model(transformers.T5Config(8, 8, 2, 8, 1)), None, ValueError, "decoder-only, got T5"),
         (lambda: torch.nn.Linear(2, 2), None, ValueError, "got Linear"),
         (tiny_model, "e4m3", TypeError, "recipe must be a Recipe"),
         (tiny_model, Recipe("e4m3", skip=("dwon_proj",)), ValueError, "skip must name linear layers.* 'dwon_proj'"),

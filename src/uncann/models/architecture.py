@@ -3,18 +3,19 @@
 import collections
 import json
 import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-from uncann.models.experts import as_stored
 from uncann.models.fusion import EXPERT
+from uncann.models.naming import Naming
 from uncann.models.patching import ARCHITECTURES
 from uncann.models.reading import CONFIG, blaming
-from uncann.models.rehearsal import CANNOT_LOAD, Reader, model_classes
+from uncann.models.rehearsal import CANNOT_LOAD, Reader, auto_classes, model_classes
 from uncann.models.shards import Shards
-from uncann.models.skeleton import make_skeleton, stored_shapes
 
 
 class Architecture(NamedTuple):
@@ -59,18 +60,36 @@ def _untagged(record: dict[str, Any]) -> Any:
     return float(record["__float__"]) if record.keys() == {"__float__"} else record
 
 
+def read_config(folder: Path, settings: dict[str, Any]) -> Any:
+    """Of a model type that transformers knows."""
+    with blaming(folder / CONFIG):
+        config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings), object_hook=_untagged))
+    if config.is_encoder_decoder:
+        raise ValueError(f"model must be decoder-only, but {folder / CONFIG} is an encoder-decoder's")
+    return config
+
+
+def check_architecture(model_type: Any, name: str, among: Mapping[str, str] | None = None) -> None:
+    """It must generate text with transformers' own code, or be one of `among`."""
+    got = f"{name} (model_type {model_type!r})"
+    if among is not None and not (isinstance(model_type, str) and model_type in among):
+        raise ValueError(f"model must be one of {', '.join(among.values())}, got {got}")
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"model must be one that transformers knows, as a model's own code is never run, got {got}")
+    if not auto_classes(transformers.CONFIG_MAPPING[model_type]):
+        raise ValueError(f"model must be one that generates text, got {got}")
+
+
 def examine(shards: Shards, settings: dict[str, Any]) -> Architecture:
     model_type = settings.get("model_type")
     unchecked = "so the layers were chosen by their names alone, and whether the output loads was not checked"
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         return Architecture([], shards.float_dtype, [f"transformers does not know this architecture, {unchecked}"])
-    with blaming(shards.folder / CONFIG):
-        config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings), object_hook=_untagged))
-    if config.is_encoder_decoder:
-        raise ValueError(f"model must be decoder-only, but {shards.folder / CONFIG} is an encoder-decoder's")
+    config = read_config(shards.folder, settings)
     if model_type in ARCHITECTURES:
-        model = as_stored(make_skeleton(shards.folder, config), shards.entries)
-        shards.require(stored_shapes(model, shards.entries))
+        with blaming(shards.folder / CONFIG):
+            naming = Naming(config)
+        naming.require(shards)
     used, fault = {}, "it has no class that generates text with it"
     for model_class in model_classes(config):
         try:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from uncann.models import experts
+from uncann.models import matrices
 from uncann.models.modules import MXLinear
 from uncann.models.patching import linear_layers, patch
 from uncann.models.ranks import ALONE, Ranks
@@ -118,7 +118,7 @@ def compare(
 
     `stored_bits` is the width of an unquantised weight, for all of them or by key.
     """
-    candidates = {} if model is None else {"baseline": _Candidate("baseline", experts.separate(_twin(model)))}
+    candidates = {} if model is None else {"baseline": _Candidate("baseline", matrices.unfold(_twin(model)))}
     candidates |= {key: _Candidate(key, other) for key, other in others.items()}
     first = next(iter(candidates.values()))
     linears = linear_layers(first.model)

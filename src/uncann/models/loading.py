@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
-from uncann.models import experts, layouts, packed, unlocking, vocabulary
+from uncann.models import architecture, layouts, packed, unlocking, vocabulary
 from uncann.models import manifest as manifests
 from uncann.models.layouts.layout import Layout
-from uncann.models.patching import ARCHITECTURES, DENSE, check_architecture
+from uncann.models.naming import Naming
 from uncann.models.reading import CONFIG, INDEX, TO_RUN, blaming, check_settings, find_folder, read_json
 from uncann.models.shards import Shards
-from uncann.models.skeleton import make_skeleton, stored_shapes
 from uncann.runtime.checks import FLOATS, check_choice
 
 
@@ -30,15 +29,14 @@ class Description(NamedTuple):
     layout: Layout | None
 
 
-def describe(name: str | Path, among: Mapping[str, str] = ARCHITECTURES) -> Description:
+def describe(name: str | Path, among: Mapping[str, str] | None = None) -> Description:
     """Describe a model from its small files, so that it can be refused before gigabytes are downloaded."""
     folder = find_folder(name, [*layouts.FILES, manifests.FILE])
     settings = read_json(folder / CONFIG)
     layout = layouts.find_layout(folder)
-    check_architecture(settings.get("model_type"), str(name), among)
+    architecture.check_architecture(settings.get("model_type"), str(name), among)
     settings.pop("quantization_config", None)
-    with blaming(folder / CONFIG):
-        config = transformers.AutoConfig.for_model(**settings)
+    config = architecture.read_config(folder, settings)
     if manifest := manifests.read_manifest(folder):
         manifest.check_fits(config)
     return Description(config, manifest, layout)
@@ -66,16 +64,16 @@ def _read_model(name: str | Path, shards: Shards, config: Any, dtype: torch.dtyp
     shards.check_unquantised()
     if shards.indexed and "metadata" not in read_json(shards.folder / INDEX):
         raise ValueError(f'{shards.folder / INDEX} must have "metadata", which transformers needs: {{}} will do')
-    skeleton = make_skeleton(shards.folder, config)  # which blames the config for a setting that cannot be built
-    if config.model_type not in DENSE:  # transformers would fail to stack the experts, and name none of them
-        shards.require(stored_shapes(experts.as_stored(skeleton, shards.entries), shards.entries))
+    with blaming(shards.folder / CONFIG):  # for a setting that cannot be built
+        naming = Naming(config)
+    if naming.stacks:  # transformers would fail to stack the experts, and name none of them
+        naming.require(shards)
     with _opening(name, shards.folder):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        model, report = type(naming.model).from_pretrained(
             shards.folder,
-            config=config,
+            config=naming.model_config,
             dtype=dtype or "auto",
             use_safetensors=True,
-            trust_remote_code=False,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
         )
@@ -84,8 +82,8 @@ def _read_model(name: str | Path, shards: Shards, config: Any, dtype: torch.dtyp
     if misfits := sorted(report["mismatched_keys"]):
         key, stored, expected = misfits[0]
         raise ValueError(f"cannot load {name}: by its config, {key} must be {tuple(expected)}, got {tuple(stored)}")
-    if whole:
-        shards.check_unused(report["unexpected_keys"])
+    if whole and report["unexpected_keys"]:
+        shards.check_unused(naming.unused(shards.entries))
     return model
 
 
@@ -118,7 +116,7 @@ def load(
     device: str | torch.device = "cpu",
     group: Any = None,
 ) -> tuple[Any, Any]:
-    """A Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE and its tokenizer, ready for `generate`.
+    """A causal language model of transformers and its tokenizer, ready for `generate`.
 
     An MX checkpoint, of compressed-tensors or msModelSlim, comes back patched, and its weights stay packed throughout.
 

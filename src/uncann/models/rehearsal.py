@@ -14,9 +14,13 @@ import torch
 import transformers
 from torch import nn
 
+from uncann.models.matrices import decoder_prefixes
+
 CANNOT_LOAD = "transformers cannot load the output"
 """How every warning of that kind begins."""
 _MAPPINGS = ("CAUSAL_LM", "MULTIMODAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQ_TO_SEQ_CAUSAL_LM", "SPEECH_SEQ_2_SEQ")
+_BY_ROWS = {"Chunk", "Split", "Concatenate", "Interleave", "PermuteForRope"}
+"""The steps of transformers' converters that move whole rows."""
 
 
 class Destination(NamedTuple):
@@ -25,12 +29,25 @@ class Destination(NamedTuple):
     parameters: tuple[str, ...]
     converter: Any = None
     """What splits, merges or reorders it on the way."""
+    pattern: str | None = None
+    """Which of the converter's sources it is."""
+
+
+def moves_rows(converter: object) -> bool:
+    """Whether all that a converter does, if there is one, suits codes and scales too."""
+    steps = getattr(converter, "operations", ())
+    return all(type(step).__name__ in _BY_ROWS and getattr(step, "dim", 0) == 0 for step in steps)
 
 
 class Reader:
-    """One of transformers' classes, as it stands when a compressed-tensors checkpoint is about to be read into it."""
+    """One of transformers' classes, as it stands when a checkpoint is about to be read into it.
 
-    def __init__(self, model_class: Any, config: Any) -> None:
+    With `quantised`, that is a compressed-tensors checkpoint, for which transformers replaces some modules.
+    """
+
+    def __init__(
+        self, model_class: Any, config: Any, *, dtype: torch.dtype | None = None, quantised: bool = True
+    ) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
         from transformers.core_model_loading import WeightConverter
         from transformers.quantizers.base import MODULES_TO_PATCH_FOR_QUANTIZATION
@@ -39,10 +56,10 @@ class Reader:
         if model_class.config_class is config.sub_configs.get("text_config"):
             config = config.get_text_config()
         with torch.device("meta"):
-            self.model = model = model_class._from_config(config)
+            self.model = model = model_class._from_config(config, **{"dtype": dtype} if dtype else {})
             for name, module in list(model.named_modules()):
                 patch = MODULES_TO_PATCH_FOR_QUANTIZATION.get(type(module).__name__)
-                if patch and "compressed-tensors" in patch["quantization_methods"]:
+                if quantised and patch and "compressed-tensors" in patch["quantization_methods"]:
                     model.set_submodule(name, patch["module_name"](config.get_text_config()))
         self.state: dict[str, torch.Tensor] = model.state_dict()
         self.modules: dict[str, nn.Module] = dict(model.named_modules(remove_duplicate=False))
@@ -62,7 +79,7 @@ class Reader:
             return Destination((target,))
         converter = next(item for item in self.converters if pattern in item.source_patterns)
         first, *others = converter.target_patterns
-        return Destination((target, *(target.replace(first, other) for other in others)), converter)
+        return Destination((target, *(target.replace(first, other) for other in others)), converter, pattern)
 
     def place(self, name: str) -> Destination | None:
         """Where a stored tensor goes, or None if this class does not use it."""
@@ -88,10 +105,7 @@ class Reader:
 
     @cached_property
     def decoders(self) -> tuple[str, ...]:
-        """What the names in the language model start with. It is the whole model, unless that has towers."""
-        text, kind = self.model.config.get_text_config(), transformers.PreTrainedModel
-        names = [name for name, module in self.modules.items() if isinstance(module, kind) and module.config is text]
-        return tuple(f"{name}." for name in names) if names and "" not in names else ("",)
+        return decoder_prefixes(self.model)
 
     def missing(self, names: Collection[str]) -> list[str]:
         """The parameters and stored buffers that would be left as they were initialised."""
@@ -121,10 +135,15 @@ class Reader:
         return False
 
 
-def model_classes(config: Any) -> list[Any]:
-    """The classes that the auto classes choose for generating text, and those that the configuration names."""
+def auto_classes(config_class: type) -> list[Any]:
+    """The classes that the auto classes choose for generating text. That of a causal language model is first."""
     mappings = (getattr(transformers, f"MODEL_FOR_{name}_MAPPING") for name in _MAPPINGS)
-    found = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
+    return [mapping[config_class] for mapping in mappings if config_class in mapping]
+
+
+def model_classes(config: Any) -> list[Any]:
+    """Those, and the ones that the configuration names."""
+    found = auto_classes(type(config))
     module = found[0].__module__.rpartition(".")[0] if found else None
     named = (getattr(transformers, str(name), None) for name in config.architectures or () if found)
     found += [kind for kind in named if getattr(kind, "__module__", "").rpartition(".")[0] == module]
