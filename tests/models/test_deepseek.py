@@ -90,11 +90,11 @@ def test_a_bfloat16_checkpoint_keeps_float32_connections(tmp_path):
 def test_a_refusal_leaves_the_model_alone():
     model = tiny_deepseek()
     before = repr(model)
-    with pytest.raises(ValueError, match="recipe must be None for DeepSeek-V4"):
-        patch(model, Recipe("e4m3"))
+    with pytest.raises(ValueError, match="skip must name linear layers"):
+        patch(model, Recipe("e4m3", skip=["dwon_proj"]))
     model.model.layers[-1].ffn_hc.forward = print
     with pytest.raises(ValueError, match=r"layers\.3\.ffn_hc must have its own forward"):
-        patch(model)
+        patch(model, Recipe("e4m3"))
     assert repr(model) == before and "forward" not in vars(model.model.layers[0])
     with pytest.raises(ValueError, match=r"hc_mult must be from 1 to 8, got 9"):
         patch(tiny_deepseek(hc_mult=9))

@@ -130,11 +130,13 @@ def test_an_architecture_that_nobody_knows(tmp_path):
     assert tensors(tmp_path / "out")["blocks.0.mask"].all()
 
 
-def test_transposed_weights_are_not_taken_for_linear_layers(tmp_path):
+def test_transposed_weights_are_stored_like_all_others(tmp_path):
     config = transformers.GPT2Config(n_layer=1, n_embd=32, n_head=2, vocab_size=8, n_positions=8)
     transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path / "plain")
-    with pytest.raises(ValueError, match=r"no layer to quantise.*not a linear layer"):
-        quantize(tmp_path / "plain", tmp_path / "out", FP4)
+    done, layer = quantize(tmp_path / "plain", tmp_path / "fp4", FP4), "transformer.h.0.mlp.c_fc"
+    expected = uncann.mx_quantize(tensors(tmp_path / "plain")[f"{layer}.weight"].T, "e2m1")
+    assert done.layers == 4 and same_bits(tensors(tmp_path / "fp4")[f"{layer}.weight_packed"], expected.codes)
+    assert "no quantised form of GPT-2's Conv1D" in done.warnings[0]
     edit_json(tmp_path / "plain" / "config.json", is_encoder_decoder=True)
     with pytest.raises(ValueError, match="must be decoder-only"):
         quantize(tmp_path / "plain", tmp_path / "out", FP4)

@@ -23,6 +23,8 @@ class Architecture(NamedTuple):
     """The one that uses most of the checkpoint is first."""
     dtype: torch.dtype
     warnings: list[str]
+    naming: Naming | None = None
+    """Of the model that `load` makes, if transformers can build it."""
 
 
 def check_experts(shards: Shards) -> None:
@@ -86,6 +88,7 @@ def examine(shards: Shards, settings: dict[str, Any]) -> Architecture:
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         return Architecture([], shards.float_dtype, [f"transformers does not know this architecture, {unchecked}"])
     config = read_config(shards.folder, settings)
+    naming = None
     if model_type in ARCHITECTURES:
         with blaming(shards.folder / CONFIG):
             naming = Naming(config)
@@ -99,6 +102,7 @@ def examine(shards: Shards, settings: dict[str, Any]) -> Architecture:
             fault = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     readers = sorted(used, key=used.__getitem__, reverse=True)
     warnings = [] if readers else [f"transformers cannot build this model ({fault}), {unchecked}"]
-    return Architecture(
-        readers, config.dtype if isinstance(config.dtype, torch.dtype) else shards.float_dtype, warnings
-    )
+    if naming is None and any(type(reader.model) is model_classes(config)[0] for reader in readers):
+        naming = Naming(config)
+    dtype = config.dtype if isinstance(config.dtype, torch.dtype) else shards.float_dtype
+    return Architecture(readers, dtype, warnings, naming)

@@ -63,6 +63,11 @@ class Survey(NamedTuple):
     modules: dict[str, nn.Module]
     """All that the model then has."""
 
+    def experts_of(self, layer: str) -> str | None:
+        """The module of `apart` that a layer is in."""
+        parents = (layer.rsplit(".", depth)[0] for depth in (1, 2))
+        return next((name for name in parents if name in self.apart), None)
+
     def warnings(self) -> Iterator[str]:
         """What a user would expect to be quantised, and is not."""
         for reason in (READ, TIED, NOT_PLAIN):
@@ -75,17 +80,17 @@ def role(name: str) -> str | None:
     return next((found for pattern, found in _ROLES.items() if re.search(pattern, name)), None)
 
 
-def _is_transposed(module: nn.Module) -> bool:
+def is_transposed(module: nn.Module | None) -> bool:
     return type(module).__name__ == "Conv1D"
 
 
 def is_linear(module: nn.Module | None) -> bool:
-    return isinstance(module, nn.Linear | MXLinear) or (module is not None and _is_transposed(module))
+    return isinstance(module, nn.Linear | MXLinear) or is_transposed(module)
 
 
 def weight_of(layer: Any) -> Tensor:
     """An unquantised layer's weight, as [out, in]."""
-    return layer.weight.detach().T if _is_transposed(layer) else layer.weight.detach()
+    return layer.weight.detach().T if is_transposed(layer) else layer.weight.detach()
 
 
 def hindrance(name: str, modules: Mapping[str, nn.Module]) -> str | None:
@@ -153,7 +158,7 @@ def survey(model: Any) -> Survey:
 def unfold(model: _Model) -> _Model:
     """Make each matrix that can be quantised the weight of an `nn.Linear`, in place and in the same memory."""
     for name, module in list(experts.separate(model).named_modules()):
-        if _is_transposed(module):
+        if is_transposed(module):
             weight = nn.Parameter(weight_of(module), module.weight.requires_grad)
             model.set_submodule(name, experts.linear_of(weight, module.bias).train(module.training))
     return model

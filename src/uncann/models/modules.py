@@ -1,7 +1,7 @@
 """The modules that `patch` puts into a model."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,8 @@ from uncann.mx.norm_quant import add_rms_norm_mx_quant, rms_norm_mx_quant
 from uncann.mx.quantize import mx_quantize
 from uncann.mx.swiglu import swiglu_mx_quant
 from uncann.mx.tensor import MXTensor
+
+_NO_VALUES = "a packed layer's weight has no values to read: skip the layer in the recipe"
 
 
 def check_replaceable(name: str, module: nn.Module, expected: str, *forwards: Callable[..., Any]) -> None:
@@ -29,6 +31,22 @@ def _activation_options(recipe: Recipe | None) -> dict[str, Any] | None:
         return None
     options = {"fmt": recipe.activations, "scale_rule": recipe.scale_rule, "rounding": recipe.activation_rounding}
     return options | {"rotate": True} if recipe.rotate else options
+
+
+class WeightOutline:
+    """What a packed layer has for `weight`. Models ask a weight for its dtype and device, and this has no more."""
+
+    def __init__(self, like: Tensor, shape: tuple[int, int]) -> None:
+        self.dtype, self.device, self.shape = like.dtype, like.device, torch.Size(shape)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(_NO_VALUES)
+
+    __matmul__ = __rmatmul__ = __getitem__ = _refuse
+    __torch_function__ = classmethod(_refuse)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{_NO_VALUES} (it has no {name})")
 
 
 class MXLinear(nn.Module):
@@ -52,6 +70,10 @@ class MXLinear(nn.Module):
         self.register_buffer("scales", weight.scales)
         self.register_buffer("like_output", weight.scales.new_empty(0, dtype=dtype), persistent=False)
         self.register_parameter("bias", bias)
+
+    @property
+    def weight(self) -> WeightOutline:
+        return WeightOutline(self.like_output, (self.out_features, self.in_features))
 
     def forward(self, x: Tensor | MXTensor) -> Tensor:
         # `Module.__getattr__` costs a microsecond for each tensor, and a token passes hundreds of these layers.

@@ -65,7 +65,15 @@ class Naming:
         """The linear layers that a stored one becomes. Several share out its rows, in this order."""
         names = [name.removesuffix(".weight") for name in self.targets(f"{layer}.weight")]
         is_stack = (place := self.place(f"{layer}.weight")) and place.parameters[0] in self.stacks
-        return names if not is_stack and all(matrices.is_linear(self.survey.modules.get(n)) for n in names) else []
+        return (
+            names
+            if names and not is_stack and all(matrices.is_linear(self.survey.modules.get(n)) for n in names)
+            else []
+        )
+
+    def is_transposed(self, layer: str) -> bool:
+        """Whether a stored layer's floats are [in, out], as GPT-2's are."""
+        return any(matrices.is_transposed(self.survey.modules[name]) for name in self.layers(layer))
 
     def matrix_shape(self, layer: str) -> tuple[int, int]:
         """[out, in] of a stored layer that has `layers`."""

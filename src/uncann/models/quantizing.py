@@ -60,6 +60,7 @@ class _Job(NamedTuple):
             for expert, matrix in self.chosen.stacks[name].split(tensor):
                 yield from ((key, value.clone()) for key, value in self.convert(file, expert, matrix))
         elif layer in choice.quantised and part == "weight":
+            tensor = tensor.T if layer in self.chosen.transposed else tensor
             weight = quantize_weight(tensor.to(self.device), choice.recipe).to("cpu")
             if (weight.scales == NAN_SCALE).any():
                 raise ValueError(f"cannot quantise {self.shards.folder / file}: {name} holds a NaN or an Inf")

@@ -3,46 +3,34 @@
 import dataclasses
 import inspect
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from torch import nn
 
 from uncann.models import architecture, fusion, stacks
+from uncann.models import matrices as kinds
 from uncann.models.layouts.layout import Choice, Layout
 from uncann.models.reading import CONFIG, read_json
 from uncann.models.recipe import Recipe, check_skip, skips
-from uncann.models.rehearsal import Reader
+from uncann.models.rehearsal import CANNOT_LOAD, Reader, moves_rows
 from uncann.models.shards import FLOAT_DTYPES, HeaderEntry, Shards
 from uncann.models.stacks import Stack
 
-HEAD, _SKIP, _OUTSIDE = "lm_head", "--skip", "outside the decoder's layers"
-_ROLES = {  # the first that is found in a layer's name
-    r"(^|\.)(lm_head|embed_out|shared_head\.head)$|^(output|head)$": "the head",
-    r"embed|(^|\.)(wte|wpe)$": "embeddings",
-    r"\.(router(\.\w+)?|gate(\.wg)?|shared_expert_gate)$": "a router",
-    r"vision|visual|audio|projector|^(?!.*\.\d+\.)": _OUTSIDE,
-}
+HEAD, _SKIP = "lm_head", "--skip"
 _STACKED = re.compile(r".*\.experts(?=\.\D)")
-_BY_ROWS = {"Chunk", "Split", "Concatenate", "Interleave", "PermuteForRope"}
-"""The steps of transformers' converters that move whole rows along dimension 0, and so suit codes and scales too."""
 
 
 class Selection(NamedTuple):
     choice: Choice
-    """Its recipe's `skip` also names the layers that were left for their width or dtype, or fused with those."""
+    """Its recipe's `skip` also names the layers that `patch` would quantise and that had to be left."""
     stacks: dict[str, Stack]
     """The tensors to take apart."""
     warnings: list[str]
-
-
-def _role(name: str) -> str | None:
-    return next((role for pattern, role in _ROLES.items() if re.search(pattern, name)), None)
-
-
-def _moves_rows(converter: object) -> bool:
-    steps = getattr(converter, "operations", ())
-    return all(type(step).__name__ in _BY_ROWS and getattr(step, "dim", 0) == 0 for step in steps)
+    names: dict[str, list[str]]
+    """What each stored layer is called in the model that `load` gives. Several layers share out its rows, in order."""
+    transposed: set[str]
+    """The layers whose floats are stored as [in, out]. Their codes are [out, in], like all others'."""
 
 
 def _role_in(reader: Reader, layer: str) -> str | None:
@@ -53,11 +41,11 @@ def _role_in(reader: Reader, layer: str) -> str | None:
     if not (place := reader.place(f"{layer}.weight")):
         return None
     if (module := reader.owner(place.parameters[0])) is reader.model.get_output_embeddings():
-        return "the head"
+        return kinds.HEAD
     if not place.parameters[0].startswith(reader.decoders):
-        return _OUTSIDE
+        return kinds.OUTSIDE
     is_expert = place.converter and fusion.experts_of(layer)
-    return None if isinstance(module, nn.Linear) or is_expert else "not a linear layer"
+    return None if kinds.is_linear(module) or is_expert else kinds.NOT_LINEAR
 
 
 def _hindrance(reader: Reader, layer: str) -> str | None:
@@ -66,10 +54,10 @@ def _hindrance(reader: Reader, layer: str) -> str | None:
     if not place or not isinstance(module := reader.owner(parameter := place.parameters[0]), nn.Linear):
         return None
     if len(inspect.signature(module.forward).parameters) > 1:
-        return "not a plain linear layer"
+        return kinds.NOT_PLAIN
     if parameter in reader.tied or parameter in reader.tied.values():
-        return "tied to another layer"
-    return None if _moves_rows(place.converter) else "reshaped by transformers as it loads"
+        return kinds.TIED
+    return None if moves_rows(place.converter) else "reshaped by transformers as it loads"
 
 
 def _matrices(shards: Shards, unstacked: dict[str, Stack]) -> tuple[dict[str, HeaderEntry], dict[str, str]]:
@@ -112,13 +100,31 @@ def _spread(groups: Sequence[Sequence[str]], left: dict[str, str]) -> None:
             left |= {layer: reason for layer in group if layer not in left}
 
 
+def _unpacked(survey: kinds.Survey, packed: Collection[str], recipe: Recipe, stored: Collection[str]) -> list[str]:
+    """What `patch` would quantise beyond `packed`. Experts that are not `stored` one by one go by their module."""
+    rest = [name for name in survey.layers if name not in packed and not skips(recipe, name)]
+    one_by_one = set(map(survey.experts_of, stored))
+    return list(
+        dict.fromkeys(
+            owner if (owner := survey.experts_of(name)) and owner not in one_by_one else name for name in rest
+        )
+    )
+
+
+def _transposed_warnings(layout: Layout, recipe: Recipe) -> Iterator[str]:
+    if layout.read_by_transformers:
+        yield f"{CANNOT_LOAD}, as it has no quantised form of GPT-2's Conv1D layers"
+    if layout.codes[recipe.weights] == "weight":
+        yield "vLLM will refuse the output, as it transposes the codes of GPT-2's Conv1D layers"
+
+
 def select(shards: Shards, recipe: Recipe, layout: Layout) -> Selection:
     shards.check_unquantised()
     settings = read_json(shards.folder / CONFIG)
-    readers, dtype, warnings = architecture.examine(shards, settings)
+    readers, dtype, warnings, naming = architecture.examine(shards, settings)
     architecture.check_experts(shards)
     decoder = text if isinstance(text := settings.get("text_config"), dict) else settings
-    found = stacks.find(shards, decoder.get("hidden_size"), readers)
+    found = stacks.find(shards, decoder.get("hidden_size"), naming)
     loaders = readers if layout.read_by_transformers else []
     unstacked = {name: stack for name, stack in found.items() if stacks.can_be_restacked(name, stack, loaders)}
     names = [name for name in shards.entries if name not in unstacked or not layout.read_by_transformers]
@@ -127,11 +133,16 @@ def select(shards: Shards, recipe: Recipe, layout: Layout) -> Selection:
 
     matrices, left = _matrices(shards, unstacked)
     left |= dict.fromkeys(found.keys() - unstacked.keys(), "experts that transformers loads only stacked")
-    check_skip(recipe, [*matrices, *left, HEAD])
+    own = {layer: naming.layers(layer) if naming else [] for layer in matrices}
+    transposed = {layer for layer in matrices if naming and naming.is_transposed(layer)}
+    matrices |= {layer: matrices[layer]._replace(shape=matrices[layer].shape[::-1]) for layer in transposed}
+    survey = naming.survey if naming else kinds.Survey({}, {}, {}, {})
+    check_skip(recipe, [*matrices, *left, *survey.layers, *survey.left, HEAD])
     for layer in matrices:
-        reasons = [_role(layer), *(_role_in(reader, layer) for reader in readers)]
-        reasons += [_hindrance(reader, layer) for reader in loaders]
-        if reason := next(filter(None, reasons), _SKIP if skips(recipe, layer) else None):
+        reasons = [kinds.role(layer), *(_role_in(reader, layer) for reader in readers)]
+        reasons += [*(_hindrance(reader, layer) for reader in loaders), *map(survey.left.get, own[layer])]
+        is_skipped = any(skips(recipe, name) for name in (layer, *own[layer]))
+        if reason := next(filter(None, reasons), _SKIP if is_skipped else None):
             left[layer] = reason
     chosen = [layer for layer in matrices if layer not in left]
     for layer in chosen:
@@ -140,12 +151,16 @@ def select(shards: Shards, recipe: Recipe, layout: Layout) -> Selection:
             left[layer] = reason
     fused, merged = fusion.groups(matrices, str(settings.get("model_type"))), _merged(list(matrices), loaders)
     _spread([*fused, *merged], left)
-    if "the head" not in left.values():
+    if kinds.HEAD not in left.values():
         left[HEAD] = "the head, tied to the embeddings"
     if not (quantised := {layer: matrices[layer].shape[-1] for layer in chosen if layer not in left}):
         causes = "; ".join(dict.fromkeys(left.values()))
         raise ValueError(f"{shards.folder} has no layer to quantise, as all are left alone: {causes}")
-    recipe = dataclasses.replace(recipe, skip=(*recipe.skip, *sorted(layer for layer in chosen if layer in left)))
+    unfit = [layer for layer in chosen if layer in left and not own[layer]]
+    packed = {name for layer in quantised for name in own[layer]}
+    unfit += _unpacked(survey, packed, recipe, {name for layer in own for name in own[layer]})
+    recipe = dataclasses.replace(recipe, skip=(*recipe.skip, *sorted(unfit)))
     stacked = sorted({found[0] for found in map(_STACKED.match, left.keys() - matrices.keys()) if found})
     choice = Choice(recipe, quantised, left, fused, merged, stacked, readers, dtype)
-    return Selection(choice, unstacked, warnings + layout.check_choice(choice))
+    warnings += _transposed_warnings(layout, recipe) if transposed & quantised.keys() else ()
+    return Selection(choice, unstacked, warnings + layout.check_choice(choice), own, transposed)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from uncann.models.naming import Naming
 from uncann.models.rehearsal import Reader
 from uncann.models.shards import Shards
 
@@ -29,20 +30,27 @@ def _stack(name: str, shape: Sequence[int], *, transposed: bool) -> Stack:
     return Stack(layers, (rows // len(_PARTS[last]), columns), transposed)
 
 
-def find(shards: Shards, hidden: Any, readers: Sequence[Reader]) -> dict[str, Stack]:
+def find(shards: Shards, hidden: Any, naming: Naming | None) -> dict[str, Stack]:
     """The stacks of experts, as transformers 5 holds them.
 
     They are [experts, 2 * inner, hidden] with the gates first, and [experts, hidden, inner].
 
-    Models that store the transposes differ in how they interleave gate and up, which no shape tells. Only those that
-    transformers itself takes apart, like Llama 4, are known to have the gates first.
+    Models that store the transposes differ in how they interleave gate and up, which no shape tells. Only those whose
+    class is known to have the gates first, like Llama 4, are taken.
     """
     stacks = {}
     for name, entry in shards.entries.items():
         if name.endswith(".experts.down_proj") and len(entry.shape) == 3 and f"{name}_bias" not in shards.entries:
             parent = name.removesuffix("down_proj")
-            places = (reader.place(f"{parent}0.down_proj.weight") for reader in readers)
-            transposed = any(place and not place.converter for place in places)
+            place = naming and naming.place(name)
+            order = (
+                naming.stacks[place.parameters[0]][1]
+                if naming and place and place.parameters[0] in naming.stacks
+                else None
+            )
+            if place and (not order or order.interleaved or place.converter):
+                continue
+            transposed = bool(order and order.transposed)
             (experts, rows, inner), partner = entry.shape, parent + "gate_up_proj"
             rows, inner = (inner, rows) if transposed else (rows, inner)
             wanted = (experts, hidden, 2 * inner) if transposed else (experts, 2 * inner, hidden)
