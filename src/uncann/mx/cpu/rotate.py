@@ -8,57 +8,70 @@ from torch import Tensor
 
 from uncann.mx.formats import BLOCK, ROTATION_GAIN
 from uncann.runtime.cpu import target
-from uncann.runtime.cpu.blocks import LANES, Block
+from uncann.runtime.cpu.blocks import LANES, Block, by_element
+from uncann.runtime.cpu.floats import from_bfloat16, from_float16, to_bfloat16, to_float16
 from uncann.runtime.cpu.inlining import inline, keep_out_of_line
 from uncann.runtime.cpu.kernel import Kernel
-from uncann.runtime.cpu.pointer import Ptr, seek
+from uncann.runtime.cpu.pointer import Ptr, load, prefetch, seek, store
 from uncann.runtime.cpu.slabs import Operand, in_slabs
 from uncann.runtime.cpu.tiles import count_tiles, locate_tile
-from uncann.runtime.cpu.vector import VectorType, shuffle
+from uncann.runtime.cpu.vector import coerce, shuffle
 from uncann.runtime.definition import Run
 
-_HALF = LANES // 2
+# A block's steps each wait for the one before, so several blocks go side by side: as many as fill half the registers.
+_WIDE = max(target.REGISTERS // 2 * target.REGISTER_LANES, LANES)
+_HALF_WIDE = _WIDE // 2
 
 
 def _pairs(order: list[int], bit: int) -> tuple[list[int], list[int]]:
-    """The places of the lanes whose index lacks this bit, and of their partners, so that each list is one shuffle.
+    """The places of the lanes whose index lacks this bit, and of their partners, so that a register is one shuffle.
 
-    Partners in two registers need none. Otherwise a register from each half gives its share, as `shufps` does within
-    128 bits, and `vperm2f128` and `vshuff32x4` do with whole 128 bits.
+    Partners in two registers need none. Otherwise a register from each half of the vector gives its share, as `shufps`
+    does within 128 bits, and `vperm2f128` and `vshuff32x4` do with whole 128 bits.
     """
-    distance = order.index(bit)
-    group = LANES if distance >= target.REGISTER_LANES else 4 if distance < 4 else target.REGISTER_LANES
-    places = sorted(range(LANES), key=lambda place: (place % _HALF // group, place))
+    distance, half = order.index(bit), len(order) // 2
+    group = half if distance >= target.REGISTER_LANES else 4 if distance < 4 else target.REGISTER_LANES
+    places = sorted(range(len(order)), key=lambda place: (place % half // group, place))
     lower = [place for place in places if not place & distance]
     return lower, [place + distance for place in lower]
 
 
 @intrinsic
 def _butterflies(typing: Any, v: Any) -> Any:
-    """A block times Sylvester's matrix. Each stage adds whole registers, and leaves its lanes where they then are."""
-    order, stages = list(v.order), []
-    for bit in (1, 2, 4, 8, 16):
-        stages.append(pairs := _pairs(order, bit))
-        order = [order[place] for places in pairs for place in places]
+    """Each block of `v` times Sylvester's matrix, in five stages that add and subtract whole registers.
+
+    No stage puts its lanes back. From paired order, which bfloat16 has anyway, the last leaves them in natural order.
+    """
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        value = args[0]
-        for pairs in stages:
-            a, b = (shuffle(builder, places, value) for places in pairs)
-            value = shuffle(builder, range(LANES), builder.fadd(a, b), builder.fsub(a, b))
-        return value
+        value, order = coerce(context, builder, v, v.paired, args[0]), list(v.paired.order)
+        for bit in (1, 2, 4, 8, 16):
+            lower, upper = _pairs(order, bit)
+            a, b = shuffle(builder, lower, value), shuffle(builder, upper, value)
+            value = shuffle(builder, range(v.lanes), builder.fadd(a, b), builder.fsub(a, b))
+            order = [order[place] for place in lower + upper]
+        return shuffle(builder, map(order.index, range(v.lanes)), value)
 
-    return VectorType(v.lane, LANES, order)(v), emit
+    return v.natural(v), emit
+
+
+_widen = by_element(
+    bfloat16=lambda p, raw: from_bfloat16(raw), float16=lambda p, raw: from_float16(raw), float32=lambda p, raw: raw
+)
+_narrow = by_element(bfloat16=lambda p, v: to_bfloat16(v), float16=lambda p, v: to_float16(v), float32=lambda p, v: v)
 
 
 @inline
-def rotate_blocks(size: int, x: Ptr, y: Ptr) -> None:
-    """`size` is a whole number of blocks."""
+def rotate_blocks(size: int, x: Ptr, y: Ptr, upcoming: Ptr | None) -> None:
+    """Rotate `size` values, which are whole blocks, and prefetch half as many `upcoming`."""
     keep_out_of_line()
     start = 0
+    while start + _WIDE <= size:
+        prefetch(upcoming, start >> 1, _HALF_WIDE)
+        store(y, start, _WIDE, _narrow(y, _butterflies(_widen(x, load(x, start, _WIDE, _WIDE))) * ROTATION_GAIN))
+        start += _WIDE
     while start < size:
-        at = Block(start, LANES)
-        y[at] = _butterflies(x[at]) * ROTATION_GAIN
+        y[Block(start, LANES)] = _butterflies(x[Block(start, LANES)]) * ROTATION_GAIN
         start += LANES
 
 
@@ -66,7 +79,7 @@ def rotate_blocks(size: int, x: Ptr, y: Ptr) -> None:
 def _rotate(start: int, stop: int, x: Ptr, y: Ptr, width: int) -> None:
     for item in range(start, stop):
         row, column, size = locate_tile(item, width)
-        rotate_blocks(size, seek(x, row, column), seek(y, row, column))
+        rotate_blocks(size, seek(x, row, column), seek(y, row, column), None)
 
 
 def mx_rotate(x: Tensor, y: Tensor) -> Run:

@@ -92,10 +92,10 @@ def _redo_exactly(size: int, x: Ptr, scales: Ptr, limits: Ptr, codes: Ptr, codec
 
 
 @inline
-def _rotated(x: Ptr, size: int, room: Ptr, rotation: bool | None) -> Ptr:
+def _rotated(x: Ptr, size: int, room: Ptr, rotation: bool | None, upcoming: Ptr) -> Ptr:
     if rotation is None:
         return x
-    rotate_blocks(size, x, room)
+    rotate_blocks(size, x, cached(room), upcoming)
     return room
 
 
@@ -104,7 +104,7 @@ def quantize_tile(
     x: Ptr, size: int, codes: Ptr, scales: Ptr, row: int, column: int, codec: Codec, upcoming: Ptr
 ) -> None:
     """Quantise `size` values at `x` into this row and column of the output, and prefetch as many `upcoming`."""
-    x = _rotated(x, size, stack(x, TILE), codec.rotation)
+    x = _rotated(x, size, stack(x, TILE), codec.rotation, upcoming)
     maxima, offsets, limits = stack(x, LANES), stack("uint32", LANES), stack("uint32", LANES)
     codes, scales = seek_codes(codes, row, column, codec), cached(seek(scales, row, column >> 5))
     every, used = Block(0, LANES), Block(0, (size + LANES - 1) >> 5)
