@@ -69,7 +69,7 @@ _TABLE = {
     },
     "mx_rotate, rotate=True": {
         "mx.cpu.rotate._rotate": {"builder.fsub(a, b)": "builder.fsub(b, a)", "(1, 2, 4, 8, 16)": "(16, 8, 4, 2, 1)"},
-        "mx.gpu.rotate._rotate": {"tl.fma(pairs, sign, partner)": "tl.fma(partner, sign, pairs)"},
+        "mx.gpu.rotate._rotate": {"pairs * sign + partner": "partner * sign + pairs"},
     },
     "mx_linear's other routes": {
         "mx.cpu.linear_integers._pack": {

@@ -35,6 +35,7 @@ def step(x, h_res, h_out, h_post, phi, alpha, bias, gamma, after=lambda y, *othe
         (add_norm, NORM, ["add_rms_norm_mx_quant", "rms_norm"]),
         (lambda *t: add_norm(*t, lambda y: y.flatten(0, 1), **FP4), NORM, ["add_rms_norm_mx_quant", "rms_norm"]),
         (lambda x, _, gamma: uncann.mx_quantize(uncann.rms_norm(x, gamma).y, **FP4), NORM, ["rms_norm_mx_quant"]),
+        (lambda *t: add_norm(*t, rotate=True), NORM, ["add_rms_norm_mx_quant", "rms_norm"]),
         (step, STEP, ["mhc_step"]),
         (lambda *t: step(*t, lambda y, *_: uncann.mx_quantize(y, **FP4)), STEP, ["mhc_step_mx_quant"]),
     ],
@@ -47,6 +48,15 @@ def test_exact_rules_through_the_backend(function, tensors, expected):
     longer = [torch.cat([t, t[:1]]) if t.shape[:2] == (2, 5) else t for t in tensors]
     with torch.compiler.set_stance("fail_on_recompile"):
         assert_same_bits(fused(*longer), function(*longer))
+
+
+def test_a_rotating_quantiser_joins_the_norm_but_not_the_mhc_step():
+    def function(*tensors):
+        return step(*tensors, lambda y, *_: uncann.mx_quantize(y, rotate=True))
+
+    results, ran = executed(rewritten(function)[0], *STEP)
+    assert sorted(ran) == ["mhc_post", "mhc_pre_sinkhorn", "rms_norm_mx_quant"]
+    assert_same_bits(results, function(*STEP))
 
 
 def llama(x, gamma, exponent=2, dims=-1, via=torch.float32):

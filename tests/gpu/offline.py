@@ -57,6 +57,12 @@ def linear():
         uncann.mx_linear(empty(tokens, 4096), uncann.mx_quantize(empty(14336, 4096), fmt))
 
 
+def rotating():
+    x = empty(16384, 7168)
+    uncann.add_rms_norm_mx_quant(x, x, x[0], rotate=True), uncann.swiglu_mx_quant(x, x, rotate=True)
+    uncann.mx_quantize(x, "e2m1", rotate=True), uncann.mx_rotate(x)
+
+
 def other_kernels():
     """Those that the benchmark does not reach."""
     long = empty(16, 20000)
@@ -71,6 +77,7 @@ def other_paths():
     uncann.mx_quantize(empty(40, 6), "e1m2", rounding="floor", axis=0).dequantize()
     long = empty(1, 20001, dtype=torch.float16)
     uncann.add_rms_norm_mx_quant(long, long, long[0], long[0])
+    uncann.mx_quantize(empty(32, 1, dtype=torch.float32), axis=0, rotate=True)
     with_gradients(uncann.rms_norm, x, x[0])
     for form in [*FORMS, TRACE]:
         if form.name in ("mixed", "unmixed", "sinkhorn", "trace"):

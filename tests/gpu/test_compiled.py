@@ -47,11 +47,19 @@ def test_the_benchmarks_kernels_compile_and_none_spills(architecture):
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_every_kernel_compiles(architecture):
-    found = compiled(architecture, "benchmark", "linear", "other_kernels")
+    found = compiled(architecture, "benchmark", "linear", "rotating", "other_kernels")
     # Whatever launches a kernel has been seen to.
     launchers = [path for path in SOURCE.glob("m*/gpu/*.py") if " launch(" in path.read_text(encoding="utf-8")]
     modules = {kernel["name"].rpartition(".")[0] for kernels in found.values() for kernel in kernels}
     assert modules == {".".join(path.relative_to(SOURCE).with_suffix("").parts) for path in launchers}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_rotation_stays_in_registers(architecture):
+    for kernel in compiled(architecture, "rotating")["rotating"]:
+        assert not kernel["spills"] and set(kernel["loads"]) == {"128"}, kernel
+        assert not (kernel["name"] == "mx.gpu.rotate._rotate" and kernel["shared"]), kernel
 
 
 @pytest.mark.slow

@@ -78,6 +78,19 @@ def test_with_padding_it_gives_the_modules_bits():
     assert torch.equal(decode(model, mask), the_long_way(model, mask)) and list(plans(model)) == [False]
 
 
+@pytest.mark.parametrize("activations", [None, "e4m3"])
+def test_a_rotated_model_is_near_the_plain_one_either_way(activations):
+    sizes = {"dtype": torch.bfloat16, "intermediate_size": 96, "initializer_range": 0.02}
+    model = make(recipe=Recipe("e4m3", activations, skip=["layers.1.mlp.up_proj"], rotate=True), **sizes)
+    mask = torch.ones_like(IDS).index_fill_(1, torch.tensor([0, 1]), 0)
+    found = decode(model, mask)
+    assert torch.equal(found, the_long_way(model, mask)) and list(plans(model)) == [False]
+    # E4M3 moves each product by 3 to 4%, and there are a dozen in a row. A missing rotation moves it by all of itself.
+    assert_alike(found, decode(make(recipe=None, **sizes), mask), 0.2)
+    model.model.layers[1].mlp.gate_proj.rotate = False
+    assert torch.equal(decode(model, mask), the_long_way(model, mask))
+
+
 def test_a_token_is_one_call_for_the_layers_and_one_for_the_head(monkeypatch, set_threads):
     set_threads(2)
     model, calls, run = make(hidden_size=512, intermediate_size=1024), [], threads.run_parallel

@@ -154,6 +154,18 @@ def linear(mesh, formats=("e2m1",)):
             check(width, fmt, [columns], [columns], [R], [R])
 
 
+def rotation(mesh):
+    for width, placement in ((128, Shard(1)), (96, R)):
+        x = bf16(5, width)
+        for function in (uncann.mx_rotate, partial(uncann.mx_quantize, rotate=True)):
+            results = assert_like_one_process(function, [x], [spread(x, mesh, Shard(1))])
+            assert {t.placements for t in results} == {(placement,)}
+    x, weight = bf16(5, 128).requires_grad_(), uncann.mx_quantize(bf16(7, 128, seed=1), "e2m1")
+    for of_x, of_weight in ((R, Shard(0)), (Shard(1), Shard(1))):
+        y = uncann.mx_linear(spread(x, mesh, of_x), spread(weight, mesh, of_weight), rotate=True)
+        assert_sums_close(*whole(y), uncann.mx_rotate(x.detach()), weight.dequantize())
+
+
 def linear_fp8(mesh):
     linear(mesh, ("e4m3",))
 

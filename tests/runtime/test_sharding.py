@@ -11,7 +11,7 @@ from tests.support import run_python
 pytestmark = pytest.mark.slow
 
 CASES = ["norms_and_quantisers", "mhc", "modules", "other_placements", "blocks_and_bytes", "linear"]
-CASES += ["unused_results", "terms_are_not_rounded", "out", "errors", "the_docs_example"]
+CASES += ["unused_results", "terms_are_not_rounded", "rotation", "out", "errors", "the_docs_example"]
 
 _CODE = f"import sys; sys.path.insert(0, {str(Path(__file__).parents[2])!r}); from tests.runtime import sharded; "
 _CODE += "sharded.main(*sys.argv[1:])"

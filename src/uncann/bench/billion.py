@@ -13,24 +13,25 @@ from uncann.bench.machine import HAS_BFLOAT16
 from uncann.bench.ratios import Pair, Ratio
 from uncann.bench.timing import fastest
 
-_SIZES = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
-_SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
+SIZES = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
+SIZES |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": True}
 _PROMPT, _NEW_TOKENS = 512, 64
 # Rounding to bfloat16, or llama.cpp's to int8, moves the logits by a few hundredths. A mix-up would by more than 1.
 _TOLERANCE = 0.1
 
 
 @torch.no_grad()
-def _plain(dtype: torch.dtype) -> Any:
+def llama(dtype: torch.dtype, sizes: dict[str, Any] = SIZES) -> Any:
     """Its linear layers hold MXFP4 values. Drawing a billion numbers is slow, so the layers overlap in one draw."""
     import transformers
 
-    config = transformers.LlamaConfig(**_SIZES)
+    config = transformers.LlamaConfig(**sizes)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
     model.to_empty(device="cpu").tie_weights()
     model.model.rotary_emb = type(model.model.rotary_emb)(config)
-    draw = 0.02 * torch.randn(2048 * 32000 + 200, generator=torch.Generator().manual_seed(0))
+    count = config.vocab_size * config.hidden_size + len(list(model.parameters()))
+    draw = 0.02 * torch.randn(count, generator=torch.Generator().manual_seed(0))
     for index, (name, weight) in enumerate(model.named_parameters()):
         values = draw[index : index + weight.numel()].view(weight.shape) if weight.ndim == 2 else torch.ones(1)
         weight.copy_(ops.mx_quantize(values, "e2m1").dequantize() if "_proj" in name else values.bfloat16())
@@ -40,7 +41,7 @@ def _plain(dtype: torch.dtype) -> Any:
 def _packed() -> Any:
     from uncann.models import Recipe, patch
 
-    return patch(_plain(torch.bfloat16), Recipe("e2m1"))
+    return patch(llama(torch.bfloat16), Recipe("e2m1"))
 
 
 def _prompt(count: int) -> Tensor:
@@ -52,7 +53,7 @@ def _read(model: Any, count: int = _PROMPT) -> Tensor:
     return model(_prompt(count), logits_to_keep=1).logits[0, -1].float()
 
 
-def _check(ours: Tensor, theirs: Tensor) -> None:
+def check_logits(ours: Tensor, theirs: Tensor) -> None:
     if not (error := (ours - theirs).norm() / theirs.norm()) < _TOLERANCE:
         raise AssertionError(f"the logits differ by {error:.3f} of their norm")
 
@@ -60,20 +61,20 @@ def _check(ours: Tensor, theirs: Tensor) -> None:
 def _generating(model: Any, expected: Tensor) -> Callable[[], Any]:
     """`expected` are the logits after 8 tokens, which decoding must reach one token at a time."""
     with torch.no_grad():
-        _check(model(_prompt(8)[:, 7:], None, None, model(_prompt(7))[1]).logits[0, -1].float(), expected)
+        check_logits(model(_prompt(8)[:, 7:], None, None, model(_prompt(7))[1]).logits[0, -1].float(), expected)
     model.generation_config.eos_token_id = None  # as for llama.cpp, no token ends the text
     return partial(model.generate, _prompt(1), max_new_tokens=_NEW_TOKENS, do_sample=False, pad_token_id=0)
 
 
 def _prompt_beside_transformers() -> Pair:
-    ours, theirs = _packed(), fastest([partial(_read, _plain(dtype)) for dtype in (torch.bfloat16, torch.float32)])
-    _check(_read(ours), theirs())
+    ours, theirs = _packed(), fastest([partial(_read, llama(dtype)) for dtype in (torch.bfloat16, torch.float32)])
+    check_logits(_read(ours), theirs())
     yield partial(_read, ours), theirs
 
 
 def _prompt_beside_llama_cpp() -> Pair:
     theirs = partial(llama_cpp_peer.LlamaCpp(ours := _packed(), _PROMPT).read, _prompt(_PROMPT))
-    _check(_read(ours), theirs())
+    check_logits(_read(ours), theirs())
     yield partial(_read, ours), theirs
 
 

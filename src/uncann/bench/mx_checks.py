@@ -130,20 +130,19 @@ def _long_products(dtype: torch.dtype, on: On) -> None:
 
 def _rotation(dtype: torch.dtype, on: On) -> None:
     """Alone, and inside each operator. Rows of 1120 end in a short tile."""
-    ((x, residual, gamma, beta),) = _operands(dtype, [(40, 1120)])
+    ((x, residual, gamma, _),) = _operands(dtype, [(40, 1120)])
     for values in (x, inputs.hard_blocks(dtype)):
         assert_same_bits(on(ops.mx_rotate, values), reference.mx_rotate(values))
     for mode in (MODES[0], MODES[-1]):
         mode = {**mode, "rotate": True}
         assert_same_bits(on(ops.mx_quantize, x, **mode), reference.mx_quantize(x, **mode, axis=-1))
-        expected = reference.add_rms_norm_mx_quant(x, residual, gamma, beta, 1e-6, **mode)
-        assert_same_bits(on(ops.add_rms_norm_mx_quant, x, residual, gamma, beta, **mode), expected)
+        expected = reference.add_rms_norm_mx_quant(x, residual, gamma, None, 1e-6, **mode)
+        assert_same_bits(on(ops.add_rms_norm_mx_quant, x, residual, gamma, **mode), expected)
     assert_same_bits(on(ops.mx_quantize, x.T, **mode, axis=0), reference.mx_quantize(x.T, **mode, axis=0))
     normed = reference.rms_norm_mx_quant(x, gamma, None, 1e-6, **mode)
     assert_same_bits(on(ops.rms_norm_mx_quant, x, gamma, **mode), normed)
-    # A product that exp moves by one ulp moves all 32 values of its block, by a sixth as much each.
     activated = reference.swiglu_mx_quant(x, residual, **mode)
-    assert_same_bits(on(ops.swiglu_mx_quant, x, residual, **mode), activated, 6 * SWIGLU_TOLERANCE)
+    assert_same_bits(on(ops.swiglu_mx_quant, x, residual, **mode), activated, SWIGLU_TOLERANCE)
     x, weight = inputs.normal(3, 1120, dtype=dtype), ops.mx_quantize(inputs.normal(70, 1120, dtype=dtype, seed=1))
     assert_sums_close(on(ops.mx_linear, x, weight, rotate=True), *reference.mx_rotate(x), weight.dequantize())
 

@@ -102,7 +102,7 @@ def bench(
     json: JsonFlag = False,
 ) -> None:
     """Time each operator beside its peers and the machine's limit."""
-    from uncann.bench import linear, machine
+    from uncann.bench import linear, machine, rotation
     from uncann.bench.cases import CASES, GPU_CASES, SWEEP
     from uncann.bench.measure import Benchmark
     from uncann.bench.overheads import OVERHEADS
@@ -110,6 +110,7 @@ def bench(
 
     where = machine.find_device(device)
     cases: list[Any] = [*(GPU_CASES if where.type == "cuda" else CASES), *linear.ratios(where)]
+    cases += rotation.ratios(where)
     cases += [ratio for ratio in OVERHEADS if where.type == "cpu" and ratio.available]
     cases = [*SWEEP] if sweep else cases
     chosen = set()

@@ -74,6 +74,11 @@ def quantize():
     uncann.swiglu_mx_quant(x, x)
 
 
+def rotate():
+    for dtype in (torch.bfloat16, torch.float32):
+        uncann.mx_rotate(torch.ones(4, 64, dtype=dtype))
+
+
 def norm():
     for dtype in (torch.bfloat16, torch.float16):
         x = torch.ones(4, 64, dtype=dtype)
@@ -120,7 +125,7 @@ def attention():
 
 CASES = {
     case.__name__: case
-    for case in (dequantize, linear, other_products, decoding, quantize, norm, mhc, layers, attention)
+    for case in (dequantize, linear, other_products, decoding, quantize, rotate, norm, mhc, layers, attention)
 }
 
 

@@ -24,7 +24,7 @@ def _butterflies(v: Tile, DISTANCE: tl.constexpr) -> Tile:
     pairs = tl.reshape(v, v.shape[0] * v.shape[1] // (2 * DISTANCE), 2, DISTANCE)
     partner = float_of(tl.sum(bits_of(pairs), 1, keep_dims=True) - bits_of(pairs))
     sign = tl.where(tl.arange(0, 2)[None, :, None] == 0, 1.0, -1.0)
-    return tl.reshape(tl.fma(pairs, sign, partner), v.shape[0], v.shape[1])
+    return tl.reshape(pairs * sign + partner, v.shape[0], v.shape[1])
 
 
 @triton.jit
