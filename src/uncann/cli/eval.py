@@ -110,7 +110,7 @@ def evaluate(
     device: Annotated[str, typer.Option(metavar="NAME", help="Where to run the model.")] = "cpu",
     json: JsonFlag = False,
 ) -> None:
-    """Report what each MX format does to a Llama, Mistral, Qwen2, Qwen3 or Qwen3-MoE, or score an MX checkpoint.
+    """Report what each MX format does to a causal language model, or score an MX checkpoint.
 
     Under torchrun, the ranks share the text.
     """

@@ -71,6 +71,16 @@ def read_config(folder: Path, settings: dict[str, Any]) -> Any:
     return config
 
 
+def context_limit(config: Any) -> int | None:
+    """The most tokens that the model takes at once. Recurrent models, and those with ALiBi, may have no limit."""
+    text = config.get_text_config()
+    limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    if not (limit := next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)):
+        return None
+    is_offset = "roberta" in text.model_type or text.model_type in ("camembert", "data2vec-text", "xmod")
+    return limit - text.pad_token_id - 1 if is_offset else limit  # their positions start after the padding's
+
+
 def check_architecture(model_type: Any, name: str, among: Mapping[str, str] | None = None) -> None:
     """It must generate text with transformers' own code, or be one of `among`."""
     got = f"{name} (model_type {model_type!r})"

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uncann.models import soundness
+from uncann.models import architecture, matrices, soundness
 from uncann.models.evaluation import variants
 from uncann.models.loading import Checkpoint, describe, load_pretrained
 from uncann.models.modules import MXLinear
@@ -44,22 +44,33 @@ def _load(name: str, setting: Setting) -> Checkpoint:
     return checkpoint
 
 
+def _stored_bits(checkpoint: Checkpoint) -> float:
+    """Where no layer is named as Llama's are, the largest tensor stands for them."""
+    return checkpoint.shards.stored_bits or 8 * checkpoint.shards.float_dtype.itemsize
+
+
 def _cut(checkpoint: Checkpoint, setting: Setting) -> tuple[int, list[Tensor]]:
-    context = min(setting.context, checkpoint.model.config.max_position_embeddings)
+    context = min(setting.context, architecture.context_limit(checkpoint.model.config) or setting.context)
     windows = token_windows(checkpoint.tokenizer, setting.text, context, setting.max_tokens)
     soundness.check_tokens(checkpoint, windows)
+    soundness.check_predicts(checkpoint, windows[0])
     return context, windows
 
 
 def of_recipes(name: str, recipes: Mapping[str, Recipe], setting: Setting) -> Contest:
     plain = _load(name, setting)
     models = variants(plain.model, recipes)
+    warnings = [*soundness.head_warnings(plain), *matrices.survey(plain.model).warnings()]
     for key, model in models.items():
         if not any(isinstance(module, MXLinear) for module in model.modules()):
             cause = "--skip leaves them all alone" if recipes[key].skip else "its decoder has none"
             raise ValueError(f"{name} has no layer to quantise, as {cause}")
-    bits = dict.fromkeys(["baseline", *models], plain.shards.stored_bits)
-    return Contest(plain.model, models, dict(recipes), bits, *_cut(plain, setting), [*soundness.head_warnings(plain)])
+    bits = dict.fromkeys(["baseline", *models], _stored_bits(plain))
+    return Contest(plain.model, models, dict(recipes), bits, *_cut(plain, setting), warnings)
+
+
+def _size(config: Any, name: str) -> Any:
+    return getattr(config if name == "model_type" else config.get_text_config(), name, None)
 
 
 def _check_baseline(name: str, baseline: str, *, by_layer: bool) -> None:
@@ -67,10 +78,15 @@ def _check_baseline(name: str, baseline: str, *, by_layer: bool) -> None:
     if layout:
         raise ValueError(f"--baseline must not be quantised, but the {layout.file} of {baseline} says that it is")
     for size in _SIZES:
-        if (expected := getattr(config, size, None)) != (found := getattr(other, size, None)):
+        if (expected := _size(config, size)) != (found := _size(other, size)):
             raise ValueError(f"--baseline must be the same model, with {size} {expected}, but {baseline} has {found}")
     if by_layer and manifest != other_manifest:
         raise ValueError("--layers needs a --baseline that is obfuscated as the model is, so that their channels match")
+
+
+def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
+    layers = matrices.survey(model).layers.items()
+    return {name: tuple(layer.weight.shape)[:: -1 if matrices.is_transposed(layer) else 1] for name, layer in layers}
 
 
 def of_checkpoint(name: str, baseline: str | None, setting: Setting, *, by_layer: bool) -> Contest:
@@ -83,16 +99,19 @@ def of_checkpoint(name: str, baseline: str | None, setting: Setting, *, by_layer
     key = "+".join(sorted({recipe.weights for recipe in found}))
     context, windows = _cut(packed, setting)
     recipes = {key: found.pop()} if len(found) == 1 else {}
-    bits, warnings = {key: packed.shards.stored_bits}, [*soundness.head_warnings(packed)]
+    bits, warnings = {key: _stored_bits(packed)}, [*soundness.head_warnings(packed)]
     if baseline is None:
         return Contest(None, {key: packed.model}, recipes, bits, context, windows, warnings)
     plain = _load(baseline, setting)
     if plain.tokenizer.get_vocab() != packed.tokenizer.get_vocab():
         raise ValueError(f"--baseline must number its tokens as {name} does, but has another tokenizer or data key")
+    if (shapes := _shapes(packed.model)) != _shapes(plain.model):
+        layer = min(shapes.items() ^ _shapes(plain.model).items())[0]
+        raise ValueError(f"--baseline must be the same model, but {baseline} differs from {name} in {layer}")
     same_order = describe(name).manifest == describe(baseline).manifest
     warnings += [
         *soundness.head_warnings(plain),
         *soundness.baseline_warnings(packed.model, plain.model, same_order=same_order),
     ]
-    bits["baseline"] = plain.shards.stored_bits
+    bits["baseline"] = _stored_bits(plain)
     return Contest(plain.model, {key: packed.model}, recipes, bits, context, windows, warnings)

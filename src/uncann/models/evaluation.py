@@ -1,8 +1,8 @@
 """What a recipe costs a model: perplexity, and distance from the unquantised model's predictions."""
 
-import copy
 import itertools
 import math
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -94,14 +94,11 @@ class _Candidate:
         return Score(float(loss.exp()), *distance, bits / weights, int(self.totals[0]), ranked)
 
 
-def _twin(model: nn.Module) -> nn.Module:
-    """A copy that shares every tensor, so that each recipe adds only its codes to the memory in use."""
-    return copy.deepcopy(model, {id(tensor): tensor for tensor in itertools.chain(model.parameters(), model.buffers())})
-
-
 def variants(model: Any, recipes: Mapping[str, Recipe]) -> dict[str, Any]:
     """The model under each recipe. It is not changed."""
-    return {key: patch(_twin(model), recipe) for key, recipe in recipes.items()}
+    with warnings.catch_warnings():  # `uncann eval` reports the layers that are left, once for all the recipes
+        warnings.filterwarnings("ignore", "left unquantised")
+        return {key: patch(matrices.twin(model), recipe) for key, recipe in recipes.items()}
 
 
 @torch.no_grad()
@@ -118,7 +115,7 @@ def compare(
 
     `stored_bits` is the width of an unquantised weight, for all of them or by key.
     """
-    candidates = {} if model is None else {"baseline": _Candidate("baseline", matrices.unfold(_twin(model)))}
+    candidates = {} if model is None else {"baseline": _Candidate("baseline", matrices.unfold(matrices.twin(model)))}
     candidates |= {key: _Candidate(key, other) for key, other in others.items()}
     first = next(iter(candidates.values()))
     linears = linear_layers(first.model)

@@ -7,6 +7,7 @@ A matrix goes by the name of the module that multiplies by it, once experts are 
 import collections
 import copy
 import dataclasses
+import itertools
 import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -153,6 +154,21 @@ def survey(model: Any) -> Survey:
         else:
             layers[name] = module
     return Survey(layers, left, apart, modules)
+
+
+def twin(model: _Model) -> _Model:
+    """A copy that shares the tensors, so that each recipe adds only its codes to the memory in use.
+
+    Weights that the model handles itself are copied, as RWKV rescales its own in place.
+    """
+    modules = dict(model.named_modules())
+    own = {
+        id(part.weight)
+        for name, part in modules.items()
+        if isinstance(part, nn.Linear) and hindrance(name, modules) == READ
+    }
+    tensors = itertools.chain(model.parameters(), model.buffers())
+    return copy.deepcopy(model, {id(tensor): tensor for tensor in tensors if id(tensor) not in own})
 
 
 def unfold(model: _Model) -> _Model:

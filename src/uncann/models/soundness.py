@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from uncann.models.loading import Checkpoint
+from uncann.models.matrices import twin, unfold
 from uncann.models.modules import MXLinear
+from uncann.models.patching import ARCHITECTURES
 from uncann.models.recipe import quantize_weight
 from uncann.models.shards import FLOAT_DTYPES, Shards
 from uncann.mx.formats import NAN_SCALE
@@ -16,7 +18,7 @@ from uncann.mx.tensor import wrap
 _E4M3_NAN = 0x7F  # with either sign. The format has no Inf, and FP4 has neither
 _BEHAVIOUR = ["rope_parameters", "rms_norm_eps", "hidden_act", "sliding_window", "num_experts_per_tok"]
 _BEHAVIOUR += ["norm_topk_prob"]
-_SAMPLE_ROWS = 32
+_SAMPLE_ROWS, _PROBE = 32, 8
 _CHUNK = 1 << 22  # values compared at a time, so that the temporaries are small
 
 
@@ -51,7 +53,7 @@ def check_finite(checkpoint: Checkpoint) -> None:
 def check_tokens(checkpoint: Checkpoint, windows: list[Tensor]) -> None:
     """A run of unknown tokens is easy to predict, and says nothing of the text."""
     model, tokenizer, shards = checkpoint
-    if (largest := max(int(window.max()) for window in windows)) >= (size := model.config.vocab_size):
+    if (largest := max(int(window.max()) for window in windows)) >= (size := model.config.get_text_config().vocab_size):
         raise ValueError(f"the model has {size} tokens, but its tokenizer gave the id {largest}")
     targets = torch.cat([window[1:] for window in windows]).tolist()
     if 2 * (unknown := targets.count(tokenizer.unk_token_id)) > len(targets):
@@ -61,14 +63,39 @@ def check_tokens(checkpoint: Checkpoint, windows: list[Tensor]) -> None:
         )
 
 
+@torch.no_grad()
+def check_predicts(checkpoint: Checkpoint, window: Tensor) -> None:
+    """A perplexity needs logits for each token from the text alone, which do not depend on the tokens that follow."""
+    model, _, shards = checkpoint
+    if model.config.model_type in ARCHITECTURES:
+        return
+    model, ids = twin(model), window[None, :_PROBE].to(model.device)
+    other = torch.cat([ids[:, :-1], (ids[:, -1:] - 1).abs()], 1)
+    try:
+        first, second = (model(tokens, use_cache=False).logits.float() for tokens in (ids, other))
+    except Exception as error:  # a model's own code raises what it likes for an input that it lacks
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        raise ValueError(f"cannot evaluate {shards.folder}: it does not predict from text alone ({cause})") from error
+    if first.shape[:-1] != ids.shape:
+        raise ValueError(f"cannot evaluate {shards.folder}: it does not predict each token from text alone")
+    earlier, last = ((first - second)[:, part].abs().max() for part in (slice(-1), -1))
+    rounding = 64 * torch.finfo(model.dtype).eps * first.abs().max()  # experts see other batches, and sum otherwise
+    if earlier > rounding and earlier > 1e-3 * last:
+        raise ValueError(
+            f"cannot evaluate {shards.folder}: it is not causal, as a token changes the logits of those before it"
+        )
+
+
 def head_warnings(checkpoint: Checkpoint) -> Iterator[str]:
     """Warn of a stored head that the configuration calls tied.
 
     Like transformers, we run the stored head. A reader that goes by the configuration runs another model.
     """
     model, _, shards = checkpoint
-    head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    tied = model.config.tie_word_embeddings and not isinstance(head, MXLinear)
+    head = model.get_output_embeddings()
+    embeddings = model.get_input_embeddings() if head else None
+    is_plain = isinstance(head, torch.nn.Linear) and isinstance(embeddings, torch.nn.Embedding)
+    tied = getattr(model.config, "tie_word_embeddings", False) and is_plain
     if tied and not torch.equal(head.weight, embeddings.weight):
         yield (
             f"{shards.folder} has tie_word_embeddings, but its lm_head.weight differs from its embeddings: these "
@@ -92,8 +119,10 @@ def _is_quantised_from(layer: MXLinear, weight: Tensor) -> bool:
 def baseline_warnings(model: Any, baseline: Any, *, same_order: bool) -> Iterator[str]:
     """Smoothing and fine-tuning make differences that a user may want measured, so these are not refused."""
     differences = [name for name in _BEHAVIOUR if getattr(model.config, name, 0) != getattr(baseline.config, name, 0)]
-    theirs = dict(baseline.named_parameters(remove_duplicate=False)) if same_order else {}
-    differences += [name for name, ours in model.named_parameters() if not _is_close(ours, theirs.get(name, ours))]
+    theirs = dict(unfold(twin(baseline)).named_parameters(remove_duplicate=False)) if same_order else {}
+    differences += [
+        name for name, ours in unfold(twin(model)).named_parameters() if not _is_close(ours, theirs.get(name, ours))
+    ]
     for name, layer in model.named_modules():
         weight = theirs.get(f"{name}.weight")
         if isinstance(layer, MXLinear) and weight is not None and not _is_quantised_from(layer, weight):

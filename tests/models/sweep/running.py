@@ -21,8 +21,8 @@ class Run(NamedTuple):
     """Of the decoder's matrices' weights, how much `patch` packed."""
     left: tuple[str, ...]
     """Why linear layers that a user would expect to be packed are not."""
-    evaluates: bool
-    """Not if the model needs more than text, or gives no logits."""
+    unscored: str
+    """What `eval` says of a model that it refuses."""
 
 
 def _rounded(name, owner, weight):
@@ -82,23 +82,25 @@ def _check_checkpoint(folder, plain, recipe, layout):
     torch.testing.assert_close(tiny.logits(loaded), tiny.logits(expected), rtol=0, atol=0)
 
 
-def _evaluates(folder):
+def _why_unscored(folder):
     setting = contest.Setting(torch.float32, torch.device("cpu"), "The cat sat on the mat.", 16, None)
     try:
         entered = contest.of_recipes(str(folder), {"e2m1": BOTH}, setting)
     except ValueError as error:
-        assert "from text alone" in str(error), error
-        return False
+        if why := next((why for why in ("from text alone", "not causal") if why in str(error)), None):
+            return why
+        raise
     scores = evaluation.compare(
         entered.baseline, entered.models, entered.windows, stored_bits=entered.stored_bits, by_layer=True
     )
     assert scores["e2m1"].kl_divergence > 0 and 4.25 <= scores["e2m1"].bits_per_weight < 5, scores["e2m1"]
     assert max(scores["e2m1"].layer_errors.values()) < 0.9  # unrelated outputs would be 1.41 apart
-    return True
+    return ""
 
 
-def run(folder, layouts=("compressed-tensors",), dtype=torch.float32):
-    """`folder` holds the saved model, and others are made beside it. Whatever goes wrong is a failed assertion."""
+def run(model_type, root, layouts=("compressed-tensors",), dtype=torch.float32):
+    """Its folders are made in `root`. Whatever goes wrong is a failed assertion."""
+    tiny.tiny_decoder(model_type).save_pretrained(folder := root / model_type)
     byte_tokenizer().save_pretrained(folder)
     plain = load(folder, dtype=dtype)[0]
     ours = patched(plain, FP4)
@@ -111,4 +113,4 @@ def run(folder, layouts=("compressed-tensors",), dtype=torch.float32):
     floats = sum(weight.numel() for name, weight in ours.named_parameters() if name.removesuffix(".weight") in inside)
     packed = sum(part.in_features * part.out_features for part in ours.modules() if isinstance(part, MXLinear))
     reasons = tuple(why for why in (matrices.READ, matrices.TIED, matrices.NOT_PLAIN) if why in left.values())
-    return Run(packed / (packed + floats), reasons, _evaluates(folder))
+    return Run(packed / (packed + floats), reasons, _why_unscored(folder))

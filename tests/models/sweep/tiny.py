@@ -145,12 +145,33 @@ def auto_classes(model_type):
 
 
 def tiny_model(model_type, dtype=torch.bfloat16):
-    auto = auto_classes(model_type)[-1]
+    return _built(model_type, auto_classes(model_type)[-1], lambda: tiny_config(model_type), dtype)
+
+
+def tiny_decoder(model_type):
+    """The same, but an encoder-decoder's decoder alone, and a model like BERT set to be causal."""
+
+    def configure():
+        config = tiny_config(model_type)
+        for flag in {"is_decoder", "causal"} & vars(config).keys():
+            setattr(config, flag, True)
+        return config
+
+    auto = auto_classes(model_type)[0 if configure().is_encoder_decoder else -1]
+    return _built(model_type, auto, configure, torch.bfloat16)
+
+
+def has_decoder(model_type):
+    is_causal = model_type in AUTO_CLASSES[transformers.AutoModelForCausalLM]
+    return is_causal or not tiny_config(model_type).is_encoder_decoder
+
+
+def _built(model_type, auto, configure, dtype):
     with torch.device("meta"):
-        weights = sum(p.numel() for p in auto.from_config(tiny_config(model_type)).parameters())
+        weights = sum(p.numel() for p in auto.from_config(configure()).parameters())
     assert weights <= MOST_WEIGHTS, f"{weights} weights"
     torch.manual_seed(0)
-    model = auto.from_config(tiny_config(model_type), dtype=dtype).eval()
+    model = auto.from_config(configure(), dtype=dtype).eval()
     if model_type in REPAIRS:
         REPAIRS[model_type](model)
     with torch.no_grad():  # some layers start as zeros or ones, which would hide a mix-up
