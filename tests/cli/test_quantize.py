@@ -80,7 +80,7 @@ def test_a_mixture_of_experts_is_evaluated_but_not_obfuscated(run, refusal, tmp_
         ("--fmt e5m2", "--fmt must be e4m3 or e2m1"),
         ("--fmt e1m2 --layout modelslim", "--fmt must be e4m3 or e2m1"),
         ("--activations e5m2", "--activations must be e4m3 or e2m1"),
-        ("--activations none --layout modelslim", "--activations must be 'same'"),
+        ("--activations none --layout modelslim", "--activations must be 'same' or 'e4m3'"),
         ("--skip k_proj --layout modelslim", "vLLM fuses them"),
         ("--skip layers", "no layer to quantise"),
         ("--skip nothing", "skip must name linear layers"),

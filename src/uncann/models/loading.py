@@ -10,7 +10,7 @@ import transformers
 
 from uncann.models import architecture, layouts, packed, unlocking, vocabulary
 from uncann.models import manifest as manifests
-from uncann.models.layouts.layout import Layout
+from uncann.models.layouts.layout import Source
 from uncann.models.naming import Naming
 from uncann.models.reading import CONFIG, INDEX, TO_RUN, blaming, check_settings, find_folder, read_json
 from uncann.models.shards import Shards
@@ -26,7 +26,7 @@ class Checkpoint(NamedTuple):
 class Description(NamedTuple):
     config: Any
     manifest: manifests.Manifest | None
-    layout: Layout | None
+    layout: Source | None
 
 
 def describe(name: str | Path, among: Mapping[str, str] | None = None) -> Description:
@@ -118,7 +118,8 @@ def load(
 ) -> tuple[Any, Any]:
     """A causal language model of transformers and its tokenizer, ready for `generate`.
 
-    An MX checkpoint, of compressed-tensors or msModelSlim, comes back patched, and its weights stay packed throughout.
+    An MX checkpoint comes back patched, and its weights stay packed throughout. It may be of compressed-tensors,
+    msModelSlim, gpt-oss, DeepSeek-V4, Quark or ModelOpt.
 
     An obfuscated model is connected to the key service, and is refused unless that holds its keys. With a data key,
     the tokenizer takes and gives the model's shuffled ids.

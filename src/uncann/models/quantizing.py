@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uncann.models import layouts, reading, selection, writing
 from uncann.models import manifest as manifests
-from uncann.models.layouts.layout import SCALES, Layout
+from uncann.models.layouts.layout import Layout
 from uncann.models.ranks import ALONE, Ranks
 from uncann.models.recipe import Recipe, quantize_weight
 from uncann.models.selection import Selection
@@ -64,8 +64,7 @@ class _Job(NamedTuple):
             weight = quantize_weight(tensor.to(self.device), choice.recipe).to("cpu")
             if (weight.scales == NAN_SCALE).any():
                 raise ValueError(f"cannot quantise {self.shards.folder / file}: {name} holds a NaN or an Inf")
-            yield f"{layer}.{self.layout.codes[weight.fmt]}", weight.codes
-            yield f"{layer}.{SCALES}", weight.scales
+            yield from self.layout.tensors(layer, weight, choice.recipe)
         else:
             widen = self.layout.float32_biases and layer in choice.quantised and part == "bias"
             yield name, tensor.float() if widen else tensor

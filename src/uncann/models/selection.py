@@ -2,8 +2,9 @@
 
 import dataclasses
 import inspect
+import itertools
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch import nn
@@ -118,6 +119,32 @@ def _transposed_warnings(layout: Layout, recipe: Recipe) -> Iterator[str]:
         yield "vLLM will refuse the output, as it transposes the codes of GPT-2's Conv1D layers"
 
 
+def _stacked(others: Collection[str]) -> list[str]:
+    """The experts' modules that these tensors, which are no matrices, are the stacks of."""
+    return sorted({found[0] for found in map(_STACKED.match, others) if found})
+
+
+def as_given(
+    outline: Shards, given: Mapping[str, Recipe], layout: Layout, found: architecture.Architecture
+) -> tuple[Choice, list[str]]:
+    """The choice that another checkpoint has made, and the warnings for writing it in this layout."""
+    matrices, left = _matrices(outline, {})
+    left |= {layer: kinds.role(layer) or "not quantised in the input" for layer in matrices if layer not in given}
+    if kinds.HEAD not in map(kinds.role, matrices):
+        left[HEAD] = "the head, tied to the embeddings"
+    loaders = found.readers if layout.read_by_transformers else []
+    fused = fusion.groups(matrices, str(read_json(outline.folder / CONFIG).get("model_type")))
+    widths, recipe = {layer: matrices[layer].shape[-1] for layer in given}, next(iter(given.values()))
+    merged, stacked = _merged(list(matrices), loaders), _stacked(left.keys() - matrices.keys())
+    choice = Choice(recipe, widths, left, fused, merged, stacked, found.readers, found.dtype, given)
+    warnings = layout.check_choice(choice)
+    hindered = ((layer, why) for reader in loaders for layer in given if (why := _hindrance(reader, layer)))
+    warnings += [f"{CANNOT_LOAD}, as {layer} is quantised, and {why}" for layer, why in itertools.islice(hindered, 1)]
+    if transposed := next(filter(found.naming.is_transposed, given), None) if found.naming else None:
+        warnings += _transposed_warnings(layout, given[transposed])
+    return choice, warnings
+
+
 def select(shards: Shards, recipe: Recipe, layout: Layout) -> Selection:
     shards.check_unquantised()
     settings = read_json(shards.folder / CONFIG)
@@ -160,7 +187,7 @@ def select(shards: Shards, recipe: Recipe, layout: Layout) -> Selection:
     packed = {name for layer in quantised for name in own[layer]}
     unfit += _unpacked(survey, packed, recipe, {name for layer in own for name in own[layer]})
     recipe = dataclasses.replace(recipe, skip=(*recipe.skip, *sorted(unfit)))
-    stacked = sorted({found[0] for found in map(_STACKED.match, left.keys() - matrices.keys()) if found})
+    stacked = _stacked(left.keys() - matrices.keys())
     choice = Choice(recipe, quantised, left, fused, merged, stacked, readers, dtype)
     warnings += _transposed_warnings(layout, recipe) if transposed & quantised.keys() else ()
     return Selection(choice, unstacked, warnings + layout.check_choice(choice), own, transposed)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,13 +38,15 @@ class Shards:
     Attributes:
         entries: Each tensor, by name.
         metadata: Each shard's, by the file's name.
-        indexed: Whether an index lists the shards.
+        index: The name of the file that lists the shards, where there are several.
+        indexed: Whether it does.
     """
 
     def __init__(self, folder: Path, stem: str = "model") -> None:
         self.folder, self._single = folder, f"{stem}.safetensors"
         self.entries: dict[str, HeaderEntry] = {}
         self.metadata: dict[str, dict[str, str]] = {}
+        self.index = f"{self._single}.index.json"
         self.indexed = not paths.exists(folder / self._single)  # transformers, too, prefers the single file
         listed = self._read_index() if self.indexed else {}
         for file in sorted(set(listed.values())) or [self._single]:
@@ -56,7 +58,7 @@ class Shards:
             raise ValueError(f"cannot load {folder / self._single}: it holds no tensors")
 
     def _read_index(self) -> dict[str, str]:
-        if not paths.exists(path := self.folder / f"{self._single}.index.json"):
+        if not paths.exists(path := self.folder / self.index):
             pickled = sorted(found.name for pattern in _PICKLES for found in self.folder.glob(pattern))
             cause = f", but only {pickled[0]}, and pickled weights are never read" if pickled else ""
             raise ValueError(f"cannot load {self.folder}: it has no {self._single} or {path.name}{cause}")
@@ -110,9 +112,10 @@ class Shards:
         floats = [(math.prod(shape), FLOAT_DTYPES[dtype]) for _, dtype, shape in linears if dtype in FLOAT_DTYPES]
         return 8 * sum(count * dtype.itemsize for count, dtype in floats) / (sum(count for count, _ in floats) or 1)
 
-    def read(self, file: str) -> Iterator[tuple[str, Tensor]]:
+    def read(self, file: str, among: Container[str] | None = None) -> Iterator[tuple[str, Tensor]]:
         """A shard's tensors, largest first, so that the largest temporaries come while little else is held."""
-        names = [name for name, entry in self.entries.items() if entry.file == file]
+        among = self.entries if among is None else among
+        names = [name for name, entry in self.entries.items() if entry.file == file and name in among]
         with self._open(file) as shard:
             for name in sorted(names, key=lambda name: -math.prod(self.entries[name].shape)):
                 yield name, shard.get_tensor(name)
@@ -136,7 +139,7 @@ class Shards:
 
     def require_names(self, names: Iterable[str]) -> None:
         if missing := sorted(set(names) - set(self.entries)):
-            path = self.folder / (f"{self._single}.index.json" if self.indexed else self._single)
+            path = self.folder / (self.index if self.indexed else self._single)
             raise ValueError(f"cannot load {path}: it lacks {len(missing)} of its tensors, such as {missing[0]}")
 
     def require(self, shapes: Mapping[str, Sequence[int]]) -> None:

@@ -15,7 +15,7 @@ import safetensors.torch
 from torch import Tensor
 
 from uncann.models import access, replacing, workspace
-from uncann.models.reading import INDEX, companions
+from uncann.models.reading import companions
 from uncann.models.shards import Shards
 from uncann.obfuscation import paths
 
@@ -104,5 +104,5 @@ def copy_files(source: Shards, folder: Path, files: Sequence[Path]) -> list[str]
     for file in files:
         (folder / file).parent.mkdir(exist_ok=True)
         shutil.copyfile(source.folder / file, folder / file)
-    done = {INDEX, *source.files, *(file.parts[0] for file in files)}
+    done = {source.index, *source.files, *(file.parts[0] for file in files)}
     return sorted(path.name for path in source.folder.iterdir() if path.name not in done and path.name[0] != ".")

@@ -3,44 +3,47 @@
 import reprlib
 from collections.abc import Collection
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 from uncann.models.fusion import experts_of
-from uncann.models.layouts.layout import SCALES, Choice, Layout
+from uncann.models.layouts.layout import SCALES, Choice, Layout, Scheme
 from uncann.models.reading import read_json
 from uncann.models.recipe import Recipe
 from uncann.models.writing import write_json
 from uncann.mx.formats import BLOCK
 
-_SCHEMES = {"e4m3": "W8A8_MXFP8", "e2m1": "W4A4_MXFP4"}
-_FORMATS = {scheme: fmt for fmt, scheme in _SCHEMES.items()}
+_FORMATS = {"W8A8_MXFP8": ("e4m3", "e4m3"), "W4A8_MXFP": ("e2m1", "e4m3"), "W4A4_MXFP4": ("e2m1", "e2m1")}
+"""Of the weights and the activations. A model that mixes schemes goes by the last of them here."""
+_SCHEMES: dict[tuple[str, str | None], str] = {formats: scheme for scheme, formats in _FORMATS.items()}
 _NEVER_SPLIT = {"q_proj", "k_proj", "v_proj", "gate_proj", "up_proj"}
 """Every architecture fuses these, and its experts. The other groups hold for some, so they get a warning."""
 
 
-def _as_run(weights: Any, activations: Any) -> Recipe:
-    """The recipe with the scale rule and the rounding that vllm-ascend has for activations."""
-    return Recipe(weights, activations, activation_rounding="round" if activations == "e2m1" else "rint")
-
-
 class ModelSlim(Layout):
     name, file, stem = "modelslim", "quant_model_description.json", "quant_model_weights"
-    codes = MappingProxyType(dict.fromkeys(_SCHEMES, "weight"))
     read_by_transformers, float32_biases = False, True
 
+    def as_run(self, weights: Any, activations: Any) -> Recipe:
+        return Recipe(weights, activations, activation_rounding="round" if activations == "e2m1" else "rint")
+
     def check_recipe(self, recipe: Recipe) -> None:
-        if recipe.weights not in _SCHEMES:
+        if recipe.weights not in self.codes:
             raise ValueError(f"--fmt must be e4m3 or e2m1, as modelslim has no other, got {recipe.weights!r}")
-        if recipe.activations != recipe.weights:
-            schemes, got = " and ".join(_FORMATS), recipe.activations or "none"
-            raise ValueError(f"--activations must be 'same', as modelslim has only {schemes}, got {got!r}")
+        if (recipe.weights, recipe.activations) not in _SCHEMES:
+            schemes, got = ", ".join(_FORMATS), recipe.activations or "none"
+            raise ValueError(f"--activations must be 'same' or 'e4m3', as modelslim has only {schemes}, got {got!r}")
+        if recipe.rotate:
+            raise ValueError(
+                "--layout must be compressed-tensors for weights that are rotated, as by --rotate: "
+                "modelslim cannot express a rotation of each block"
+            )
 
     def misfit(self, layer: str, width: int, recipe: Recipe) -> str | None:
-        if recipe.weights == "e2m1":
+        if recipe.activations == "e2m1":
             return f"a width of {width}, and FP4 needs an even one" if width % 2 else None
-        if experts_of(layer) and width % (2 * BLOCK):  # it groups their scales in pairs, without padding
-            return f"a width of {width}, and vllm-ascend needs a multiple of {2 * BLOCK} for MXFP8 experts"
+        paired = "W4A8" if recipe.weights == "e2m1" else experts_of(layer) and "MXFP8 experts"
+        if paired and width % (2 * BLOCK):  # it groups their scales in pairs, without padding
+            return f"a width of {width}, and vllm-ascend needs a multiple of {2 * BLOCK} for {paired}"
         return None
 
     def check_choice(self, choice: Choice) -> list[str]:
@@ -48,11 +51,10 @@ class ModelSlim(Layout):
         for layer, other in split:
             if experts_of(layer) or {name.rpartition(".")[2] for name in (layer, other)} <= _NEVER_SPLIT:
                 raise ValueError(
-                    f"vllm-ascend cannot load {layer} quantised without {other}, as vLLM fuses them: "
-                    "--skip both or neither"
+                    f"vllm-ascend cannot load {layer} quantised without {other}, as vLLM fuses them{choice.remedy}"
                 )
         warnings = [
-            f"vllm-ascend will refuse the output, as it fuses {layer} with {other}: --skip both or neither"
+            f"vllm-ascend will refuse the output, as it fuses {layer} with {other}{choice.remedy}"
             for layer, other in split[:1]
         ]
         recipe = choice.recipe
@@ -68,14 +70,17 @@ class ModelSlim(Layout):
         return warnings
 
     def write(self, folder: Path, choice: Choice, tensors: Collection[str]) -> None:
-        scheme, left = _SCHEMES[choice.recipe.weights], (*choice.left, *choice.stacked_experts())
+        left = (*choice.left, *choice.stacked_experts())
         kinds = dict.fromkeys([*tensors, *(f"{layer}.weight" for layer in left)], "FLOAT")  # a tied head has no tensor
-        kinds |= {f"{layer}.{part}": scheme for layer in choice.quantised for part in ("weight", SCALES)}
+        for recipe, layers in choice.by_recipe().items():
+            scheme = _SCHEMES[recipe.weights, recipe.activations]
+            kinds |= {f"{layer}.{part}": scheme for layer in layers for part in ("weight", SCALES)}
+        scheme = [name for name in _FORMATS if name in kinds.values()][-1]
         header = {"version": "1.0.0", "model_quant_type": scheme, "group_size": BLOCK, "metadata": {}}
         write_json(folder / self.file, header | dict(sorted(kinds.items())))
 
-    def read(self, folder: Path, layers: Collection[str]) -> dict[str, Recipe]:
-        description, recipes = read_json(folder / self.file), {}
+    def read(self, folder: Path, layers: Collection[str]) -> dict[str, Scheme]:
+        description, schemes = read_json(folder / self.file), {}
         if (size := description.get("group_size") or BLOCK) != BLOCK:
             raise ValueError(f"group_size must be {BLOCK}, got {reprlib.repr(size)}")
         for layer in layers:
@@ -83,5 +88,5 @@ class ModelSlim(Layout):
                 continue
             if scheme not in _FORMATS:
                 raise ValueError(f"{layer} must be {', '.join(_FORMATS)} or FLOAT, got {reprlib.repr(scheme)}")
-            recipes[layer] = _as_run(_FORMATS[scheme], _FORMATS[scheme])
-        return recipes
+            schemes[layer] = Scheme(self.as_run(*_FORMATS[scheme]))
+        return schemes

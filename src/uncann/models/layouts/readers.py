@@ -5,7 +5,7 @@ transformers is tested. What is said of vLLM 0.35 and vllm-ascend 0.35 was read 
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 
@@ -22,10 +22,23 @@ _ACTIVATIONS: dict[tuple[str, str | None], str] = {
 """The engines choose a kernel by the weights' format, and the activations' tells them only W4A8 from W4A4."""
 
 
-def _quantised_linears(choice: Choice, reader: Reader) -> set[str]:
-    """The quantised linear layers, under the reader's names."""
-    fed = reader.fed_by(f"{layer}.weight" for layer in choice.quantised)
+def _linears(layers: Collection[str], reader: Reader) -> set[str]:
+    """The linear layers among these, under the reader's names."""
+    fed = reader.fed_by(f"{layer}.weight" for layer in layers)
     return {name for name in reader.linears if f"{name}.weight" in fed}
+
+
+def _quantised_linears(choice: Choice, reader: Reader) -> set[str]:
+    return _linears(choice.quantised, reader)
+
+
+def all_names(choice: Choice, layers: Collection[str]) -> list[str]:
+    """These layers as they are stored, and as transformers calls them."""
+    return sorted({*layers, *(name for reader in choice.readers for name in _linears(layers, reader))})
+
+
+def _has_fp4(choice: Choice) -> bool:
+    return any(choice.recipe_of(layer).weights == "e2m1" for layer in choice.quantised)
 
 
 def ignored(choice: Choice) -> list[str]:
@@ -56,26 +69,30 @@ def _conversion_fault(choice: Choice, reader: Reader, *, early: bool) -> str | N
         if len(converter.target_patterns) > 1:
             name = converter.source_patterns[0].replace("\\", "").lstrip(".")
             return f"it fails to split {name} in any quantised model"
+    has_fp4 = _has_fp4(choice)
     for layer in (*choice.quantised, *choice.left):
         if (place := reader.place(f"{layer}.weight")) and place.converter:
             is_decoded, is_quantised = any(place.converter is item for item in decoding), layer in choice.quantised
-            if is_quantised and is_decoded and choice.recipe.weights == "e4m3":
+            if is_quantised and is_decoded and choice.recipe_of(layer).weights == "e4m3":
                 return "it has no decoder for MXFP8 " + ("experts" if experts_of(layer) else f"in {layer}")
             if is_quantised and early and not is_decoded:
                 return f"it does not decode {layer}"
-            if not is_quantised and is_decoded and choice.recipe.weights == "e2m1":
+            if not is_quantised and is_decoded and has_fp4:
                 return f"it loses the unquantised {layer} beside MXFP4 weights"
     return None
 
 
 def _fault(choice: Choice, *, early: bool) -> str | None:
+    if early and len({choice.recipe_of(layer).weights for layer in choice.quantised if not experts_of(layer)}) > 1:
+        return "it decodes all the layers outside the experts in one format"
     return next(filter(None, (_conversion_fault(choice, reader, early=early) for reader in choice.readers)), None)
 
 
 def why_decoded_early(choice: Choice) -> str | None:
     """Why transformers must be told to decode the weights as it loads them, and not at the first call, if it must."""
-    for reader in choice.readers if choice.recipe.weights == "e2m1" else ():
-        if reader.needs_weight_attribute(_quantised_linears(choice, reader)):
+    fp4 = [layer for layer in choice.quantised if choice.recipe_of(layer).weights == "e2m1"]
+    for reader in choice.readers if fp4 else ():
+        if reader.needs_weight_attribute(_linears(fp4, reader)):
             return f"it cannot set up {type(reader.model).__name__} with packed layers"
     if any(reader.model.config.model_type == "ctrl" for reader in choice.readers):
         return "CTRL changes the dtype of a buffer as it runs, which compressed-tensors undoes"
@@ -87,7 +104,7 @@ def why_decoded_early(choice: Choice) -> str | None:
 def transformers_warnings(choice: Choice) -> Iterator[str]:
     early = why_decoded_early(choice)
     for layer, other in itertools.islice(choice.split(choice.merged), 1):
-        yield f"{CANNOT_LOAD}, as it merges {layer} with {other}: --skip both or neither"
+        yield f"{CANNOT_LOAD}, as it merges {layer} with {other}{choice.remedy}"
         return
     if fault := _fault(choice, early=bool(early)):
         yield f"{CANNOT_LOAD}, as {fault}"
@@ -101,9 +118,11 @@ def transformers_warnings(choice: Choice) -> Iterator[str]:
 
 def vllm_warnings(choice: Choice) -> Iterator[str]:
     for layer, other in itertools.islice(choice.split(choice.fused), 1):
-        yield f"vLLM and vllm-ascend will refuse the output, as they fuse {layer} with {other}: --skip both or neither"
-    if warning := _ACTIVATIONS.get((choice.recipe.weights, choice.recipe.activations)):
+        yield f"vLLM and vllm-ascend will refuse the output, as they fuse {layer} with {other}{choice.remedy}"
+    groups = {(recipe.weights, recipe.activations): layers for recipe, layers in choice.by_recipe().items()}
+    for warning in filter(None, map(_ACTIVATIONS.get, groups)):
         yield f"{warning}: the figures of `uncann eval` do not hold there"
-    odd = (width for layer, width in choice.quantised.items() if experts_of(layer) and width % (2 * BLOCK))
-    if "e4m3" in (choice.recipe.weights, choice.recipe.activations) and (width := next(odd, None)):
+    in_fp8 = (layer for formats, layers in groups.items() if "e4m3" in formats for layer in layers)
+    widths = (choice.quantised[layer] for layer in in_fp8 if experts_of(layer))
+    if width := next((width for width in widths if width % (2 * BLOCK)), None):
         yield f"vllm-ascend will refuse experts of width {width}: with FP8 it needs a multiple of {2 * BLOCK}"
