@@ -49,10 +49,8 @@ class Conversion(NamedTuple):
     done: Quantisation
 
 
-def source_of(name: str | Path) -> str | None:
-    """The name of a model's layout, if it is an MX checkpoint."""
-    source = layouts.find_layout(reading.find_folder(name, layouts.FILES))
-    return source.name if source else None
+def is_quantised(name: str | Path) -> bool:
+    return layouts.find_layout(reading.find_folder(name, layouts.FILES)) is not None
 
 
 def _recipe(stored: Stored, recipe: Recipe, layout: Layout, request: Request) -> Recipe:
@@ -82,8 +80,8 @@ def _recipes(stored: Stored, layout: Layout, request: Request) -> dict[Recipe, R
     changed = {recipe: _recipe(stored, recipe, layout, request) for recipe in found}
     if stored.source is layout and all(old == new for old, new in changed.items()):
         raise ValueError(
-            f"model is quantised already, as {layout.name}, by {stored.shards.folder / layout.file}: "
-            "give another --layout, or other --activations"
+            f"--layout or --activations must change a model that is quantised already, "
+            f"but {stored.shards.folder / layout.file} has those that were asked for"
         )
     for recipe in changed.values():
         layout.check_recipe(recipe)
@@ -100,7 +98,9 @@ def _orders(stored: Stored, naming: Naming | None) -> dict[str, Order]:
         for name in (name for name in (stack, f"{stack}_bias") if name in stored.outline.entries):
             place = naming.place(name) if naming else None
             if not (naming and place and place.parameters[0] in naming.stacks):
-                raise ValueError(f"cannot convert {stored.shards.folder}: the order of the experts in {name} is unknown")
+                raise ValueError(
+                    f"cannot convert {stored.shards.folder}: the order of the experts in {name} is unknown"
+                )
             orders[name] = naming.stacks[place.parameters[0]][1]
     return orders
 
@@ -186,5 +186,7 @@ def convert(
     shards, before, after, left_out = export.write(out, overwrite=overwrite, progress=progress, ranks=ranks)
     schemes = collections.Counter((recipe.weights, recipe.activations) for recipe in choice.given.values())
     counts = (len(choice.quantised), shards, before, after)
-    done = Quantisation(request.layout, choice.recipe, *counts, choice.by_reason(), left_out, job.manifest, job.warnings)
+    done = Quantisation(
+        request.layout, choice.recipe, *counts, choice.by_reason(), left_out, job.manifest, job.warnings
+    )
     return Conversion(job.stored.source.name, dict(schemes), recorded, done)
