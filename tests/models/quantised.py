@@ -39,7 +39,7 @@ def read(path):
 def edit_tensor(folder, name, change):
     """`change` maps the tensor to the tensors that take its place. Returns the shard's name."""
     for path in folder.glob("*.safetensors"):
-        if name in (tensors := safetensors.torch.load(path.read_bytes())):
+        if name in (tensors := {key: held.clone() for key, held in safetensors.torch.load_file(path).items()}):
             replacements = change(tensors.pop(name))
             safetensors.torch.save_file(tensors | replacements, path)
             return path.name

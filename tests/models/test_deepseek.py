@@ -23,7 +23,7 @@ def tiny_deepseek(**settings):
         "index_topk": 8,
     }
     config = transformers.AutoConfig.for_model(
-        "deepseek_v4", **sizes, initializer_range=0.1, eos_token_id=None, **settings
+        "deepseek_v4", **sizes | settings, initializer_range=0.1, eos_token_id=None
     )
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     with torch.no_grad():  # scales of one and biases of zero would hide a mix-up
