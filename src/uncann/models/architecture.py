@@ -3,18 +3,19 @@
 import collections
 import json
 import re
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 import transformers
 
-from uncann.models.experts import as_stored
 from uncann.models.fusion import EXPERT
+from uncann.models.naming import Naming
 from uncann.models.patching import ARCHITECTURES
 from uncann.models.reading import CONFIG, blaming
-from uncann.models.rehearsal import CANNOT_LOAD, Reader, model_classes
+from uncann.models.rehearsal import CANNOT_LOAD, Reader, auto_classes, model_classes
 from uncann.models.shards import Shards
-from uncann.models.skeleton import make_skeleton, stored_shapes
 
 
 class Architecture(NamedTuple):
@@ -22,6 +23,8 @@ class Architecture(NamedTuple):
     """The one that uses most of the checkpoint is first."""
     dtype: torch.dtype
     warnings: list[str]
+    naming: Naming | None = None
+    """Of the model that `load` makes, if transformers can build it."""
 
 
 def check_experts(shards: Shards) -> None:
@@ -59,18 +62,47 @@ def _untagged(record: dict[str, Any]) -> Any:
     return float(record["__float__"]) if record.keys() == {"__float__"} else record
 
 
+def read_config(folder: Path, settings: dict[str, Any]) -> Any:
+    """Of a model type that transformers knows."""
+    with blaming(folder / CONFIG):
+        config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings), object_hook=_untagged))
+    if config.is_encoder_decoder:
+        raise ValueError(f"model must be decoder-only, but {folder / CONFIG} is an encoder-decoder's")
+    return config
+
+
+def context_limit(config: Any) -> int | None:
+    """The most tokens that the model takes at once. Recurrent models, and those with ALiBi, may have no limit."""
+    text = config.get_text_config()
+    limits = (getattr(text, name, None) for name in ("max_position_embeddings", "max_seq_len", "max_target_positions"))
+    if not (limit := next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)):
+        return None
+    is_offset = "roberta" in text.model_type or text.model_type in ("camembert", "data2vec-text", "xmod")
+    return limit - text.pad_token_id - 1 if is_offset else limit  # their positions start after the padding's
+
+
+def check_architecture(model_type: Any, name: str, among: Mapping[str, str] | None = None) -> None:
+    """It must generate text with transformers' own code, or be one of `among`."""
+    got = f"{name} (model_type {model_type!r})"
+    if among is not None and not (isinstance(model_type, str) and model_type in among):
+        raise ValueError(f"model must be one of {', '.join(among.values())}, got {got}")
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        raise ValueError(f"model must be one that transformers knows, as a model's own code is never run, got {got}")
+    if not auto_classes(transformers.CONFIG_MAPPING[model_type]):
+        raise ValueError(f"model must be one that generates text, got {got}")
+
+
 def examine(shards: Shards, settings: dict[str, Any]) -> Architecture:
     model_type = settings.get("model_type")
     unchecked = "so the layers were chosen by their names alone, and whether the output loads was not checked"
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         return Architecture([], shards.float_dtype, [f"transformers does not know this architecture, {unchecked}"])
-    with blaming(shards.folder / CONFIG):
-        config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings), object_hook=_untagged))
-    if config.is_encoder_decoder:
-        raise ValueError(f"model must be decoder-only, but {shards.folder / CONFIG} is an encoder-decoder's")
+    config = read_config(shards.folder, settings)
+    naming = None
     if model_type in ARCHITECTURES:
-        model = as_stored(make_skeleton(shards.folder, config), shards.entries)
-        shards.require(stored_shapes(model, shards.entries))
+        with blaming(shards.folder / CONFIG):
+            naming = Naming(config)
+        naming.require(shards)
     used, fault = {}, "it has no class that generates text with it"
     for model_class in model_classes(config):
         try:
@@ -80,6 +112,7 @@ def examine(shards: Shards, settings: dict[str, Any]) -> Architecture:
             fault = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
     readers = sorted(used, key=used.__getitem__, reverse=True)
     warnings = [] if readers else [f"transformers cannot build this model ({fault}), {unchecked}"]
-    return Architecture(
-        readers, config.dtype if isinstance(config.dtype, torch.dtype) else shards.float_dtype, warnings
-    )
+    if naming is None and any(type(reader.model) is model_classes(config)[0] for reader in readers):
+        naming = Naming(config)
+    dtype = config.dtype if isinstance(config.dtype, torch.dtype) else shards.float_dtype
+    return Architecture(readers, dtype, warnings, naming)

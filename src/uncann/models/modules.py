@@ -1,7 +1,7 @@
 """The modules that `patch` puts into a model."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,8 @@ from uncann.mx.quantize import mx_quantize
 from uncann.mx.swiglu import swiglu_mx_quant
 from uncann.mx.tensor import MXTensor
 
+_NO_VALUES = "a packed layer's weight has no values to read: skip the layer in the recipe"
+
 
 def check_replaceable(name: str, module: nn.Module, expected: str, *forwards: Callable[..., Any]) -> None:
     """Make certain that the module's forward pass is the one that ours, `forwards`, stand for."""
@@ -27,11 +29,32 @@ def check_replaceable(name: str, module: nn.Module, expected: str, *forwards: Ca
 def _activation_options(recipe: Recipe | None) -> dict[str, Any] | None:
     if recipe is None or recipe.activations is None:
         return None
-    return {"fmt": recipe.activations, "scale_rule": recipe.scale_rule, "rounding": recipe.activation_rounding}
+    options = {"fmt": recipe.activations, "scale_rule": recipe.scale_rule, "rounding": recipe.activation_rounding}
+    return options | {"rotate": True} if recipe.rotate else options
+
+
+class WeightOutline:
+    """What a packed layer has for `weight`. Models ask a weight for its dtype and device, and this has no more."""
+
+    def __init__(self, like: Tensor, shape: tuple[int, int]) -> None:
+        self.dtype, self.device, self.shape = like.dtype, like.device, torch.Size(shape)
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(_NO_VALUES)
+
+    __matmul__ = __rmatmul__ = __getitem__ = _refuse
+    __torch_function__ = classmethod(_refuse)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(f"{_NO_VALUES} (it has no {name})")
 
 
 class MXLinear(nn.Module):
-    """A linear layer that keeps its weight as codes and scales, and multiplies straight from them."""
+    """A linear layer that keeps its weight as codes and scales, and multiplies straight from them.
+
+    Under `recipe.rotate`, `weight` holds the rotated values. A float input is rotated at each call, and an `MXTensor`
+    must have been, by a quantiser with the options in `quantizer`.
+    """
 
     codes: Tensor
     scales: Tensor
@@ -41,11 +64,16 @@ class MXLinear(nn.Module):
         super().__init__()
         self.out_features, self.in_features = weight.shape
         self.fmt, self.recipe, self.quantizer = weight.fmt, recipe, _activation_options(recipe)
+        self.rotate = recipe.rotate
         # `Module.to(dtype)` converts every floating buffer. It must leave FP8 codes alone, and tell us the new dtype.
         self.register_buffer("codes", weight.codes.view(torch.uint8))
         self.register_buffer("scales", weight.scales)
         self.register_buffer("like_output", weight.scales.new_empty(0, dtype=dtype), persistent=False)
         self.register_parameter("bias", bias)
+
+    @property
+    def weight(self) -> WeightOutline:
+        return WeightOutline(self.like_output, (self.out_features, self.in_features))
 
     def forward(self, x: Tensor | MXTensor) -> Tensor:
         # `Module.__getattr__` costs a microsecond for each tensor, and a token passes hundreds of these layers.
@@ -56,11 +84,12 @@ class MXLinear(nn.Module):
         if isinstance(x, MXTensor):
             x_scales, x_fmt, x = x.scales, x.fmt, x.codes.view(torch.uint8)
         tensors = (x, x_scales, held["codes"], held["scales"], self._parameters["bias"])
-        return linear_raw(tensors, (x_fmt, self.fmt, held["like_output"].dtype))[0]
+        return linear_raw(tensors, (x_fmt, self.fmt, held["like_output"].dtype, self.rotate and x_fmt is None))[0]
 
     def extra_repr(self) -> str:
         activations = self.quantizer and self.quantizer["fmt"]
-        return f"{self.in_features}, {self.out_features}, weights={self.fmt}, activations={activations}"
+        rotation = ", rotate=True" if self.rotate else ""
+        return f"{self.in_features}, {self.out_features}, weights={self.fmt}, activations={activations}{rotation}"
 
 
 class _NormAhead(NamedTuple):

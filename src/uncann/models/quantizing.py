@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uncann.models import layouts, reading, selection, writing
 from uncann.models import manifest as manifests
-from uncann.models.layouts.layout import SCALES, Layout
+from uncann.models.layouts.layout import Layout
 from uncann.models.ranks import ALONE, Ranks
 from uncann.models.recipe import Recipe, quantize_weight
 from uncann.models.selection import Selection
@@ -60,11 +60,11 @@ class _Job(NamedTuple):
             for expert, matrix in self.chosen.stacks[name].split(tensor):
                 yield from ((key, value.clone()) for key, value in self.convert(file, expert, matrix))
         elif layer in choice.quantised and part == "weight":
+            tensor = tensor.T if layer in self.chosen.transposed else tensor
             weight = quantize_weight(tensor.to(self.device), choice.recipe).to("cpu")
             if (weight.scales == NAN_SCALE).any():
                 raise ValueError(f"cannot quantise {self.shards.folder / file}: {name} holds a NaN or an Inf")
-            yield f"{layer}.{self.layout.codes[weight.fmt]}", weight.codes
-            yield f"{layer}.{SCALES}", weight.scales
+            yield from self.layout.tensors(layer, weight, choice.recipe)
         else:
             widen = self.layout.float32_biases and layer in choice.quantised and part == "bias"
             yield name, tensor.float() if widen else tensor
