@@ -37,8 +37,10 @@ RECIPES = {
 }
 
 
-@pytest.mark.parametrize("layout", ["compressed-tensors", "modelslim"])
-@pytest.mark.parametrize("recipe", RECIPES)
+LAYOUTS = {"compressed-tensors": ["W8A8", "W4A4"], "modelslim": RECIPES}
+
+
+@pytest.mark.parametrize(("layout", "recipe"), [(layout, recipe) for layout in LAYOUTS for recipe in LAYOUTS[layout]])
 def test_our_exports_agree_with_our_loader(shell, tiny, layout, recipe):
     """A difference in the last bit of an activation may move its code by a step, of 6% in FP8 and up to 50% in FP4."""
     export = tiny / f"{layout}-{recipe}"

@@ -89,7 +89,8 @@ class CompressedTensors(Layout):
             }
             for recipe, targets in _targets(choice).items()
         ]
-        is_mixed = any(group["format"] != groups[0]["format"] for group in groups)
+        # Readers go by each group's own format. vllm-ascend 0.35 sees a group's activations only under this name.
+        is_mixed = any(group["format"] != groups[0]["format"] or group["input_activations"] for group in groups)
         description: dict[str, Any] = {
             "quant_method": self.name,
             "format": "mixed-precision" if is_mixed else groups[0]["format"],

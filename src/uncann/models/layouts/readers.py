@@ -1,6 +1,6 @@
 """What the readers of compressed-tensors need to be told of a checkpoint, and what they will not do with it.
 
-transformers is tested. What is said of vLLM 0.35 and vllm-ascend 0.35 was read from their sources.
+transformers and vllm-ascend 0.35 are tested. What is said of vLLM 0.35 on GPUs was read from its sources.
 """
 
 import itertools
@@ -15,7 +15,8 @@ from uncann.models.rehearsal import CANNOT_LOAD, Reader
 from uncann.mx.formats import BLOCK
 
 _ACTIVATIONS: dict[tuple[str, str | None], str] = {
-    ("e2m1", None): "vllm-ascend will quantise the activations all the same, as may vLLM on Blackwell",
+    ("e2m1", None): "vllm-ascend will refuse FP4 weights alone, and vLLM on Blackwell may quantise the activations",
+    ("e2m1", "e4m3"): "vllm-ascend will load FP4 weights with FP8 activations only from --layout modelslim",
     ("e4m3", None): "vllm-ascend will refuse FP8 weights alone, and vLLM on Blackwell will quantise the activations",
     ("e4m3", "e2m1"): "vllm-ascend will refuse FP8 weights with FP4 activations, and vLLM will use FP8 ones or none",
 }
