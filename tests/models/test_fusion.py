@@ -67,7 +67,7 @@ def test_a_skip_that_splits_a_group_warns(tmp_path, model_type, layout, skip, re
     assert quantize(tmp_path / "plain", tmp_path / "whole", whole, layout=layout).warnings == []
 
 
-@pytest.mark.parametrize(("fmt", "words"), [("e2m1", "quantise the activations all the same"), ("e4m3", "refuse FP8")])
+@pytest.mark.parametrize(("fmt", "words"), [("e2m1", "refuse FP4"), ("e4m3", "refuse FP8")])
 def test_weights_alone_are_not_what_every_reader_runs(tmp_path, fmt, words):
     (warning,) = quantize(save_even(tmp_path / "plain"), tmp_path / "out", Recipe(fmt)).warnings
     assert words in warning and "do not hold there" in warning
