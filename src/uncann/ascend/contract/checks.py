@@ -83,12 +83,12 @@ def may_read(tensor: Tensor) -> bool:
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def check_indices(name: str, indices: Tensor, count: int) -> None:
+def check_indices(name: str, indices: Tensor, count: int, lowest: int = 0) -> None:
     """This one reads values, as a bad index would cost a GPU its context."""
     if indices.numel() and may_read(indices):
         for extreme in torch.stack(indices.aminmax()).tolist():
-            if not 0 <= extreme < count:
-                raise Refusal(INVALID, f"{name} must be from 0 to {count - 1}, got {extreme}")
+            if not lowest <= extreme < count:
+                raise Refusal(INVALID, f"{name} must be from {lowest} to {count - 1}, got {extreme}")
 
 
 def check_block_table(name: str, table: Tensor, counts: Sequence[int], blocks: int) -> None:

@@ -20,9 +20,21 @@ def test_unpermute(randn):
         assert_follows(npu.npu_moe_token_unpermute, lambda x, rows: x[rows], permuted, rows)
     assert_follows(npu.npu_moe_token_unpermute, lambda x, rows: x[rows], permuted, rows[:7])
     assert_follows(npu.npu_moe_token_unpermute, formula, permuted[:0], rows[:0], probs[:0])
-    for bad in (-1, 15, 2**32):
-        with pytest.raises(RuntimeError, match=f"sorted_indices must be from 0 to 14, got {bad}"):
+    for bad in (-2, 15, 2**32):
+        with pytest.raises(RuntimeError, match=f"sorted_indices must be from -1 to 14, got {bad}"):
             npu.npu_moe_token_unpermute(permuted, torch.tensor([0, bad]), randn(1, 2))
+
+
+def test_only_the_950_skips_the_copies_of_another_devices_experts(monkeypatch):
+    permuted, probs = (
+        torch.tensor([[1.0], [torch.nan]], requires_grad=True),
+        torch.tensor([[2.0, 3]], requires_grad=True),
+    )
+    (y := npu.npu_moe_token_unpermute(permuted, index := torch.tensor([-1, 0]).int(), probs)).backward()
+    assert (y.item(), permuted.grad.tolist(), probs.grad.tolist()) == (3, [[3], [0]], [[0, 1]])
+    monkeypatch.setenv("UNCANN_CHIP", "Ascend910B")
+    with pytest.raises(RuntimeError, match="sorted_indices must be from 0 to 1, got -1"):
+        npu.npu_moe_token_unpermute(permuted, index, probs)
 
 
 @pytest.mark.parametrize("probs", [None, torch.ones(2, 2)], ids=["without", "with"])

@@ -12,10 +12,10 @@ from uncann.ascend.contract.kernels import cpu_kernel_in
 from uncann.ascend.operators.moe.copies import gather_rows
 
 
-def checked_rows(given: Operands, count: int) -> Tensor:
+def checked_rows(given: Operands, count: int, lowest: int = 0) -> Tensor:
     """The role `sorted_indices` as int64, once it is known to name only `count` rows, or copies that were dropped."""
     index = given["sorted_indices"]
-    check_indices(given.name("sorted_indices"), index, max(count, len(index)))
+    check_indices(given.name("sorted_indices"), index, max(count, len(index)), lowest)
     return index.long()
 
 

@@ -51,8 +51,8 @@ class _Unpermuting(VendorOperator):
         return self.probs.shape[0]
 
     def _rows(self, count: int) -> Tensor:
-        """Each token's, among `count`, as `[T, k]`."""
-        rows = sums.checked_rows(self.given, count)
+        """Each token's, as `[T, k]`. The 950 runs the kernel of `npu_moe_finalize_routing`, which skips -1."""
+        rows = sums.checked_rows(self.given, count, 0 if self.chip in ONLY_910B else -1)
         return rows[:, None] if self.probs is None else rows.view(self.probs.shape)
 
     @limit("ops-transformer: moe/moe_token_unpermute/op_host of November 2025")
@@ -86,8 +86,9 @@ class MoeTokenUnpermute(_Unpermuting):
 
     `permuted_tokens` has rows of width H, and `y` is `[T, H]` in its dtype. `probs` is `[T, k]`, of any float dtype.
     Without it, k is 1, and the backward pass keeps no reference to `permuted_tokens`. An index may repeat. One that is
-    past the last row, but less than `T * k`, is of a dropped copy and adds nothing. Any other that is out of range
-    raises. No chip has `padded_mode`, so `restore_shape` has no effect.
+    past the last row, but less than `T * k`, is of a dropped copy and adds nothing. On the 950 so is -1, which routing
+    gives for another device's expert. Any other that is out of range raises. No chip has `padded_mode`, so
+    `restore_shape` has no effect.
 
     `_npu_moe_token_unpermute` returns `permuted_tokens` too, detached.
 
@@ -103,6 +104,7 @@ class MoeTokenUnpermute(_Unpermuting):
         "op-plugin: op_plugin/ops/opapi/MoeTokenUnpermuteKernelNpuOpApi.cpp",
         "op-plugin: op_plugin/config/derivatives.yaml",
         "ops-transformer: moe/moe_token_unpermute/docs at 11af889a",
+        "ops-transformer: moe/moe_token_unpermute/op_host/op_api at 576288bc",
     )
 
     permuted_tokens: Tensor
