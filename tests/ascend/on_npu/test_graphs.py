@@ -256,3 +256,24 @@ def test_the_accelerators_graph():
         x.add_(1)
     graph.replay()
     assert x.item() == 1
+
+
+def test_a_graph_holds_the_hosts_memory_only_for_what_the_program_keeps():
+    def resident():
+        return int(Path("/proc/self/statm").read_text().split()[1]) * 4096
+
+    def chain(x):
+        for _ in range(40):
+            x = x + 1
+        return x, x[: 1 << 16].to("cpu", non_blocking=True)
+
+    x = torch.zeros(1 << 20, device="npu")
+    captured(chain, x[:4])
+    before = resident()
+    graph, (result, on_host) = captured(chain, x)
+    for start in range(2):
+        x.fill_(start)
+        graph.replay()
+        torch.npu.synchronize()
+        assert result.unique().tolist() == on_host.unique().tolist() == [start + 40]
+    assert resident() - before < 20 * x.nbytes

@@ -28,6 +28,7 @@ class Recorder:
     """Takes the calls of the thread that starts it, and of any thread on a stream that has joined it."""
 
     is_capture = True
+    is_update = False
 
     def __init__(self) -> None:
         self.tasks: list[Any] = []
@@ -35,6 +36,8 @@ class Recorder:
         """The tasks since `graph_task_group_begin`."""
         self.own: dict[int, Any] = {}
         """The host storages that its calls have made."""
+        self.for_the_host: set[int] = set()
+        """The keys of those that are CPU tensors' memory."""
         self.unrehearsed: list[Any] = []
         self.checks: list[Callable[[], None]] = []
         """What must still hold when it ends."""
@@ -61,6 +64,9 @@ class Recorder:
             queue.recorder = None
         under_way.remove(self)
         native.divert(False)
+
+    def on_the_npu(self) -> list[Any]:
+        return [host for key, host in self.own.items() if key not in self.for_the_host]
 
     def add(self, task: Any) -> None:
         (self.tasks if self.group is None else self.group).append(task)

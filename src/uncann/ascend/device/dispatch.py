@@ -164,6 +164,8 @@ def call_on_host(signature: Signature, function: Callable[..., Any], args: Any, 
             later = steps.Call(signature.name, signature.op, args, kwargs, call.writes(args, kwargs), call.storages)
             with state.on_host:
                 result = later.defer(recorder, function, waits=waits, to_host=target == _HOST)
+            if target is not None and target.type != "npu":
+                recorder.for_the_host.add(result.untyped_storage()._cdata)
         else:
             with state.on_host:
                 result = function(*args, **kwargs)

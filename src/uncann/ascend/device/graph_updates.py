@@ -36,6 +36,8 @@ class TaskGroup:
 
 
 class _Update(capture.Recorder):
+    is_update = True
+
     def __init__(self, queue: queues.Queue, handle: TaskGroup) -> None:
         super().__init__()
         self.queue, self.handle, self.group = queue, handle, self.tasks

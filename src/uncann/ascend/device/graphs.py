@@ -14,7 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from uncann.ascend import findings
-from uncann.ascend.device import capture, graph_updates, ordering, queues, rules, state, steps, streams
+from uncann.ascend.device import capture, graph_updates, memory, ordering, pages, queues, rules, state, steps, streams
 
 __all__ = ["NPUGraph", "graph", "graph_pool_handle", "is_current_stream_capturing"]
 
@@ -42,10 +42,22 @@ def _check_optimiser(optimiser: torch.optim.Optimizer, *call: Any) -> None:
             raise capture.Refused(f"{type(optimiser).__name__} must have capturable=True to step in an NPUGraph")
 
 
+def _is_a_large_temporary(host: torch.UntypedStorage) -> bool:
+    """Whether no npu tensor is left on this memory of a graph's, so that its values matter only within a replay."""
+    return host.nbytes() >= pages.LEAST_BYTES and memory.holding(host.data_ptr()) is None
+
+
+def _give_back(temporaries: Sequence[torch.UntypedStorage]) -> None:
+    """A server captures a graph for each size of batch, and together they would fill the host."""
+    for host in temporaries:
+        pages.clear(host)
+
+
 class NPUGraph:
     # A subclass need not call `__init__`.
     _recorder: capture.Recorder | None = None
     _tasks: list[Any] | None = None
+    _temporaries: Sequence[torch.UntypedStorage] = ()
     _pool: Any = None
     auto_dispatch_capture = False
 
@@ -78,6 +90,8 @@ class NPUGraph:
         for queue in recorder.astray:
             findings.found(rules.UNJOINED, f"the capture ended, and no stream had waited for stream {queue.handle:#x}")
         self._tasks = recorder.tasks
+        self._temporaries = list(filter(_is_a_large_temporary, recorder.on_the_npu()))
+        _give_back(self._temporaries)
 
     def _check_captured(self, method: str) -> list[Any]:
         if self._tasks is None:
@@ -86,13 +100,14 @@ class NPUGraph:
 
     def replay(self) -> None:
         """At a wait for an `ExternalEvent` that is not set it returns, and goes on when the event is recorded."""
-        ordering.submit(queues.current(), *self._check_captured("replay"))
+        afterwards = [functools.partial(_give_back, self._temporaries)] if self._temporaries else []
+        ordering.submit(queues.current(), *self._check_captured("replay"), *afterwards)
 
     def reset(self) -> None:
         if self._recorder:
             self._recorder.stop()
             self._hook.remove()
-        self._recorder = self._tasks = None
+        self._recorder, self._tasks, self._temporaries = None, None, ()
         vars(self).pop("graph_dispatch_mode", None)
 
     def pool(self) -> tuple[int, int]:

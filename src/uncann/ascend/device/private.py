@@ -229,8 +229,10 @@ def replace_emptying_of_host_cache(function: Callable[[], None]) -> None:
 @contextlib.contextmanager
 def as_in_a_kernel(grad_enabled: bool) -> Iterator[None]:
     """No autograd, autocast or mode, and any tensor may be written. Some kernels ask whether gradients are on."""
-    with unobserved(), _C._DisableAutocast(), torch.inference_mode(), torch.set_grad_enabled(grad_enabled):
-        yield
+    with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch(), _C._DisableAutocast():  # noqa: SIM117
+        with _C._InferenceMode(True):  # which puts back whether gradients were on
+            _C._set_grad_enabled(grad_enabled)
+            yield
 
 
 @functools.cache

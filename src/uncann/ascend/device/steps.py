@@ -4,17 +4,17 @@ Their layouts come from a fake kernel, or from a trial of the call in which stan
 """
 
 import contextlib
+import ctypes
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 from torch.utils import _pytree
 
-from uncann.ascend.device import capture, generators, memory, private
+from uncann.ascend.device import capture, generators, memory, pages, private
 
 _SMALL = 1 << 16
 """The stand-in of a storage up to this size has its values, which may be counters or indices. A larger one is zeros."""
@@ -25,10 +25,21 @@ _WITHOUT_WORK |= {"resize_", "resize_as_", "_resize_output_", "is_set_to"}
 _READ_ON_THE_HOST = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select"}
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
 _NEVER_INDEXING = {"_to_copy", "clone", "cat", "stack", "sum", "cumsum", "zeros_like", "ones_like", "full_like"}
+_PLAIN = {Tensor, type(None), bool, int, float, str}
 
 
 def _tensors(values: Any) -> list[Tensor]:
-    return [leaf for leaf in _pytree.tree_leaves(values) if isinstance(leaf, Tensor)]
+    return [leaf for leaf in _leaves(values) if isinstance(leaf, Tensor)]
+
+
+def _leaves(value: Any) -> list[Any]:
+    """`tree_leaves`, which is too slow for each step of each replay, with a short cut for what operators pass."""
+    kind = type(value)
+    if kind in _PLAIN:
+        return [value]
+    if kind not in (tuple, list, dict):
+        return _pytree.tree_leaves(value)
+    return [leaf for each in (value.values() if kind is dict else value) for leaf in _leaves(each)]
 
 
 def _key(tensor: Tensor) -> int:
@@ -57,7 +68,7 @@ class Step:
         self._grad_enabled = torch.is_grad_enabled()
         self._results = [
             (place, kept.detach() if isinstance(kept, Tensor) else kept)
-            for place, kept in enumerate(_pytree.tree_leaves(results))
+            for place, kept in enumerate(_leaves(results))
             if kept is not None
         ]
         tensors = _tensors((args, kwargs, self._results))
@@ -75,7 +86,7 @@ class Step:
         self.check_memory()
         with private.as_in_a_kernel(self._grad_enabled):
             try:
-                results = _pytree.tree_leaves(self._function(*self._args, **self._kwargs))
+                results = _leaves(self._function(*self._args, **self._kwargs))
             finally:
                 self._check_written()
             for place, kept in self._results:
@@ -94,7 +105,8 @@ class Step:
             is_same = type(kept) is type(new) and kept == new
         elif is_same := kept.shape == new.shape and kept.dtype == new.dtype:
             if _layout(kept) == _layout(new) and not new._is_zerotensor():  # elements may overlap, or be packed
-                kept.untyped_storage().copy_(new.untyped_storage())
+                target = kept.untyped_storage()
+                ctypes.memmove(target.data_ptr(), new.untyped_storage().data_ptr(), target.nbytes())
             else:
                 kept.copy_(new)
         if not is_same:
@@ -133,11 +145,15 @@ class Call:
             return True
         return bool(self.base) and all(t.is_floating_point() or t.is_complex() for t in self.tensors)
 
-    def _only_writes(self) -> bool:
-        """Whether its schema alone says what it returns."""
+    def _only_writes(self, recorder: capture.Recorder) -> bool:
+        """Whether its schema alone says what it returns.
+
+        Another library's operator still has its fake kernel check it, but not in an update, which precedes each replay.
+        """
         arguments, returns = self.op._schema.arguments, self.op._schema.returns
         is_in_place = self.base.endswith("_") and len(returns) == 1 and returns[0].alias_info is not None
-        return is_in_place or (bool(self.base) and not returns and not any(each.is_out for each in arguments))
+        is_trusted = bool(self.base) or recorder.is_update
+        return is_in_place or (is_trusted and not returns and not any(each.is_out for each in arguments))
 
     def _with(self, function: Callable[..., Any], stand_in: Callable[[Tensor], Tensor]) -> Any:
         """Call it on stand-ins. Returns the results, and each tensor with its stand-in."""
@@ -189,7 +205,7 @@ class Call:
 
     def _planned(self, recorder: capture.Recorder, function: Callable[..., Any]) -> tuple[Any, bool]:
         """Its results, and whether they have their values."""
-        if self.op is not None and self._only_writes():
+        if self.op is not None and self._only_writes(recorder):
             return self.args[0] if self.op._schema.returns else None, False
         ways: list[Callable[[], Any]] = []
         if self.op is not None and not self._depends_on_values():
@@ -219,6 +235,8 @@ class Call:
                 recorder.checks.append(functools.partial(_check_unchanged, self.name, tensor, tensor._version))
             return private.tensor_on(tensor.untyped_storage(), None, tensor)
 
+        if not any(map(self._is_on_host, self.tensors)):
+            return self.args, self.kwargs
         with private.unobserved():
             return _pytree.tree_map_only(Tensor, fixed, (self.args, self.kwargs))
 
@@ -232,7 +250,7 @@ class Call:
                 results = function(*self.args, **self.kwargs)
                 for tensor in () if self.written else _tensors(results):
                     recorder.own[_key(tensor)] = storage = tensor.untyped_storage()
-                    torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage).zero_()
+                    pages.clear(storage)
             return results
         if (
             self.base in _READ_ON_THE_HOST
@@ -261,9 +279,7 @@ class Call:
     def _new(self, results: Any) -> list[Any]:
         """Each result, with None for one that lies in an argument's memory."""
         given = set(map(_key, self.tensors))
-        return [
-            None if isinstance(each, Tensor) and _key(each) in given else each for each in _pytree.tree_leaves(results)
-        ]
+        return [None if isinstance(each, Tensor) and _key(each) in given else each for each in _leaves(results)]
 
 
 def by_address(name: str, task: Callable[[], None], addresses: Iterable[int]) -> Step:
@@ -281,13 +297,12 @@ def by_address(name: str, task: Callable[[], None], addresses: Iterable[int]) ->
 
 
 def _zeros(nbytes: int) -> UntypedStorage:
-    return torch.zeros(nbytes, dtype=torch.uint8, device="cpu").untyped_storage()
+    pages.clear(storage := torch.empty(nbytes, dtype=torch.uint8, device="cpu").untyped_storage())
+    return storage
 
 
 def _scratch(storage: UntypedStorage) -> UntypedStorage:
-    if storage.nbytes() <= _SMALL:
-        return storage.clone()
-    return torch.from_numpy(np.zeros(storage.nbytes(), np.uint8)).untyped_storage()  # whose pages exist once written
+    return storage.clone() if storage.nbytes() <= _SMALL else _zeros(storage.nbytes())
 
 
 def _rehearse(recorder: capture.Recorder) -> None:

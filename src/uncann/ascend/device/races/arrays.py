@@ -33,8 +33,8 @@ class InFlightArray(np.ndarray):
 
     tensor: Tensor | None = None
 
-    tolist, item, copy, astype, tobytes = map(_method, ("tolist", "item", "copy", "astype", "tobytes"))  # type: ignore[assignment]
-    __iter__, __repr__, __str__, __reduce_ex__ = map(_method, ("__iter__", "__repr__", "__str__", "__reduce_ex__"))  # type: ignore[assignment]
+    tolist, item, copy, astype, tobytes = map(_method, ("tolist", "item", "copy", "astype", "tobytes"))
+    __iter__, __repr__, __str__, __reduce_ex__ = map(_method, ("__iter__", "__repr__", "__str__", "__reduce_ex__"))
     __setitem__ = _method("__setitem__", writes=True, in_part=True)
 
     def __getitem__(self, index: Any) -> Any:
