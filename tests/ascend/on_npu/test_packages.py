@@ -59,7 +59,9 @@ def test_lazy_modules_and_storages_move():
         "npu.amp.autocast_mode.custom_fwd",
         "npu.amp.grad_scaler.GradScaler",
         "npu.streams.Stream",
+        "npu.utils._erase_stream",
         "npu.utils.get_soc_version",
+        "npu.utils.set_op_timeout_ms",
         "op_plugin.atb._atb_ops._register_atb_extensions",
         "optim.npu_fused_adamw.NpuFusedAdamW",
         "profiler.profiler.analyse",
@@ -80,6 +82,20 @@ def test_what_cannot_work_refuses_when_it_is_called():
     ):
         with pytest.raises(NotImplementedError, match="uncann"):
             function()
+
+
+def test_the_deterministic_level_sets_the_switch_of_pytorch(monkeypatch):
+    # The real switch imports Inductor, which takes seconds.
+    monkeypatch.setattr(torch, "use_deterministic_algorithms", torch._C._set_deterministic_algorithms)
+    try:
+        torch.npu.set_deterministic_level(1)
+        assert torch.are_deterministic_algorithms_enabled()
+    finally:
+        torch.npu.set_deterministic_level(0)
+    for level, error in ((2, NotImplementedError), (3, NotImplementedError), (4, RuntimeError), (-1, RuntimeError)):
+        with pytest.raises(error, match=f"level must be .* got {level}"):
+            torch.npu.set_deterministic_level(level)
+    assert not torch.are_deterministic_algorithms_enabled()
 
 
 def test_a_plain_pickle_shares_a_tensor_while_it_lives():

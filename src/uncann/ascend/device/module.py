@@ -1,5 +1,6 @@
 """Builds `torch.npu`, and the modules inside it."""
 
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -24,7 +25,7 @@ _GROUPS = {
         graph_task_update_end is_current_stream_capturing make_graphed_callables""",
 }
 _IN_UTILS = """StreamContext current_device current_stream default_stream device device_of get_soc_version ipc_collect
-    is_bf16_supported set_device set_stream stream synchronize"""
+    is_bf16_supported set_device set_op_timeout_ms set_stream stream synchronize"""
 
 
 class NPUPluggableAllocator:
@@ -36,6 +37,25 @@ class NPUPluggableAllocator:
 def _record_memory_history(enabled: Any = "all", *args: Any, **kwargs: Any) -> None:
     if enabled:
         raise NotImplementedError(f"enabled must be None, as uncann keeps no history of allocations, got {enabled!r}")
+
+
+def set_deterministic_level(level: int) -> None:
+    """Levels 0 and 1 are PyTorch's switch. The others also fix the order of sums, wherever a row lies in its batch."""
+    if operator.index(level) not in range(4):
+        raise RuntimeError(f"level must be 0, 1, 2 or 3, got {level}")
+    if level > 1:
+        reason = "uncann does not promise a row the same result in every place and every batch"
+        raise NotImplementedError(f"level must be 0 or 1, as {reason}, got {level}")
+    if bool(level) != torch.are_deterministic_algorithms_enabled():
+        torch.use_deterministic_algorithms(bool(level))
+
+
+def set_op_timeout_ms(timeout: int) -> None:
+    """An operator takes longer here than on the chip, so none is stopped."""
+
+
+def _erase_stream(tensor: torch.Tensor, stream: Any) -> None:
+    """It undoes `record_stream`, which changes nothing here."""
 
 
 def _lazy_call(cb: Callable[[], Any]) -> None:
@@ -106,11 +126,14 @@ def build(backing: str, count: int) -> Any:
         "device_of": device_of,
         "is_bf16_supported": lambda including_emulation=False: True,
         "NPUPluggableAllocator": NPUPluggableAllocator,
+        "set_deterministic_level": set_deterministic_level,
+        "set_op_timeout_ms": set_op_timeout_ms,
     }
     memory = _picked(members, [*statistics.__all__, "NPUPluggableAllocator"])
     utils = _picked(members, [*_IN_UTILS.split(), "_get_device_index"]) | {
         "get_cann_version": properties.get_cann_version,
         "_is_gte_cann_version": properties._is_gte_cann_version,
+        "_erase_stream": _erase_stream,
         "is_support_inf_nan": lambda: True,
         "npu_check_overflow": amp.npu_check_overflow,
     }
