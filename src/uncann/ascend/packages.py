@@ -57,6 +57,7 @@ def fill_torch_npu(package: ModuleType) -> None:
     for name, part in module.PARTS.items():
         sys.modules[name] = sys.modules[name.replace("torch.", "torch_npu.", 1)] = part
     _add_methods()
+    vars(torch.version)["cann"] = settings.CANN_VERSION
     for form in register():
         namespace, name = getattr(torch.ops, form.namespace), form.name.partition(".")[0]
         namespace.__class__ = _Namespace

@@ -150,3 +150,4 @@ def test_a_test_for_each_dtype_and_format():
 def test_skipping_by_version(version, runs):
     assert (SkipIfNotGteCANNVersion(version).obstacle() is None) == runs
     assert torch_npu.utils.get_cann_version() == "9.1.0" and torch_npu.utils.get_cann_version("DRIVER") == ""
+    assert torch.version.cann == "9.1.0"
