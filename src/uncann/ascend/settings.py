@@ -67,6 +67,12 @@ def is_allowed(rule: str) -> bool:
     return any(fnmatch.fnmatchcase(rule, pattern) for pattern in allowed())
 
 
+def triton_reaches_storages() -> bool:
+    """Whether a Triton kernel may leave a view for the rest of its storage."""
+    name = "UNCANN_TRITON_BOUNDS"
+    return _choice(name, os.environ.get(name) or "tensor", ("tensor", "storage")) == "storage"
+
+
 def chip() -> str:
     return check_chip("UNCANN_CHIP", os.environ.get("UNCANN_CHIP") or ASCEND_950)
 

@@ -254,3 +254,67 @@ def test_libdevice(dtype):
         bound = 2**-21 if dtype == torch.float32 else 2**-8
         expected = function(x.double()).double()
         torch.testing.assert_close(out.cpu().double(), expected, rtol=bound, atol=0, equal_nan=True, msg=name)
+
+
+@triton.jit
+def counted_and_gathered(a, b):
+    return tl.gather(tl.histogram(a, 256), b, 0)
+
+
+def test_unsigned_indices_reach_past_127():
+    a, b = torch.tensor([[200, 3, 200, 255], [255, 200, 0, 3]], dtype=torch.uint8)
+    assert apply(counted_and_gathered, a, b).tolist() == [1, 2, 0, 1]
+
+
+@triton.jit
+def on_bits(a, b):
+    return tl.join(tl.join(a + b, a << b), tl.join(a > b, a * b)).reshape(16).to(tl.float32)
+
+
+def test_int1_is_arithmetic_modulo_2():
+    a, b = torch.tensor([[0, 0, 1, 1], [0, 1, 0, 1]]).bool()
+    found = apply(on_bits, a, b, dtype=torch.float32, count=16).view(4, 4).T.tolist()
+    assert found == [[0, 1, 1, 0], [0, 0, 1, 0], [0, 0, 1, 0], [0, 0, 0, 1]]
+
+
+def test_integer_division_never_traps():
+    a, b = torch.tensor([[-(2**31), 7], [-1, 0]], dtype=torch.int32)
+    assert apply(on_integers, a, b).tolist() == [-(2**28), 0]
+
+
+@triton.jit
+def reordered(a, b):
+    best = tl.topk(a, 4).to(a.dtype)
+    return tl.interleave(tl.flip(tl.sort(a), 0), tl.interleave(best, tl.softmax(best).to(a.dtype)))
+
+
+def test_tritons_own_library_in_bfloat16():
+    x = torch.tensor([-3, 2, -0.5, 2, 2, -7, 2, 1], dtype=torch.bfloat16)
+    assert apply(reordered, x, count=16).view(8, 2).T.tolist() == [[2, 2, 2, 2, 1, -0.5, -3, -7], [2, 0.25] * 4]
+
+
+@triton.jit
+def joined(a, b):
+    return tl.join(a, b).ravel()
+
+
+@triton.jit
+def widening_sum(a, b):
+    return a.to(tl.float32) + b
+
+
+@triton.jit
+def badly_reduced(a, b):
+    return tl.reduce(a, 0, widening_sum)
+
+
+@pytest.mark.parametrize("function", [joined, badly_reduced], ids=["join", "reduce"])
+def test_mixed_dtypes_that_mlir_would_refuse_are_refused(function):
+    with pytest.raises(triton.CompilationError, match="must have the same dtypes"):
+        apply(function, torch.ones(2, dtype=torch.bfloat16), torch.ones(2), count=4)
+
+
+def test_libdevice_refuses_what_it_would_garble():
+    for name, dtype in [("div_rz", torch.float64), ("nextafter", E4M3)]:
+        with pytest.raises(triton.CompilationError, match="must be given floats of"):
+            apply(getattr(libdevice, name), torch.ones(2).to(dtype))

@@ -1,6 +1,8 @@
 """Triton kernels on npu tensors: control flow, memory, the dialect's extensions, graphs and bad input."""
 
 import collections
+import concurrent.futures
+import types
 
 import pytest
 import torch
@@ -50,6 +52,10 @@ def loops(out, numbers, last):
     for i in tl.static_range(2):
         tl.store(pointer, steps_to_one(tl.load(numbers + here)) if i else a)
         pointer += 1
+    for _ in range(here):
+        if here > 0:
+            for i in tl.static_range(3):  # a constant from outside, which one arm changes
+                b += i
     if here % 2:  # noqa: SIM108 (a statement is what is tested)
         block = tl.full([2], 7, tl.int32)
     else:
@@ -92,6 +98,17 @@ def test_an_access_outside_a_tensor_is_an_error_and_writes_nothing(shifts, messa
     assert not whole.any()
 
 
+def test_a_kernel_leaves_a_view_for_its_storage_only_when_that_is_asked_for(monkeypatch):
+    whole, out = torch.arange(8.0, device="npu"), torch.zeros(4, device="npu")
+    with pytest.raises(IndexError, match=r"element -1 of source, .* set UNCANN_TRITON_BOUNDS=storage"):
+        copy[(1,)](whole[3:5], out, -1, 0)
+    monkeypatch.setenv("UNCANN_TRITON_BOUNDS", "storage")
+    copy[(1,)](whole[3:5], out, -1, 0)
+    assert out.tolist() == [2, 3, 4, 5]
+    with pytest.raises(IndexError, match=r"element 8 of source's storage, which spans 8 elements, at \S+$"):
+        copy[(1,)](whole[3:5], out, 2, 0)
+
+
 def test_atomics_take_turns_and_are_checked():
     counts, before = torch.zeros(3, dtype=torch.bfloat16, device="npu"), torch.zeros(5, device="npu")
     count[(2,)](counts, npu([2, 0, 2, 2, 0]), before)
@@ -116,6 +133,32 @@ def test_bad_arguments_are_named():
     good.untyped_storage().resize_(0)
     with pytest.raises(ValueError, match="copy's source must lie within its storage"):
         copy[(1,)](good, good, 0, 0)
+
+
+class Wrapper(torch.Tensor):
+    @classmethod
+    def __torch_dispatch__(cls, *args, **kwargs):
+        raise NotImplementedError
+
+
+@pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
+def test_a_tensor_without_memory_is_refused():
+    with torch._subclasses.FakeTensorMode():
+        fake = torch.empty(4, device="npu")
+    for hollow in (fake, Wrapper._make_wrapper_subclass(Wrapper, (4,), device="npu:0")):
+        with pytest.raises(ValueError, match="copy's source must have memory of its own"):
+            copy[(1,)](hollow, npu([0.0] * 4), 0, 0)
+
+
+def test_expanded_and_reinterpreted_tensors_are_checked_by_their_bytes():
+    out = torch.zeros(4, device="npu")
+    with pytest.raises(IndexError, match="element 1 of source, which spans 1"):
+        copy[(1,)](out[:1].expand(4), out, 0, 0)
+    with pytest.raises(IndexError, match="element 3 of source, which spans 3"):
+        copy[(1,)](triton.reinterpret(npu([0] * 15, torch.int8), tl.float32), out, 0, 0)
+    ones = npu([1.0] * 4)
+    copy[(1,)](types.SimpleNamespace(data_ptr=ones.data_ptr, dtype=ones.dtype), out, 0, 0)
+    assert out.all()
 
 
 @triton.jit
@@ -152,6 +195,9 @@ def test_block_pointers_descriptors_tuples_and_booleans():
     x, out, flags = torch.randn(3, 3, device="npu"), torch.ones(3, 4, device="npu"), npu([False])
     transpose[(1,)](Matrix(x, 3, 3), out, flags)
     assert torch.equal(out, torch.nn.functional.pad(x.T, (0, 1))) and flags.item() is True
+    kernel = transpose[(1,)](Matrix(x, 3, 3), out, flags)
+    kernel[(1,)](x * 2, 3, 3, out, flags)  # as Triton-Ascend's launcher takes a tuple
+    assert torch.equal(out[:, :3], 2 * x.T)
 
 
 @triton.jit
@@ -172,8 +218,10 @@ def test_slices_sorting_and_scopes():
     x, out = npu([0, 1, 2, 3, 4, 5, -6, 7, 8, 9, -10, 11], torch.bfloat16), torch.zeros(5, device="npu")
     pick[(1,)](x, out, 0)
     assert out.tolist() == [8, -6, -10, 0, -6]
-    with pytest.raises(IndexError, match=r"pick calls extract_slice with offsets \[1, 2\], outside a block"):
-        pick[(1,)](x, out, 2)
+    pick[(1,)](x, out, 2)
+    assert out.tolist() == [8, 0, -10, 2, 8]
+    with pytest.raises(IndexError, match=r"pick calls extract_slice with offsets \[1, 6\], outside a block"):
+        pick[(1,)](x, out, 6)
 
 
 @triton.jit
@@ -206,6 +254,46 @@ def test_a_graph_records_a_launch_and_runs_it_at_each_replay():
     for expected in (4, 10):
         graph.replay()
         assert result.tolist() == [expected] * 4
+
+
+def test_a_graph_follows_memory_that_moves_and_refuses_what_shrank():
+    source, target, graph = torch.ones(4).pin_memory(), torch.zeros(4, device="npu"), torch.npu.NPUGraph()
+    with torch.npu.graph(graph):
+        copy[(1,)](source, target, 0, 0)
+    source.set_(torch.zeros(4))
+    target.untyped_storage().resize_(1 << 20)
+    graph.replay()
+    assert target.all()
+    target.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="gives copy must lie within its storage"):
+        graph.replay()
+
+
+def test_a_launch_in_a_task_group_can_be_replaced():
+    x, out, graph, side = torch.arange(6.0).npu(), npu([0.0] * 4), torch.npu.NPUGraph(), torch.npu.Stream()
+    with torch.npu.graph(graph):
+        torch.npu.graph_task_group_begin(stream := torch.npu.current_stream())
+        copy[(1,)](x, out, 0, 0)
+        handle = torch.npu.graph_task_group_end(stream)
+    with torch.npu.stream(side):
+        torch.npu.graph_task_update_begin(side, handle)
+        copy[(1,)](x, out, 2, 0)
+        torch.npu.graph_task_update_end(side)
+    assert not out.any()
+    graph.replay()
+    assert out.tolist() == [2, 3, 4, 5]
+
+
+def test_a_launch_holds_up_no_other_thread():
+    outer, inner = torch.ones(2, 4, device="npu")
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+
+        def grid(arguments):
+            pool.submit(add[(1,)], inner, inner, inner, 4, 5).result(timeout=30)
+            return (1,)
+
+        add[grid](outer, inner, outer, 4, 5)
+    assert outer.tolist() == [3] * 4
 
 
 def test_strict_finds_a_race_with_a_kernel(be_strict):
@@ -245,7 +333,18 @@ def drifting(x):
         total += tl.load(x + i)
 
 
+@triton.jit
+def undecided(x):
+    if tl.load(x) > 0:
+        number: tl.constexpr = 1
+    else:
+        number: tl.constexpr = 2
+    tl.store(x, number)
+
+
 def test_what_triton_would_not_compile_is_refused():
+    with pytest.raises(triton.CompilationError, match="number is not defined"):
+        undecided[(1,)](npu([0]))
     with pytest.raises(triton.CompilationError, match="`total`, which the loop carries, must keep one type"):
         drifting[(1,)](npu([1.0, 2.0]))
 

@@ -89,7 +89,8 @@ def write_in_place(module: GraphModule) -> None:
     from torch._inductor.virtualized import V
 
     post_grad.view_to_reshape(module)  # a kernel's strides may not be its fake kernel's
-    wrappers = (torch.ops.higher_order.auto_functionalized, torch.ops.higher_order.auto_functionalized_v2)
+    higher = torch.ops.higher_order
+    wrappers = (higher.auto_functionalized, higher.auto_functionalized_v2, higher.triton_kernel_wrapper_functional)
     if any(node.target in wrappers for node in module.graph.nodes):
         mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in module.graph.nodes])
         with V.set_fake_mode(mode):

@@ -169,6 +169,7 @@ class Arithmetic(Program):
         return self.create_int_cast(x, "int64", False).seen_as(kind_of(type))
 
     def create_ptr_to_int(self, x: Value, type: Type) -> Value:
+        self.written.append(x)
         return self.elementwise(lambda a: a & memory.ADDRESS, x, kind="int64")
 
     def create_addptr(self, pointer: Value, offset: Value) -> Value:
@@ -203,7 +204,7 @@ class Arithmetic(Program):
     create_mul = _on_integers(operator.mul, "multiply")
     create_sdiv, create_udiv = _on_integers(_divide_toward_zero), _on_integers(_as_unsigned(operator.floordiv))
     create_srem, create_urem = _on_integers(np.fmod), _on_integers(_as_unsigned(operator.mod))
-    create_shl, create_ashr = _on_integers(operator.lshift), _on_integers(operator.rshift)
+    create_shl, create_ashr = _on_integers(operator.lshift, on_bits=operator.gt), _on_integers(operator.rshift)
     create_lshr, create_umulhi = _on_integers(_as_unsigned(operator.rshift)), _on_integers(_as_unsigned(_high_half))
     create_and, create_or = _on_integers(operator.and_, "bitwise_and"), _on_integers(operator.or_, "bitwise_or")
     create_xor, create_iabs = _on_integers(operator.xor, "bitwise_xor"), _on_integers(np.abs)

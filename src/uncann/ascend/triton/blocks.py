@@ -34,6 +34,12 @@ def _accumulate(combine: Combine, arrays: Sequence[Array]) -> list[Array]:
     return list(arrays)
 
 
+def _check_alike(what: str, first: Sequence[Value], second: Sequence[Value]) -> None:
+    """Triton leaves this to MLIR's verifier."""
+    if (found := [", ".join(each.kind for each in values) for values in (first, second)])[0] != found[1]:
+        raise TypeError(f"{what} must have the same dtypes, got {found[0]} against {found[1]}")
+
+
 class Combination:
     """A reduction or a scan, as the front end fills it in: it builds the combining function on scalars."""
 
@@ -51,6 +57,7 @@ class Combination:
         return self.arguments[index]
 
     def verify(self) -> bool:
+        _check_alike("a combining function's results and its blocks", self.combined, self.operands)
         return True
 
     def get_result(self, index: int) -> Value:
@@ -145,9 +152,11 @@ class Blocks(Arithmetic):
         return self.on_whole(lambda a: a.transpose(order), [x], x.kind, tuple(x.shape[axis] for axis in order))
 
     def create_cat(self, a: Value, b: Value) -> Value:
+        _check_alike("tl.cat's blocks", [a], [b])
         return self.on_whole(lambda *both: np.concatenate(both), [a, b], a.kind, (a.shape[0] + b.shape[0],))
 
     def create_join(self, a: Value, b: Value) -> Value:
+        _check_alike("tl.join's blocks", [a], [b])
         return self.on_whole(lambda *both: np.stack(both, -1), [a, b], a.kind, (*a.shape, 2))
 
     def create_split(self, x: Value) -> tuple[Value, Value]:

@@ -11,7 +11,7 @@ from uncann.ascend.triton import kinds
 from uncann.ascend.triton.arithmetic import integers
 from uncann.ascend.triton.blocks import Blocks
 from uncann.ascend.triton.kinds import Array, held_as, unsigned
-from uncann.ascend.triton.memory import ADDRESS, Memory
+from uncann.ascend.triton.memory import Memory
 from uncann.ascend.triton.program import Shape, Value, filled
 
 _ATOMICS: dict[str, Callable[[Array, Array], Array]] = {
@@ -86,8 +86,9 @@ class Builder(Blocks):
 
     def create_masked_store(self, pointers: Value, values: Value, mask: Value | None, *hints: Any) -> Value:
         where, shape = self.where, pointers.shape
+        self.written.append(pointers)
         if values.kind[0] == "*":
-            values = self.elementwise(lambda a: a & ADDRESS, values)
+            values = self.create_ptr_to_int(values, "int64")
         operands = [self.launch, self.whole(pointers), values]
         if (mask := self._mask(mask)) is None:
             return self.compute(lambda launch, p, x: launch.write(p, x, where), operands, "void", ())
@@ -105,6 +106,7 @@ class Builder(Blocks):
 
     def _atomic(self, combine: Callable[..., Array], pointers: Value, mask: Value, *values: Value) -> Value:
         where, shape = self.where, pointers.shape
+        self.written.append(pointers)
 
         def update(launch: Launch, *arrays: Array) -> Array:
             p, m, *operands = (filled(each, shape) for each in arrays)

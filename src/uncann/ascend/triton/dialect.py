@@ -1,6 +1,7 @@
 """Where Triton-Ascend's `triton.language` takes more than Triton's."""
 
 import contextlib
+import contextvars
 import math
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -18,9 +19,13 @@ REPLACED: dict[int, Any] = {}
 """By the id of one of Triton's functions, what a kernel on the npu calls in its place."""
 
 _MOST_ELEMENTS = 1 << 20
+_is_reading = contextvars.ContextVar("is_reading", default=False)
+_count_powers_of_two = tl.core.validate_block_shape
 
 
 def _count_elements(shape: list[int]) -> int:
+    if not _is_reading.get():
+        return _count_powers_of_two(shape)
     if not all(isinstance(size, int) and size > 0 for size in shape):
         raise TypeError(f"a block's sizes must be constant integers above 0, got {shape}")
     if (count := math.prod(shape)) > _MOST_ELEMENTS:
@@ -28,14 +33,17 @@ def _count_elements(shape: list[int]) -> int:
     return count
 
 
+tl.core.validate_block_shape = _count_elements
+
+
 @contextlib.contextmanager
 def blocks_of_any_size() -> Iterator[None]:
-    """Triton's must be powers of two."""
-    stock, tl.core.validate_block_shape = tl.core.validate_block_shape, _count_elements
+    """Triton's must be powers of two, and still must in another thread."""
+    token = _is_reading.set(True)
     try:
         yield
     finally:
-        tl.core.validate_block_shape = stock
+        _is_reading.reset(token)
 
 
 class Semantic(TritonSemantic):
@@ -68,6 +76,16 @@ class Semantic(TritonSemantic):
         if (x.dtype.is_fp8() and dtype.scalar.is_int()) or (x.dtype.is_int() and dtype.scalar.is_fp8()):
             x = super().cast(x, tl.float32)
         return super().cast(x, dtype, fp_downcast_rounding)
+
+    def _signed(self, x: Any) -> Any:
+        """The builder is not told the sign of an index."""
+        return self.cast(x, tl.int64) if x.dtype.is_int_unsigned() else x
+
+    def gather(self, x: Any, index: Any, axis: int) -> Any:
+        return super().gather(x, self._signed(index), axis)
+
+    def histogram(self, x: Any, *others: Any) -> Any:
+        return super().histogram(self._signed(x), *others)
 
     def multiple_of(self, x: Any, values: Any) -> Any:
         return x

@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import os
 import threading
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -21,6 +22,10 @@ from uncann.ascend.triton.program import Value
 
 _reading = threading.RLock()
 _context = functools.cache(ir.context)
+_RETURNS_CONSTANTS = hasattr(stock.CodeGenerator, "decide_return_type")
+"""Older versions of Triton make a tensor of a number that a function returns."""
+
+os.register_at_fork(before=_reading.acquire, after_in_parent=_reading.release, after_in_child=_reading._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class _Twin(triton.JITFunction):
@@ -54,6 +59,11 @@ def _assigned(statements: Sequence[ast.stmt]) -> set[str]:
 def _check_same_type(what: str, first: Any, second: Any) -> None:
     if (types := [getattr(value, "type", None) for value in (first, second)])[0] != types[1]:
         raise TypeError(f"{what} must keep one type, got {types[0]} and {types[1]}")
+
+
+def _may_join(first: Any, second: Any) -> bool:
+    """Two constants that differ cannot, since a register would have to choose between them."""
+    return first is second or bool(_handles([first, second])) or bool(first == second)
 
 
 class Reader(stock.CodeGenerator):
@@ -154,10 +164,11 @@ class Reader(stock.CodeGenerator):
     def visit_Return(self, node: ast.Return) -> None:
         if self._loops:
             raise self._unsupported(node, "Triton allows no `return` inside a `while` or `for` loop")
-        value = self._as_tensors(self.visit(node.value))
+        value = self.visit(node.value)
         if not (self._conditions or self._may_leave):
-            self._result = value
+            self._result = value if _RETURNS_CONSTANTS else self._as_tensors(value)
         else:
+            value = self._as_tensors(value)
             if not self._may_leave:
                 self._result, self._may_leave = self._variable_like(value), True
             _check_same_type("what a function returns", self._result, value)
@@ -166,7 +177,7 @@ class Reader(stock.CodeGenerator):
         self._has_returned = True
 
     def _branch(self, condition: Any, then: Sequence[ast.stmt], otherwise: Sequence[ast.stmt]) -> None:
-        """Afterwards, a name lives on if each arm that does not return leaves it defined."""
+        """Afterwards, a new name lives on if each arm that does not return defines it."""
         before, blocks, arms = self.lscope, [], []
         self._conditions += 1
         for statements in (then, otherwise):
@@ -179,8 +190,9 @@ class Reader(stock.CodeGenerator):
         self._has_returned = not arms
         if len(arms) == 2:
             (_, first), (_, second) = arms
-            self.lscope = {name: value for name, value in first.items() if name in second}
-            changed = [name for name in self.lscope if _handles([first[name]]) != _handles([second[name]])]
+            joined = [name for name in first if name in second and _may_join(first[name], second[name])]
+            self.lscope = before | {name: first[name] for name in joined}
+            changed = [name for name in joined if _handles([first[name]]) != _handles([second[name]])]
             for name in changed:
                 _check_same_type(f"`{name}`, in both arms of a branch,", first[name], second[name])
                 self.lscope[name] = self._variable_like(first[name])
@@ -189,7 +201,7 @@ class Reader(stock.CodeGenerator):
                     self._assign([self.lscope[name] for name in changed], [scope[name] for name in changed])
         elif arms:
             self.lscope = arms[0][1]
-        self.builder.branches += 1
+        self.builder.branches += not condition.handle.is_constant
         self.builder.branch(condition.handle, *blocks)
 
     def _condition(self, node: Any) -> Any:
@@ -240,6 +252,8 @@ class Reader(stock.CodeGenerator):
         return steps
 
     def visit_While(self, node: ast.While) -> None:
+        if node.orelse:
+            raise self._unsupported(node, "a loop must have no `else`")
         self._carry(node.body)
         with self.builder.block() as test:
             condition = self.semantic.to_tensor(self._condition(node.test))

@@ -1,10 +1,10 @@
 """What Triton-Ascend's fork of Triton has, added to the Triton that is installed."""
 
+import contextvars
 import functools
 import importlib
 import inspect
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -12,14 +12,15 @@ import triton
 import triton.language as tl
 from triton.runtime import interpreter
 
-from uncann.ascend.triton import CANN, cann, compiler, libentry
+from uncann.ascend.compiling.private import break_graphs_at
+from uncann.ascend.triton import CANN, cann, compiler, libentry, tracing
 from uncann.ascend.triton.driver import Driver
 from uncann.ascend.triton.frontend import as_jit_function
-from uncann.ascend.triton.kernel import Kernel, tensors_in
+from uncann.ascend.triton.kernel import Kernel, is_on_npu
 from uncann.runtime import hooks
 
 _driver = triton.runtime.driver
-_swapping = threading.RLock()
+_is_our_launch = contextvars.ContextVar("is_our_launch", default=False)
 
 
 def _compile(stock: Callable[..., Any], src: Any, target: Any = None, options: Any = None, **others: Any) -> Any:
@@ -29,21 +30,21 @@ def _compile(stock: Callable[..., Any], src: Any, target: Any = None, options: A
     return Kernel(src, target, options or {})
 
 
-def _is_on_npu(args: Any, kwargs: dict[str, Any]) -> bool:
-    return any(tensor.device.type == "npu" for tensor in tensors_in([*args, *kwargs.values()]))
+def _with_our_driver(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For this thread alone."""
+    token = _is_our_launch.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        _is_our_launch.reset(token)
 
 
-def _run_with_our_driver(stock: Callable[..., Any], kernel: Any, *args: Any, **kwargs: Any) -> Any:
-    """A twin takes the launch, since a kernel remembers one backend for each index of a device."""
-    with _swapping:
-        before, _driver._active = _driver._active, Driver()
-        try:
-            return stock(as_jit_function(kernel, twin=True), *args, **kwargs)
-        finally:
-            _driver._active = before
+def _run_a_twin(stock: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A kernel remembers one backend for each index of a device."""
+    return _with_our_driver(stock, as_jit_function(kernel, twin=True), *args, **kwargs)
 
 
-def _interpret(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _interpret(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Triton's interpreter patches the language for each function that a kernel calls, and leaves some of it so."""
     before = [(owner, dict(vars(owner))) for owner in (tl, tl.core, tl.math)]
     try:
@@ -53,21 +54,25 @@ def _interpret(stock: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             vars(owner).update(members)
 
 
+def _diverting(on_npu: Callable[..., Any], otherwise: Callable[..., Any]) -> Callable[..., Any]:
+    def run(kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return (on_npu if is_on_npu([*args, *kwargs.values()]) else otherwise)(kernel, *args, **kwargs)
+
+    return run
+
+
 def _divert_launches() -> None:
     """Those on npu tensors come to us, whether a GPU's driver is the active one or TRITON_INTERPRET is set."""
-    compiled, interpreted = triton.JITFunction.run, interpreter.InterpretedFunction.run
-
-    def diverting(otherwise: Callable[..., Any]) -> Callable[..., Any]:
-        def run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
-            if _is_on_npu(args, kwargs):
-                return _run_with_our_driver(compiled, kernel, *args, **kwargs)
-            return otherwise(kernel, *args, **kwargs)
-
-        return run
-
-    interpreter.InterpretedFunction.run = diverting(functools.partial(_interpret, interpreted))
+    ours, active = Driver(), type(_driver).active
+    type(_driver).active = property(lambda self: ours if _is_our_launch.get() else active.fget(self))
+    compiled, tuned, interpreted = triton.JITFunction, triton.runtime.Autotuner, interpreter.InterpretedFunction
+    run = functools.partial(_run_a_twin, compiled.run)
+    tracing.install(run)
+    interpreted.run = _diverting(run, functools.partial(_interpret, interpreted.run))
+    break_graphs_at(interpreted.run)  # Dynamo knows only compiled functions
     if not Driver.is_active():
-        triton.JITFunction.run = diverting(compiled)
+        compiled.run = _diverting(run, compiled.run)
+        tuned.run = _diverting(functools.partial(_with_our_driver, tuned.run), tuned.run)
 
 
 def _autotune(stock: Callable[..., Any]) -> Callable[..., Any]:

@@ -11,6 +11,7 @@ import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.utils import _pytree
 
 from uncann.ascend.device import capture, memory, queues, rules, steps
 from uncann.ascend.device.races import accesses, clocks
@@ -28,6 +29,18 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(each)
     elif isinstance(value := _unwrapped(value), Tensor):
         yield value
+
+
+def is_on_npu(arguments: Sequence[Any]) -> bool:
+    return any(tensor.device.type == "npu" for tensor in tensors_in(arguments))
+
+
+def _has_memory(tensor: Tensor) -> bool:
+    """A fake tensor has none, nor has a subclass that wraps others."""
+    try:
+        return (storage := tensor.untyped_storage()).device.type != "meta" and bool(storage.data_ptr())
+    except RuntimeError:
+        return False
 
 
 def _unwrapped(argument: Any) -> Any:
@@ -69,6 +82,12 @@ class Kernel:
         frontend.read_kernel(function, Semantic(builder), arguments)
         return builder, parameters
 
+    def written(self) -> set[str]:
+        """The parameters through which it may write."""
+        builder, parameters = self._read
+        registers = builder.origins(builder.written)
+        return {self.src.fn.arg_names[path[0]] for _, path, value in parameters if value.register in registers}
+
     def _init_handles(self) -> None:
         """There is no binary to load."""
 
@@ -76,24 +95,37 @@ class Kernel:
         return None
 
     def __getitem__(self, grid: Sequence[int]) -> Callable[..., None]:
-        return lambda *args, stream=None: self._launch((*grid, 1, 1)[:3], args)
+        return lambda *args, stream=None: self.launch((*grid, 1, 1)[:3], self._nested(args))
+
+    def _nested(self, args: Sequence[Any]) -> Sequence[Any]:
+        """Triton-Ascend's launcher takes the items of a tuple as arguments of their own."""
+        types = tuple(map(self.src.signature.get, self.src.fn.arg_names))
+        places, nesting = _pytree.tree_flatten(types)
+        is_flat = len(args) == len(places) and not any(isinstance(each, tuple) for each in args)
+        return nesting.unflatten(args) if is_flat else args
 
     def run(self, x: int, y: int, z: int, *arguments: Any) -> None:
         """After the grid come the stream, the function, two kinds of metadata and two hooks."""
-        self._launch((x, y, z), arguments[6:])
+        self.launch((x, y, z), arguments[6:])
 
     def _reachable(self, name: str, argument: Any) -> Any:
         """A pointer's argument as an integer or a tensor that may be read."""
         if isinstance(argument := _unwrapped(argument), int):
             return argument
+        if not isinstance(argument, Tensor) and hasattr(argument, "data_ptr"):  # which is all that Triton asks for
+            return operator.index(argument.data_ptr())
         if not isinstance(argument, Tensor) or not (argument.is_npu or argument.is_pinned()):  # type: ignore[attr-defined]
             came = f"a tensor on {argument.device}" if isinstance(argument, Tensor) else type(argument).__name__
             wanted = f"{self.name}'s {name} must be on the npu or in pinned memory, got {came}"
             raise ValueError(f"{wanted}, which cannot be accessed from Triton (cpu tensor?)")
         memory.check_within(f"{self.name}'s {name}", argument, argument.untyped_storage())
+        if argument.numel() and not _has_memory(argument):
+            raise ValueError(
+                f"{self.name}'s {name} must have memory of its own, got a {type(argument).__name__} without"
+            )
         return argument
 
-    def _launch(self, grid: Sequence[Any], args: Sequence[Any]) -> None:
+    def launch(self, grid: Sequence[Any], args: Sequence[Any]) -> None:
         _, parameters = self._read
         if is_tuning.get():
             return
@@ -108,9 +140,10 @@ class Kernel:
             is_pointer = value.kind[0] == "*"
             values.append(self._reachable(name, argument) if is_pointer else kinds.scalar(argument, value.kind))
         if recorder := capture.recorder():
-            views = [memory.host_view(each) if isinstance(each, Tensor) else each for each in values]
+            views = [memory.host_view(each).detach() if isinstance(each, Tensor) else each for each in values]
             step = steps.Step(self.name, lambda *later: self._execute(grid, later) and None, views, {})
-            step.held = [each for each in tensors_in(values) if not memory.is_owned(each.untyped_storage())]
+            storages = [each.untyped_storage() for each in tensors_in(values)]
+            step.held = [each for each in storages if not memory.is_owned(each)]
             recorder.checks.append(step.check_memory)
             recorder.add(step)
         elif (launch := self._execute(grid, values)) and clocks.on:

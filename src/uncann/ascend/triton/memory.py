@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from uncann.ascend import settings
 from uncann.ascend.device import memory
 from uncann.ascend.triton.kinds import Array
 
@@ -23,7 +24,7 @@ class OutOfBounds(IndexError, RuntimeError):
 
 
 class Region:
-    """The bytes from a tensor's first element to its last."""
+    """The bytes from a tensor's first element to its last, or those of a storage."""
 
     __slots__ = ("address", "name", "nbytes", "owner", "start", "views", "was_written")
 
@@ -55,11 +56,14 @@ class Memory:
     def __init__(self) -> None:
         self.arguments: list[Region] = []
         self._by_address: list[Region] = []
+        self._reaches_storages = settings.triton_reaches_storages()
 
     def pointer_to(self, name: str, tensor: Tensor) -> np.int64:
-        region = Region(name, tensor, tensor.data_ptr(), _span(tensor), len(self.arguments) + 1)
-        self.arguments.append(region)
-        return np.int64(region.start)
+        address, nbytes = tensor.data_ptr(), _span(tensor)
+        if self._reaches_storages:  # an empty view has no address of its own
+            address, nbytes = (storage := tensor.untyped_storage()).data_ptr(), storage.nbytes()
+        self.arguments.append(region := Region(name, tensor, address, nbytes, len(self.arguments) + 1))
+        return np.int64(region.start + self._reaches_storages * tensor.storage_offset() * tensor.itemsize)
 
     def _region(self, pointer: int) -> Region | None:
         if tag := (pointer + (1 << _TAG - 2)) >> _TAG:  # a pointer somewhat below address 0 still names its argument
@@ -80,7 +84,7 @@ class Memory:
         while left.any():
             region = self._region(low := int(pointers[left].min()))
             if region is None or not 0 <= low - region.start <= region.nbytes - dtype.itemsize:
-                raise OutOfBounds(f"{verb} {_outside(region, low, dtype)}, at {where}")
+                raise OutOfBounds(f"{verb} {_outside(region, low, dtype)}, at {where}{_cure(region, low, dtype)}")
             inside = left & (pointers <= region.start + region.nbytes - dtype.itemsize)
             yield region, inside
             left = left & ~inside
@@ -136,4 +140,14 @@ def _outside(region: Region | None, pointer: int, dtype: np.dtype) -> str:
     if region is None or not region.name:
         return f"address {pointer & int(ADDRESS):#x}, which no npu tensor has"
     element, count = (pointer - region.start) // dtype.itemsize, region.nbytes // dtype.itemsize
-    return f"element {element} of {region.name}, which spans {count} elements"
+    whose = "'s storage" if settings.triton_reaches_storages() else ""
+    return f"element {element} of {region.name}{whose}, which spans {count} elements"
+
+
+def _cure(region: Region | None, pointer: int, dtype: np.dtype) -> str:
+    if region is None or not region.name:
+        return ""
+    storage = region.owner.untyped_storage()
+    if not 0 <= region.address + pointer - region.start - storage.data_ptr() <= storage.nbytes() - dtype.itemsize:
+        return ""
+    return ". That is still in its storage: if the kernel means to go there, set UNCANN_TRITON_BOUNDS=storage"

@@ -1,7 +1,8 @@
 """A kernel as a list of NumPy calls on numbered registers, and the control flow between such lists."""
 
+import collections
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -75,6 +76,22 @@ class Program:
         """As a launch starts with them: the constants, and None for the rest."""
         self.steps: list[Step] = []
         """Of the block that is being built."""
+        self.written: list[Value] = []
+        """The pointers that are stored through, or that become integers, after which anything may be."""
+        self._sources: dict[int, set[int]] = collections.defaultdict(set)
+
+    def _derive(self, result: Value, operands: Iterable[Value]) -> None:
+        if result.kind[0] == "*":
+            self._sources[result.register].update(each.register for each in operands if each.kind[0] == "*")
+
+    def origins(self, pointers: Iterable[Value]) -> set[int]:
+        """Their registers, and those of all the pointers that they may have been made from."""
+        found: set[int] = set()
+        new = {each.register for each in pointers}
+        while new:
+            found |= new
+            new = {source for register in new for source in self._sources.get(register, ())} - found
+        return found
 
     def variable(self, kind: str, shape: Shape = (), held: Shape | None = None) -> Value:
         self.registers.append(None)
@@ -91,7 +108,7 @@ class Program:
         """If all the operands are constants, `function` is called now. So one with an effect must take a variable."""
         if all(each.is_constant for each in operands):
             return self.constant(function(*(self.registers[each.register] for each in operands)), kind, shape, held)
-        result = self.variable(kind, shape, held)
+        self._derive(result := self.variable(kind, shape, held), operands)
         self.steps.append(_step(function, result.register, [each.register for each in operands]))
         return result
 
@@ -122,6 +139,8 @@ class Program:
 
     def assign(self, targets: Sequence[Value], values: Sequence[Value]) -> None:
         """All at once, since a loop may swap its variables."""
+        for target, value in zip(targets, values, strict=True):
+            self._derive(target, [value])
         pairs = [(a.register, self.whole(b).register) for a, b in zip(targets, values, strict=True) if a is not b]
 
         def step(registers: Registers) -> None:

@@ -56,7 +56,7 @@ for _names in (PIPE, SYNC_IN_VF):
 
 
 def _on_slice(name: str, semantic: Any, block: Any, offsets: Any, sizes: Sequence[int], strides: Sequence[int]) -> Any:
-    """The value that holds the slice's index, once it is known to lie in the block."""
+    """The value that holds the slice's index. It must lie in the block, or for `extract_slice` start there."""
     builder, shape, where = on_npu(semantic).builder, block.handle.shape, semantic.builder.where
     if not len(shape) == len(offsets) == len(sizes) == len(strides) or min(*sizes, *strides) < 1:
         came = f"{len(offsets)} offsets, sizes {sizes} and strides {strides}"
@@ -65,7 +65,8 @@ def _on_slice(name: str, semantic: Any, block: Any, offsets: Any, sizes: Sequenc
     def index(launch: Launch, *numbers: Array) -> tuple[slice, ...]:
         starts = [each.item() for each in numbers]
         found = tuple(slice(at, at + (n - 1) * by + 1, by) for at, n, by in zip(starts, sizes, strides, strict=True))
-        if any(part.start < 0 or part.stop > size for part, size in zip(found, shape, strict=True)):
+        lasts = starts if name == "extract_slice" else [part.stop - 1 for part in found]
+        if min(starts) < 0 or any(last >= size for last, size in zip(lasts, shape, strict=True)):
             raise OutOfBounds(f"calls {name} with offsets {starts}, outside a block of shape {list(shape)}, at {where}")
         return found
 
@@ -74,8 +75,15 @@ def _on_slice(name: str, semantic: Any, block: Any, offsets: Any, sizes: Sequenc
 
 @builtin
 def extract_slice(ful: Any, offsets: Any, sizes: Any, strides: Any, _semantic: Any = None) -> Any:
+    """Kernels take a last slice that hangs over the block's end, and mask those lanes later. They are 0."""
     index = _on_slice("extract_slice", _semantic, ful, offsets, sizes := integers(sizes), integers(strides))
-    handle = _semantic.builder.on_whole(lambda a, part: a[part], [ful.handle, index], ful.handle.kind, sizes)
+
+    def extract(a: Array, part: Any) -> Array:
+        if (found := a[part]).shape == sizes:
+            return found
+        return np.pad(found, [(0, wanted - size) for wanted, size in zip(sizes, found.shape, strict=True)])
+
+    handle = _semantic.builder.on_whole(extract, [ful.handle, index], ful.handle.kind, sizes)
     return tl.tensor(handle, tl.block_type(ful.dtype, list(sizes)))
 
 

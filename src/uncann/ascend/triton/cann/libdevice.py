@@ -14,13 +14,15 @@ from uncann.ascend.triton.cann.guard import on_npu
 from uncann.ascend.triton.kinds import Array
 
 
-def _elementwise(function: Any, result: Any = None) -> Any:
+def _elementwise(function: Any, result: Any = None, *, takes_float64: bool = True) -> Any:
     """`result` is its dtype, if that is not the operands'."""
 
     def call(*operands: Any, _semantic: Any = None) -> Any:
         tensors = on_npu(_semantic).promoted(*operands)
         if not tensors[0].dtype.is_floating():
             tensors = [_semantic.cast(each, tl.float32) for each in tensors]
+        if tensors[0].dtype.is_fp64() and not takes_float64:
+            raise TypeError("this function must be given floats of at most 32 bits, got fp64")
         builder, handles = _semantic.builder, [each.handle for each in tensors]
         if result is None:
             return tl.tensor(builder.on_floats(function, *handles), tensors[0].type)
@@ -57,16 +59,20 @@ erfinv, lgamma, gamma = (_elementwise(through_torch(each)) for each in (torch.er
 cyl_bessel_i0 = _elementwise(through_torch(torch.i0))
 relu = _elementwise(lambda x: np.maximum(x, x.dtype.type(0)))
 ldexp = _elementwise(lambda x, n: np.ldexp(x, n.astype(np.int32)))
-div_rz = _elementwise(lambda a, b: kinds.rounding("fp32", True)(a.astype(np.float64) / b.astype(np.float64)))
+div_rz = _elementwise(
+    lambda a, b: kinds.rounding("fp32", True)(a.astype(np.float64) / b.astype(np.float64)), takes_float64=False
+)
 isnan, isinf, signbit = (_elementwise(each, tl.int1) for each in (np.isnan, np.isinf, np.signbit))
 isfinited = finitef = _elementwise(np.isfinite, tl.int1)
-float_as_int = _elementwise(lambda x: x.view(np.int32), tl.int32)
+float_as_int = _elementwise(lambda x: x.view(np.int32), tl.int32, takes_float64=False)
 
 
 @builtin
 def nextafter(x: Any, toward: Any, _semantic: Any = None) -> Any:
     """In the operands' own dtype."""
     x, toward = on_npu(_semantic).promoted(x, toward)
+    if not x.dtype.is_standard_floating():
+        raise TypeError(f"nextafter must be given floats of 16 bits or more, got {x.dtype}")
     step = through_torch(lambda a, b: a.view(torch.bfloat16).nextafter(b.view(torch.bfloat16)).view(torch.int16))
     handle = _semantic.builder.elementwise(step if x.dtype.is_bf16() else np.nextafter, x.handle, toward.handle)
     return tl.tensor(handle, x.type)
