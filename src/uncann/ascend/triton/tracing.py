@@ -60,7 +60,7 @@ def _teach_nodes(warm_up: Callable[..., Kernel], nodes: Any) -> None:
     nodes.get_mutated_tensors = get_mutated_tensors
     for node in (nodes.triton_kernel_wrapper_mutation, nodes.triton_kernel_wrapper_functional):
         node.fallthrough(torch.DispatchKey.AutogradPrivateUse1)
-        node.fallthrough(torch.DispatchKey.AutocastPrivateUse1)
+        node.fallthrough(torch.DispatchKey.AutocastPrivateUse1)  # type: ignore[attr-defined]
 
 
 def install(run: Callable[..., Kernel]) -> None:
