@@ -4,6 +4,8 @@ import dataclasses
 import itertools
 import math
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from uncann.models.evaluation import Score
 
 _RECIPE_FLAGS = ["fmt", "activations", "scale_rule", "rounding", "activation_rounding", "skip"]
-_RECIPE_FLAGS += ["method", "rotate", "calibration_tokens", "seed"]
+_RECIPE_FLAGS += ["method", "rotate", "calibration", "calibration_tokens", "seed"]
 
 
 def _recipe_flag(ctx: Any) -> str | None:
@@ -73,6 +75,22 @@ def _print(scores: "dict[str, Score]", recipes: "dict[str, Recipe]", layers: int
         print_table([f"Layers that lose most in {key}", "Output error"], worst)
 
 
+def _label(key: str, recipe: "Recipe | None") -> str:
+    if recipe is None:
+        return f"{key} weights"
+    parts = [f"{key} weights", recipe.activations and f"{recipe.activations} activations"]
+    return ", ".join(filter(None, [*parts, recipe.method == "gptq" and "gptq", recipe.rotate and "rotated"]))
+
+
+def _check_chart(path: Path) -> None:
+    from uncann.bench.plot import check_destination
+    from uncann.obfuscation import paths
+
+    target = paths.destination(path)
+    check_destination(path)
+    paths.check_writable(target)
+
+
 def evaluate(
     ctx: typer.Context,
     model: Model,
@@ -95,6 +113,7 @@ def evaluate(
     skip: flags.Skip = None,
     method: flags.Method = "rtn",
     rotate: flags.Rotate = False,
+    calibration: flags.Calibration = None,
     calibration_tokens: flags.CalibrationTokens = None,
     seed: flags.Seed = 0,
     layers: Annotated[int, typer.Option(min=0, metavar="N", help="List the N layers that lose most.")] = 0,
@@ -108,11 +127,15 @@ def evaluate(
         str, typer.Option(metavar="NAME", help="What to run the model in: float32, bfloat16 or float16.")
     ] = "float32",
     device: Annotated[str, typer.Option(metavar="NAME", help="Where to run the model.")] = "cpu",
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Also draw the divergences and the layers' errors: .png, .svg or .pdf."),
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
     """Report what each MX format does to a causal language model, or score an MX checkpoint.
 
-    Under torchrun, the ranks share the text.
+    Under torchrun, the ranks share the text, and the calibration.
     """
     import torch
 
@@ -122,43 +145,56 @@ def evaluate(
 
     options = (activations, scale_rule, rounding, activation_rounding, skip, method, rotate, calibration_tokens, seed)
 
-    def prepare() -> "Contest":
+    by_layer = "--layers" if layers else plot and "--plot"
+
+    def prepare() -> "Callable[[], Contest]":
         recipes = {name: flags.make_recipe(name, *options) for name in fmt or ("e4m3", "e2m1")}
         check_choice("--dtype", dtype, ("float32", "bfloat16", "float16"))
         prose, place = read_text(text), flags.find_device(device)
+        calibration_text = flags.read_calibration(calibration, method, seed)
+        if plot and ranks.leads:
+            _check_chart(plot)
 
         import transformers
 
         from uncann.models import contest
+        from uncann.models.calibration.calibrator import Calibrator
+        from uncann.models.calibration.samples import silently
         from uncann.models.loading import describe
 
         if not (sys.stderr.isatty() and ranks.leads):
             transformers.logging.disable_progress_bar()
-        setting = contest.Setting(getattr(torch, dtype), place, prose, context, max_tokens)
+        setting = contest.Setting(getattr(torch, dtype), place, prose, context, max_tokens, calibration_text)
         if not describe(model).layout:
             if baseline is not None:
                 raise ValueError(f"--baseline is for an MX checkpoint, but {model} is not quantised")
-            return contest.of_recipes(model, recipes, setting)
+            calibrator = Calibrator(None, ranks, progress if ranks.leads else silently)
+            return partial(contest.of_recipes, model, recipes, setting, calibrator)
         if flag := _recipe_flag(ctx):
             raise ValueError(f"{flag} is for an unquantised model, but {model} is quantised already")
-        return contest.of_checkpoint(model, baseline, setting, by_layer=layers > 0)
+        return partial(ranks.each, partial(contest.of_checkpoint, model, baseline, setting, by_layer=by_layer))
 
     with launched() as ranks:
-        field = ranks.each(prepare)
+        field = ranks.each(prepare)()
 
         from uncann.models.evaluation import compare
 
         share = ranks.share(field.windows)
         windows = progress(share, "Evaluating") if ranks.leads else share
         scores = compare(
-            field.baseline, field.models, windows, stored_bits=field.stored_bits, by_layer=layers > 0, ranks=ranks
+            field.baseline, field.models, windows, stored_bits=field.stored_bits, by_layer=bool(by_layer), ranks=ranks
         )
     if not ranks.leads:
         return
     for warning in field.warnings:
         warn(warning)
+    title = f"{model}: {next(iter(scores.values())).tokens} tokens, in windows of {field.context}, in {dtype}"
     if json:
         print_json({key: _record(key, score, field.recipes.get(key), layers) for key, score in scores.items()})
     else:
-        print(f"{model}: {next(iter(scores.values())).tokens} tokens, in windows of {field.context}, in {dtype}\n")
+        print(f"{title}\n")
         _print(scores, field.recipes, layers)
+    if plot:
+        from uncann.models import chart
+
+        chart.plot({_label(key, field.recipes.get(key)): scores[key] for key in field.models}, title, plot)

@@ -88,6 +88,7 @@ def quantize(
     skip: flags.Skip = None,
     method: flags.Method = "rtn",
     rotate: flags.Rotate = False,
+    calibration: flags.Calibration = None,
     calibration_tokens: flags.CalibrationTokens = None,
     seed: flags.Seed = 0,
     device: Annotated[str, typer.Option(metavar="NAME", help="Where to quantise.")] = "cpu",
@@ -99,6 +100,7 @@ def quantize(
     If MODEL is an MX checkpoint already, it is put into --layout with the same codes, and keeps its formats.
     """
     from uncann.models import converting, quantizing
+    from uncann.models.calibration.samples import silently
     from uncann.models.layouts import LAYOUTS
     from uncann.models.ranks import launched
     from uncann.runtime.checks import check_choice
@@ -118,6 +120,8 @@ def quantize(
             overwrite=overwrite,
             progress=partial(progress, description="Quantising") if ranks.leads else iter,
             ranks=ranks,
+            calibration=ranks.each(partial(flags.read_calibration, calibration, method, seed)),
+            stages=progress if ranks.leads else silently,
         )
     if ranks.leads:
         formats = _formats(done.recipe.weights, done.recipe.activations)

@@ -1,6 +1,7 @@
 """The flags that spell a `Recipe`, and where to apply it."""
 
 import os
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -28,6 +29,9 @@ Method = Annotated[
 ]
 Rotate = Annotated[
     bool, typer.Option("--rotate", help="Apply a Hadamard rotation to each block of weights and activations.")
+]
+Calibration = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="For gptq: UTF-8 text. Default: text that the model writes.")
 ]
 CalibrationTokens = Annotated[
     int | None, typer.Option(metavar="N", help="For gptq: how many tokens to calibrate on. Default: 16384.")
@@ -57,6 +61,16 @@ def make_recipe(
     tokens = CALIBRATION_TOKENS if calibration_tokens is None else calibration_tokens
     activations = {"same": fmt, "none": None}.get(activations, activations)
     return Recipe(fmt, activations, scale_rule, rounding, activation_rounding, skip or (), method, rotate, tokens, seed)
+
+
+def read_calibration(path: Path | None, method: str, seed: int) -> str | None:
+    from uncann.models.text import read_text
+
+    if path is not None and method != "gptq":
+        raise ValueError(f"--calibration needs --method gptq, got {method!r}")
+    if path is not None and seed:
+        raise ValueError("--seed is for text that the model writes, but --calibration gives it one")
+    return None if path is None else read_text(path)
 
 
 def find_device(name: str) -> "torch.device":

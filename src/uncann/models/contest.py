@@ -7,9 +7,12 @@ import torch
 from torch import Tensor
 
 from uncann.models import architecture, matrices, soundness
+from uncann.models.calibration.calibrator import Calibrator
+from uncann.models.calibration.samples import check_unseen
 from uncann.models.evaluation import variants
 from uncann.models.loading import Checkpoint, describe, load_pretrained
 from uncann.models.modules import MXLinear
+from uncann.models.patching import apply_recipe
 from uncann.models.recipe import Recipe
 from uncann.models.text import token_windows
 
@@ -24,6 +27,8 @@ class Setting(NamedTuple):
     text: str
     context: int
     max_tokens: int | None
+    calibration: str | None = None
+    """The text to calibrate on, if the model is not to write its own."""
 
 
 class Contest(NamedTuple):
@@ -57,23 +62,37 @@ def _cut(checkpoint: Checkpoint, setting: Setting) -> tuple[int, list[Tensor]]:
     return context, windows
 
 
-def of_recipes(name: str, recipes: Mapping[str, Recipe], setting: Setting) -> Contest:
-    plain = _load(name, setting)
-    models = variants(plain.model, recipes)
-    warnings = [*soundness.head_warnings(plain), *matrices.survey(plain.model).warnings()]
+def of_recipes(
+    name: str, recipes: Mapping[str, Recipe], setting: Setting, calibrator: Calibrator | None = None
+) -> Contest:
+    """All the calibrator's ranks must call it. The recipes may differ only in their formats."""
+    shared = calibrator or Calibrator()
+
+    def prepare() -> tuple[Checkpoint, int, list[Tensor], list[str]]:
+        plain = _load(name, setting)
+        (context, windows), warnings = _cut(plain, setting), [*soundness.head_warnings(plain)]
+        warnings += matrices.survey(plain.model).warnings()
+        if setting.calibration is not None:
+            warnings += shared.read(plain.model, plain.tokenizer, setting.calibration, next(iter(recipes.values())))
+        if shared.samples is not None:
+            check_unseen(shared.samples, windows)
+        return plain, context, windows, warnings
+
+    plain, context, windows, warnings = shared.ranks.each(prepare)
+    models = variants(plain.model, recipes, lambda model, recipe: warnings.extend(apply_recipe(model, recipe, shared)))
     for key, model in models.items():
         if not any(isinstance(module, MXLinear) for module in model.modules()):
             cause = "--skip leaves them all alone" if recipes[key].skip else "its decoder has none"
             raise ValueError(f"{name} has no layer to quantise, as {cause}")
     bits = dict.fromkeys(["baseline", *models], _stored_bits(plain))
-    return Contest(plain.model, models, dict(recipes), bits, *_cut(plain, setting), warnings)
+    return Contest(plain.model, models, dict(recipes), bits, context, windows, list(dict.fromkeys(warnings)))
 
 
 def _size(config: Any, name: str) -> Any:
     return getattr(config if name == "model_type" else config.get_text_config(), name, None)
 
 
-def _check_baseline(name: str, baseline: str, *, by_layer: bool) -> None:
+def _check_baseline(name: str, baseline: str, *, by_layer: str | None) -> None:
     (config, manifest, _), (other, other_manifest, layout) = describe(name), describe(baseline)
     if layout:
         raise ValueError(f"--baseline must not be quantised, but the {layout.file} of {baseline} says that it is")
@@ -81,7 +100,9 @@ def _check_baseline(name: str, baseline: str, *, by_layer: bool) -> None:
         if (expected := _size(config, size)) != (found := _size(other, size)):
             raise ValueError(f"--baseline must be the same model, with {size} {expected}, but {baseline} has {found}")
     if by_layer and manifest != other_manifest:
-        raise ValueError("--layers needs a --baseline that is obfuscated as the model is, so that their channels match")
+        raise ValueError(
+            f"{by_layer} needs a --baseline that is obfuscated as the model is, so that their channels match"
+        )
 
 
 def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
@@ -89,11 +110,12 @@ def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
     return {name: tuple(layer.weight.shape)[:: -1 if matrices.is_transposed(layer) else 1] for name, layer in layers}
 
 
-def of_checkpoint(name: str, baseline: str | None, setting: Setting, *, by_layer: bool) -> Contest:
+def of_checkpoint(name: str, baseline: str | None, setting: Setting, *, by_layer: str | None) -> Contest:
+    """`by_layer` is the flag that asks for each layer's error, if one does."""
     if baseline is not None:
         _check_baseline(name, baseline, by_layer=by_layer)
     elif by_layer:
-        raise ValueError("--layers needs --baseline, to compare each layer's output with")
+        raise ValueError(f"{by_layer} needs --baseline, to compare each layer's output with")
     packed = _load(name, setting)
     found = {module.recipe for module in packed.model.modules() if isinstance(module, MXLinear)}
     key = "+".join(sorted({recipe.weights for recipe in found}))

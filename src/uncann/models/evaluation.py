@@ -2,8 +2,7 @@
 
 import itertools
 import math
-import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -94,11 +93,12 @@ class _Candidate:
         return Score(float(loss.exp()), *distance, bits / weights, int(self.totals[0]), ranked)
 
 
-def variants(model: Any, recipes: Mapping[str, Recipe]) -> dict[str, Any]:
-    """The model under each recipe. It is not changed."""
-    with warnings.catch_warnings():  # `uncann eval` reports the layers that are left, once for all the recipes
-        warnings.filterwarnings("ignore", "left unquantised")
-        return {key: patch(matrices.twin(model), recipe) for key, recipe in recipes.items()}
+def variants(model: Any, recipes: Mapping[str, Recipe], apply: Callable[[Any, Recipe], Any] = patch) -> dict[str, Any]:
+    """The model under each recipe. It is not changed, and each adds only its codes to the memory in use."""
+    models = {key: matrices.twin(model) for key in recipes}
+    for key, recipe in recipes.items():
+        apply(models[key], recipe)
+    return models
 
 
 @torch.no_grad()

@@ -26,7 +26,7 @@ def check_replaceable(name: str, module: nn.Module, expected: str, *forwards: Ca
         raise ValueError(f"model's {name} must have its own forward, got a replacement, as from offloading")
 
 
-def _activation_options(recipe: Recipe | None) -> dict[str, Any] | None:
+def activation_options(recipe: Recipe | None) -> dict[str, Any] | None:
     if recipe is None or recipe.activations is None:
         return None
     options = {"fmt": recipe.activations, "scale_rule": recipe.scale_rule, "rounding": recipe.activation_rounding}
@@ -63,7 +63,7 @@ class MXLinear(nn.Module):
     def __init__(self, weight: MXTensor, bias: nn.Parameter | None, dtype: torch.dtype, recipe: Recipe) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        self.fmt, self.recipe, self.quantizer = weight.fmt, recipe, _activation_options(recipe)
+        self.fmt, self.recipe, self.quantizer = weight.fmt, recipe, activation_options(recipe)
         self.rotate = recipe.rotate
         # `Module.to(dtype)` converts every floating buffer. It must leave FP8 codes alone, and tell us the new dtype.
         self.register_buffer("codes", weight.codes.view(torch.uint8))
@@ -113,7 +113,7 @@ class RMSNorm(nn.Module):
     def __init__(self, norm: Any, recipe: Recipe | None) -> None:
         super().__init__()
         self.weight, self.variance_epsilon = norm.weight, norm.variance_epsilon
-        self.quantizer = _activation_options(recipe)
+        self.quantizer = activation_options(recipe)
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Any:
         """`norm(x)`, or with a residual, `(norm(x + residual), x + residual)`."""

@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from uncann.models import decoding, deepseek, matrices
+from uncann.models.calibration.calibrator import Calibrator
+from uncann.models.calibration.samples import from_ids
 from uncann.models.decoding import quantised_layer_forward
 from uncann.models.modules import MXLinear, RMSNorm, check_replaceable, layer_forward, mlp_forward
 from uncann.models.recipe import Recipe, check_skip, quantize_weight, skips
@@ -112,7 +114,15 @@ def pack(model: nn.Module, recipe: Recipe, quantise: Callable[[str, Tensor], MXT
     return [] if _model_type(model) in ARCHITECTURES else list(survey.warnings())
 
 
-def patch(model: _Model, recipe: Recipe | None = None) -> _Model:
+def apply_recipe(model: nn.Module, recipe: Recipe, calibrator: Calibrator) -> list[str]:
+    """`pack`, by the recipe's method."""
+    if recipe.method == "rtn" or any(isinstance(module, MXLinear) for module in model.modules()):  # which is refused
+        return pack(model, recipe, lambda _, weight: quantize_weight(weight, recipe))
+    weights, fallbacks = calibrator.quantise(model, chosen_layers(model, recipe), recipe)
+    return pack(model, recipe, lambda name, _: weights[name]) + fallbacks
+
+
+def patch(model: _Model, recipe: Recipe | None = None, *, calibration: Tensor | None = None) -> _Model:
     """Make a Hugging Face language model run on our operators, in place.
 
     With a recipe, the decoder's linear layers and experts keep MX weights, frozen, and let go of their own. If it has
@@ -123,13 +133,19 @@ def patch(model: _Model, recipe: Recipe | None = None) -> _Model:
     layers, only in eager inference. With activations, the norms and SwiGLU quantise as well. DeepSeek-V4 gets our
     hyper-connections, residual mix and norms. Other architectures keep their own norms.
 
+    With the method "gptq", it calibrates on the token ids in `calibration`, [tokens] or [samples, tokens], or else on
+    text that the model writes. It warns of layers that it had to round to nearest.
+
     It returns the model, which on any error is left as it was.
     """
     if recipe is not None and not isinstance(recipe, Recipe):
         raise TypeError(f"recipe must be a Recipe or None, got {type(recipe).__name__}")
     _check_model(model)
+    if calibration is not None and (recipe is None or recipe.method != "gptq"):
+        raise ValueError(f"calibration needs a recipe with the method 'gptq', got {recipe}")
     if recipe is not None:
-        for warning in pack(model, recipe, lambda _, weight: quantize_weight(weight, recipe)):
+        samples = None if calibration is None else from_ids(model, calibration, recipe)
+        for warning in apply_recipe(model, recipe, Calibrator(samples)):
             warnings.warn(warning, stacklevel=2)
     elif _model_type(model) not in (*ARCHITECTURES, deepseek.MODEL_TYPE):
         name = type(model).__name__

@@ -1,4 +1,4 @@
-"""Quantising a checkpoint, a tensor at a time. Memory holds one shard of the output."""
+"""Quantising a checkpoint, a tensor at a time. Memory holds one shard of the output, and the model if it calibrates."""
 
 import contextlib
 from collections.abc import Iterable, Iterator
@@ -10,6 +10,9 @@ from torch import Tensor
 
 from uncann.models import layouts, reading, selection, writing
 from uncann.models import manifest as manifests
+from uncann.models.calibration.calibrator import Calibrator
+from uncann.models.calibration.export import Export
+from uncann.models.calibration.samples import Progress, silently
 from uncann.models.layouts.layout import Layout
 from uncann.models.ranks import ALONE, Ranks
 from uncann.models.recipe import Recipe, quantize_weight
@@ -40,6 +43,7 @@ class _Job(NamedTuple):
     layout: Layout
     device: torch.device
     manifest: manifests.Manifest | None
+    calibrated: Export | None = None
 
     def output_files(self) -> dict[str, str]:
         """One for each of the input's, by its name."""
@@ -49,10 +53,11 @@ class _Job(NamedTuple):
         return {file: f"{stem}-{index:05}-of-{len(files):05}.safetensors" for index, file in enumerate(files, 1)}
 
     def warnings(self) -> list[str]:
+        warnings = [*self.chosen.warnings, *(self.calibrated.warnings if self.calibrated else ())]
         if not (self.manifest and self.manifest.model_key and self.manifest.cmd != 2):
-            return self.chosen.warnings
+            return warnings
         moved = "the model was obfuscated without --cmd 2, so its blocks and its accuracy are not the plain model's"
-        return [moved, *self.chosen.warnings]
+        return [moved, *warnings]
 
     def convert(self, file: str, name: str, tensor: Tensor) -> Iterator[tuple[str, Tensor]]:
         (layer, _, part), choice = name.rpartition("."), self.chosen.choice
@@ -61,7 +66,9 @@ class _Job(NamedTuple):
                 yield from ((key, value.clone()) for key, value in self.convert(file, expert, matrix))
         elif layer in choice.quantised and part == "weight":
             tensor = tensor.T if layer in self.chosen.transposed else tensor
-            weight = quantize_weight(tensor.to(self.device), choice.recipe).to("cpu")
+            weight = self.calibrated.weight(layer, tensor) if self.calibrated else None
+            if weight is None:
+                weight = quantize_weight(tensor.to(self.device), choice.recipe).to("cpu")
             if (weight.scales == NAN_SCALE).any():
                 raise ValueError(f"cannot quantise {self.shards.folder / file}: {name} holds a NaN or an Inf")
             yield from self.layout.tensors(layer, weight, choice.recipe)
@@ -112,8 +119,13 @@ def quantize(
     overwrite: bool = False,
     progress: writing.Progress = iter,
     ranks: Ranks = ALONE,
+    calibration: str | None = None,
+    stages: Progress = silently,
 ) -> Quantisation:
-    """The arguments are the flags of `uncann quantize`. The ranks share out the shards, and the first owns `out`."""
+    """The arguments are the flags of `uncann quantize`. The ranks share out the shards, and the first owns `out`.
+
+    `calibration` is the text itself, and `stages` shows how calibrating gets on.
+    """
     job = ranks.each(lambda: _plan(name, recipe, layouts.LAYOUTS[layout], torch.device(device)))
     source, files = job.shards.folder, job.output_files()
     before = _size(source, files)
@@ -131,6 +143,10 @@ def quantize(
                 return (_size(folder, files.values()), job.write_rest(folder, written)) if ranks.leads else (0, [])
 
         folder = ranks.gather(start)[0]
+        if recipe.method == "gptq":  # only now that `out` is known to be writable
+            choice, calibrator = job.chosen.choice, Calibrator(None, ranks, stages)
+            export = Export(job.shards, choice.quantised, choice.recipe, job.device, calibrator, calibration)
+            job = job._replace(calibrated=export)
         for share in ranks.gather(write_share):
             written |= {tensor: place for shard in share for tensor, place in shard.items()}
         after, left_out = ranks.gather(finish)[0]

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
+from torch import Tensor
 
 _Item = TypeVar("_Item")
 _PATIENCE = datetime.timedelta(days=1)  # for a rank that is still at work; one that has died is noticed at once
@@ -43,13 +44,20 @@ class Ranks(NamedTuple):
         self.gather(lambda: own.append(step()))
         return own[0]
 
+    def total(self, tensor: Tensor) -> Tensor:
+        """The sum of every rank's, on its device. It may overwrite the tensor."""
+        if self.size == 1:
+            return tensor
+        dist.all_reduce(on_cpu := tensor.cpu())
+        return on_cpu.to(tensor.device)
+
 
 ALONE = Ranks()
 
 
 @contextlib.contextmanager
 def launched() -> Iterator[Ranks]:
-    """torchrun's ranks, if it started this process. They exchange only Python values, so gloo serves GPUs too.
+    """torchrun's ranks, if it started this process. All that they exchange is on the CPU, so gloo serves GPUs too.
 
     The first rank alone reports a mistake. The others outlast it, or torchrun would end it before it had spoken.
     """

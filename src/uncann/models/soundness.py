@@ -10,7 +10,7 @@ from uncann.models.loading import Checkpoint
 from uncann.models.matrices import twin, unfold
 from uncann.models.modules import MXLinear
 from uncann.models.patching import ARCHITECTURES
-from uncann.models.recipe import quantize_weight
+from uncann.models.recipe import quantize_weight, rotated
 from uncann.models.shards import FLOAT_DTYPES, Shards
 from uncann.mx.formats import NAN_SCALE
 from uncann.mx.tensor import wrap
@@ -110,10 +110,15 @@ def _is_close(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _is_quantised_from(layer: MXLinear, weight: Tensor) -> bool:
-    """Whether its first rows are about as near to `weight` as quantising leaves them. Other methods differ a little."""
+    """Whether its first rows are about as near to `weight` as quantising leaves them. Other methods differ a little.
+
+    Calibration moves them further, to make up for earlier layers. They are still nearer than zeros would be.
+    """
     rows = weight.detach()[:_SAMPLE_ROWS].float()
     stored = wrap(layer.codes[: len(rows)], layer.scales[: len(rows)], layer.fmt, -1).dequantize()
-    return bool((stored - rows).norm() <= 2 * (quantize_weight(rows, layer.recipe).dequantize() - rows).norm())
+    exact = rotated(rows) if layer.recipe.rotate else rows
+    plainly = (quantize_weight(rows, layer.recipe).dequantize() - exact).norm()
+    return bool((stored - exact).norm() <= (exact.norm() if layer.recipe.method == "gptq" else 2 * plainly))
 
 
 def baseline_warnings(model: Any, baseline: Any, *, same_order: bool) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The text that a model is evaluated on."""
+"""The text that a model is evaluated or calibrated on."""
 
 import unicodedata
 from importlib import resources
@@ -27,7 +27,7 @@ def read_text(path: Path | None) -> str:
             f"{path} must be UTF-8 text, but has the byte {error.object[error.start]:#04x}; save it as UTF-8"
         ) from error
     if len(text.encode()) > MAX_TEXT_BYTES:
-        raise ValueError(f"{path} must be at most {MAX_TEXT_BYTES >> 20} MiB; evaluate on a part of it")
+        raise ValueError(f"{path} must be at most {MAX_TEXT_BYTES >> 20} MiB; use a part of it")
     if "\0" in text:
         raise ValueError(f"{path} must be UTF-8 text, but has NUL bytes, as UTF-16 does; save it as UTF-8")
     if not text.strip():

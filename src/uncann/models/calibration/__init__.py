@@ -1,0 +1,1 @@
+"""The method "gptq": weights that are chosen for what their layer makes of some text."""

@@ -1,0 +1,55 @@
+"""`Calibrator`: what `patch`, `eval` and `quantize` calibrate through."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from uncann.models.calibration.samples import Progress, from_text, silently, written_by
+from uncann.models.calibration.streams import Streams
+from uncann.models.calibration.twin import make_twin
+from uncann.models.ranks import ALONE, Ranks
+from uncann.models.recipe import Recipe
+from uncann.mx.tensor import MXTensor
+
+
+def fallback_warnings(fallbacks: Mapping[str, str]) -> list[str]:
+    """One line for each reason."""
+    layers: dict[str, list[str]] = {}
+    for layer, reason in fallbacks.items():
+        layers.setdefault(reason, []).append(layer)
+    return [
+        f"rounded to nearest, as {reason}: {', '.join(names[:3])}" + f" and {len(names) - 3} more" * (len(names) > 3)
+        for reason, names in layers.items()
+    ]
+
+
+class Calibrator:
+    """It serves one model, whose recipes share one text: `samples`, or else what the model writes for the first."""
+
+    def __init__(self, samples: Tensor | None = None, ranks: Ranks = ALONE, progress: Progress = silently) -> None:
+        self.samples, self.ranks, self.progress = samples, ranks, progress
+
+    def read(self, model: Any, tokenizer: Any, text: str, recipe: Recipe) -> list[str]:
+        """Take the samples from a user's text. Returns warnings."""
+        self.samples = from_text(model, tokenizer, text, recipe)
+        if (count := self.samples.numel()) + len(self.samples) > recipe.calibration_tokens:  # samples are cut evenly
+            return []
+        return [f"--calibration gives only {count} tokens, where {recipe.calibration_tokens} would be used"]
+
+    def quantise(self, model: Any, layers: Mapping[str, Any], recipe: Recipe) -> tuple[dict[str, MXTensor], list[str]]:
+        """The weights of these linear layers, by name, and warnings. The model is not changed."""
+        if not layers:
+            return {}, []
+        for name, layer in layers.items():
+            if not all(bound.isfinite() for bound in layer.weight.aminmax()):
+                raise ValueError(f"cannot calibrate the model: {name}.weight holds a NaN or an Inf")
+        twin, parts = make_twin(model, layers)
+        with torch.autocast(twin.device.type, enabled=False), torch.inference_mode(False), torch.no_grad():
+            if self.samples is None:
+                self.samples = written_by(twin, recipe, self.ranks, self.progress)
+            streams = Streams(twin, [part for names in parts.values() for part in names], recipe, self.ranks)
+            streams.run(self.samples, self.progress)
+        weights = {name: MXTensor.cat([streams.weights.pop(part) for part in parts[name]]) for name in layers}
+        return weights, fallback_warnings(streams.fallbacks)

@@ -1,0 +1,60 @@
+"""The copy of a model that calibration runs. It shares the weights that are to be quantised."""
+
+import itertools
+from collections.abc import Collection
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from uncann.models import experts, matrices
+
+
+def working_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the device multiplies it natively.
+
+    It does not depend on the model's dtype, so that `eval` and `quantize` arrive at the same codes.
+    """
+    if device.type == "cpu":
+        is_native = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
+    else:
+        is_native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if is_native else torch.float32
+
+
+def _forward(layer: nn.Linear, dtype: torch.dtype, x: Tensor) -> Tensor:
+    return F.linear(x.to(dtype), layer.weight.to(dtype), None if layer.bias is None else layer.bias.to(dtype))
+
+
+class _Groups(nn.ModuleList):
+    """A grouped layer as the linear layers that it is, each with an input of its own."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.stack([layer(part) for layer, part in zip(self, x.unbind(-2), strict=True)], -2)
+
+
+def make_twin(model: Any, names: Collection[str]) -> tuple[Any, dict[str, list[str]]]:
+    """The model in the working dtype, and the linear layers in it that hold the rows of each of these."""
+    twin, dtype = matrices.unfold(matrices.twin(model)).eval(), working_dtype(model.device)
+    parts = {name: [name] for name in names}
+    for name in names:
+        if groups := getattr(layer := twin.get_submodule(name), "n_groups", None):
+            weights = (nn.Parameter(rows, requires_grad=False) for rows in layer.weight.detach().chunk(groups))
+            twin.set_submodule(name, _Groups(map(experts.linear_of, weights)))
+            parts[name] = [f"{name}.{group}" for group in range(groups)]
+    layers, converted = {twin.get_submodule(part) for part in itertools.chain(*parts.values())}, {}
+    exact = ["freq", *(getattr(model, "_keep_in_fp32_modules_strict", None) or ())]  # such as rotary frequencies
+    for name, module in twin.named_modules():
+        if module in layers:
+            module.forward = partial(_forward, module, dtype)
+            continue
+        for held in (module._parameters, module._buffers):
+            for key, tensor in held.items():
+                if tensor is not None and tensor.is_floating_point():
+                    if tensor not in converted:
+                        is_exact = any(part in f"{name}.{key}" for part in exact)
+                        converted[tensor] = tensor.detach().to(torch.float32 if is_exact else dtype)
+                    held[key] = converted[tensor]
+    return twin, parts
