@@ -26,8 +26,9 @@ def silently(items: Sequence[Any], _: str) -> Iterable[Any]:
 
 
 def _context(model: Any, most: int) -> int:
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return min(most, limit) if isinstance(limit, int) and limit > 1 else most
+    from uncann.models.architecture import context_limit  # it imports transformers, which takes seconds
+
+    return min(most, context_limit(model.config) or most)
 
 
 def _vocabulary(model: Any) -> int:
