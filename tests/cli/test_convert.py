@@ -67,7 +67,7 @@ def test_no_code_or_value_changes(run, root, tmp_path, source, flags, schemes):
     assert any("gpt-oss's experts" in warning for warning in report["warnings"]) == (source == "gpt-oss")
 
 
-@pytest.mark.parametrize("source", ["quark", "modelopt"])
+@pytest.mark.parametrize("source", ["quark", "modelopt", "deepseek"])
 def test_transformers_decodes_a_mixed_output_to_the_same_weights(run, root, tmp_path, source):
     status, _, errors = run("quantize", root / source, tmp_path / "out")
     assert status == 0 and "transformers" not in errors
@@ -77,8 +77,8 @@ def test_transformers_decodes_a_mixed_output_to_the_same_weights(run, root, tmp_
     for name, weight in ours.items():
         if ".experts." not in name:
             assert torch.equal(theirs.get_submodule(name).weight, weight)
-        elif name.endswith("1.down_proj"):
-            assert torch.equal(theirs.model.layers[0].mlp.experts.down_proj[1], weight)
+        elif name.endswith(".1.down_proj"):
+            assert torch.equal(theirs.get_submodule(name.removesuffix(".1.down_proj")).down_proj[1], weight)
 
 
 def test_new_activations_are_recorded(run, root, tmp_path):

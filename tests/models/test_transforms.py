@@ -7,8 +7,10 @@ import torch
 import transformers
 from compressed_tensors import transform
 
+from tests.models.foreign import DATA
 from tests.models.obfuscated import edit_json, tensors
 from tests.models.quantised import DOWN, MOE, edit_tensor, logits, read, same_bits, save_even
+from tests.models.tiny import byte_tokenizer
 from uncann.models import Recipe, load, patch
 from uncann.models.converting import Request, convert
 from uncann.models.quantizing import quantize
@@ -27,6 +29,7 @@ def described(folder):
     return read(folder / "config.json")["quantization_config"]
 
 
+@pytest.mark.filterwarnings("ignore:You passed `quantization_config`")
 def test_compressed_tensors_computes_the_same_function(eagerly, root):
     """transformers only decodes the weights. The steps that act at run time are then added by compressed-tensors."""
     config = transform.TransformConfig.model_validate(described(root / "rotated")["transform_config"])
@@ -60,10 +63,22 @@ def test_it_loads_as_the_patched_model_with_or_without_our_recipe(root, tmp_path
         assert same_bits(logits(load(folder, dtype=torch.float32)[0]), expected)
 
 
-def test_the_readers_that_cannot_rotate_are_named(tmp_path):
+def test_with_experts_and_biases(tmp_path):
     plain = save_even(tmp_path / "plain", "qwen3_moe", attention_bias=True, num_hidden_layers=1, **MOE)
     warnings = "\n".join(quantize(plain, tmp_path / "out", Recipe("e2m1", "e2m1", rotate=True)).warnings)
     assert all(words in warnings for words in ("transformers and vllm-ascend", "inputs of experts", "has a bias"))
+    assert load(tmp_path / "out")[0].model.layers[0].mlp.experts[1].up_proj.recipe.rotate
+    step = (description := described(tmp_path / "out"))["transform_config"]["config_groups"]["v"]["apply"][0]
+    step["ignore"] = ["lm_head"]
+    edit_json(tmp_path / "out" / "config.json", quantization_config=description)
+    with pytest.raises(ValueError, match=r"only quantised layers' inputs, but has model\.layers\.0\.mlp\.gate too"):
+        load(tmp_path / "out")
+
+
+def test_a_stored_rotated_checkpoint_opens(tmp_path):
+    byte_tokenizer().save_pretrained(folder := shutil.copytree(DATA / "compressed-tensors-v2", tmp_path / "copy"))
+    found = logits(load(folder, dtype=torch.float32)[0])[0, -1]
+    torch.testing.assert_close(found, torch.tensor(read(folder / "logits.json")))
 
 
 def test_modelslim_cannot_express_it(root, tmp_path):

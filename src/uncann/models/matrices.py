@@ -22,13 +22,13 @@ from uncann.mx.tensor import MXTensor
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
-HEAD, OUTSIDE = "the head", "outside the decoder's layers"
+HEAD, ROUTER, OUTSIDE = "the head", "a router", "outside the decoder's layers"
 NOT_LINEAR, NOT_PLAIN = "not a linear layer", "not a plain linear layer"
 TIED, READ = "tied to another layer", "the model reads its weight directly"
 _ROLES = {  # the first that is found in a layer's name
     r"(^|\.)(lm_head|embed_out|shared_head\.head)$|^(output|head)$": HEAD,
     r"embed|(^|\.)(wte|wpe)$": "embeddings",
-    r"\.(router(\.\w+)?|gate(\.wg|\.linear)?|shared_expert_gate)$": "a router",
+    r"\.(router(\.\w+)?|gate(\.wg|\.linear)?|shared_expert_gate)$": ROUTER,
     r"vision|visual|audio|projector|^(?!.*\.\d+\.)": OUTSIDE,
 }
 _READ_BY_PARENT = {  # by how the name of the parent's class ends

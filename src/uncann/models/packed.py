@@ -6,6 +6,7 @@ import torch
 import transformers
 from torch import nn
 
+from uncann.models import matrices
 from uncann.models.assembly import Assembly
 from uncann.models.layouts.layout import Source
 from uncann.models.naming import Naming
@@ -21,7 +22,7 @@ def check_tensors(stored: Stored, naming: Naming) -> None:
     """Check by the headers that the checkpoint has all that the model needs."""
     outline = stored.outline
     outline.require_names(naming.missing(outline.entries))
-    layers = (name.removesuffix(".weight") for name in outline.entries if name.endswith(".weight"))
+    layers = [name.removesuffix(".weight") for name in outline.entries if name.endswith(".weight")]
     linears = {layer: names for layer in layers if (names := naming.layers(layer))}
     packed = {f"{layer}.weight": naming.matrix_shape(layer) for layer in stored.layers if layer in linears}
     outline.require(naming.shapes(outline.entries) | packed)
@@ -29,8 +30,9 @@ def check_tensors(stored: Stored, naming: Naming) -> None:
         if entry.dtype not in FLOAT_DTYPES and naming.holds_floats(name):
             path = outline.folder / entry.file
             raise ValueError(f"cannot load {path}: {name} must be {either(FLOAT_DTYPES)}, got {entry.dtype}")
-    modules = naming.survey.modules
-    stored.check_left([layer for layer, names in linears.items() if isinstance(modules[names[0]], nn.Linear)])
+    plain = [layer for layer, names in linears.items() if isinstance(naming.survey.modules[names[0]], nn.Linear)]
+    # A router is a linear layer to vLLM and to earlier releases of transformers, and so to a transform that they wrote.
+    stored.check_left({*plain, *(layer for layer in layers if matrices.role(layer) == matrices.ROUTER)})
 
 
 def read_model(shards: Shards, source: Source, config: Any, dtype: torch.dtype | None, device: torch.device) -> Any:

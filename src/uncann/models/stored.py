@@ -144,7 +144,7 @@ class Stored:
     def check_left(self, linears: Collection[str]) -> None:
         """These are the model's linear layers, by their stored names. Only a quantised one can rotate its input."""
         with self._describing():
-            left = [name for name in linears if name not in self.layers]
+            left = sorted(name for name in linears if name not in self.layers)
             for name in self.source.rotations(self.shards.folder, left):
                 raise ValueError(f"transform_config must rotate only quantised layers' inputs, but has {name} too")
 

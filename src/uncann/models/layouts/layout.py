@@ -17,6 +17,7 @@ from uncann.models.reading import CONFIG
 from uncann.models.recipe import Recipe
 from uncann.mx.formats import BLOCK
 from uncann.mx.tensor import MXTensor
+from uncann.runtime.checks import either
 
 if TYPE_CHECKING:
     from uncann.models.rehearsal import Reader
@@ -27,7 +28,7 @@ SCALES = "weight_scale"
 def expect(name: str, found: Any, *allowed: Any) -> None:
     """Refuse a field of a description that is none of these."""
     if found not in allowed:
-        raise ValueError(f"{name} must be {' or '.join(map(repr, allowed))}, got {reprlib.repr(found)}")
+        raise ValueError(f"{name} must be {either(map(repr, allowed))}, got {reprlib.repr(found)}")
 
 
 class Scheme(NamedTuple):

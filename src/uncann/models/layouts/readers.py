@@ -111,7 +111,7 @@ def transformers_warnings(choice: Choice) -> Iterator[str]:
         yield f"{CANNOT_LOAD}, as {fault}"
     elif any(hasattr(reader.model, "load_speakers") for reader in choice.readers):
         yield f"{CANNOT_LOAD} until you copy spk_dict.pt there: uncann copies no pickles"
-    elif early and choice.recipe.activations:
+    elif early and any(recipe.activations for recipe in choice.by_recipe()):
         yield f"transformers will decode the weights as it loads them, and quantise no activations, as {early}"
     elif not early and choice.dtype != torch.bfloat16:
         yield "transformers will run the output only if it is loaded with dtype=torch.bfloat16"
