@@ -31,6 +31,7 @@ class Assembly:
         self._floats: dict[str, Tensor] = {}
         self._packed: dict[str, tuple[MXTensor, Recipe]] = {}
         self._waiting: dict[str, list[tuple[str, Destination, Tensor]]] = {}
+        self._waiting_packed: dict[str, list[tuple[str, Destination, MXTensor, Recipe]]] = {}
 
     def _dtype(self, name: str) -> torch.dtype:
         """Some tensors stay float32 in a model of 16 bits."""
@@ -81,21 +82,32 @@ class Assembly:
             return
         if not moves_rows(place.converter):
             raise ValueError(f"cannot load {self.folder}: {name} must not be quantised, as transformers reshapes it")
+        self._waiting_packed.setdefault(place.parameters[0], []).append((name, place, weight.to(self.device), recipe))
+        if not place.converter:
+            self._share_out(place.parameters[0])
 
-        def pieces(stored: Tensor) -> dict[str, Tensor]:
-            made = self._convert([(name, place, stored)]) if place.converter else {place.parameters[0]: stored}
-            if place.parameters[0] not in self.naming.stacks:
+    def _share_out(self, target: str) -> None:
+        """Share out the rows of what has come for one parameter, as they would be if they were floats."""
+        sources = self._waiting_packed.pop(target)
+        name, place, weight, recipe = sources[0]
+        if target in self._waiting or any(other != recipe for *_, other in sources):
+            raise ValueError(
+                f"cannot load {self.folder}: the layers that make {target} must all be quantised like {name}"
+            )
+
+        def pieces(part: str) -> dict[str, Tensor]:
+            stored = [(name, place, getattr(weight, part).view(torch.uint8)) for name, place, weight, _ in sources]
+            made = self._convert(stored) if place.converter else {target: stored[0][2]}
+            if target not in self.naming.stacks:
                 return made
-            module, order = self.naming.stacks[place.parameters[0]]
-            stack = made[place.parameters[0]]
-            wanted = order.upright(self.naming.tensor(place.parameters[0])).shape
-            self._check_shape(name, weight.shape, wanted)
-            return {f"{module}.{part}": view for part, view in order.cut(stack).items()}
+            module, order = self.naming.stacks[target]
+            self._check_shape(name, weight.shape, order.upright(self.naming.tensor(target)).shape)
+            return {f"{module}.{part}": view for part, view in order.cut(made[target]).items()}
 
-        codes, scales = (pieces(part.view(torch.uint8).to(self.device)) for part in (weight.codes, weight.scales))
-        for target in codes:
-            piece = wrap(codes[target].contiguous(), scales[target].contiguous(), weight.fmt)
-            self._put_packed(target.removesuffix(".weight"), piece, recipe)
+        codes, scales = pieces("codes"), pieces("scales")
+        for layer in codes:
+            piece = wrap(codes[layer].contiguous(), scales[layer].contiguous(), weight.fmt)
+            self._put_packed(layer.removesuffix(".weight"), piece, recipe)
 
     def _put_packed(self, layer: str, weight: MXTensor, recipe: Recipe) -> None:
         modules = self.naming.survey.modules
@@ -118,7 +130,7 @@ class Assembly:
             model.initialize_weights()
 
     def _fill(self) -> None:
-        modules, tied = self.naming.survey.modules, self.naming.reader.tied
+        modules, tied = self.naming.survey.modules, self.naming.tied
         tensors: dict[str, Tensor] = {}
         for name, tensor in self._floats.items():
             owner, _, last = name.rpartition(".")
@@ -134,6 +146,8 @@ class Assembly:
     def finish(self) -> Any:
         """Patched, as by `patch`."""
         model, survey = self.naming.model, self.naming.survey
+        for target in list(self._waiting_packed):
+            self._share_out(target)
         while self._waiting:
             for name, tensor in self._convert(self._waiting.popitem()[1]).items():
                 self._put(name, tensor)

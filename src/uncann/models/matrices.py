@@ -141,19 +141,24 @@ def survey(model: Any) -> Survey:
     """The model is not changed."""
     modules = _modules(model, apart := experts.separated(model))
     head, decoders, tied = model.get_output_embeddings(), decoder_prefixes(model), _tied(model)
-    layers, left = {}, {}
+    shared = {module for stack, (module, _) in experts.orders(model).items() if stack in tied}
+    found = Survey({}, {}, apart, modules)
+    layers, left = found.layers, found.left
     for name, module in modules.items():
         if not is_linear(module):
             matrices = (key for key, weight in module.named_parameters(name, recurse=False) if weight.ndim > 1)
             left |= {key: role(key) or NOT_LINEAR for key in (key.removesuffix(".weight") for key in matrices)}
             continue
         reasons = [HEAD if module is head else role(name), None if name.startswith(decoders) else OUTSIDE]
-        reasons += [hindrance(name, modules), TIED if f"{name}.weight" in tied else None]
+        reasons += [
+            hindrance(name, modules),
+            TIED if f"{name}.weight" in tied or found.experts_of(name) in shared else None,
+        ]
         if reason := next(filter(None, reasons), None):
             left[name] = reason
         else:
             layers[name] = module
-    return Survey(layers, left, apart, modules)
+    return found
 
 
 def twin(model: _Model) -> _Model:

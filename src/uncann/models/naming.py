@@ -1,7 +1,7 @@
 """From the names in a checkpoint to those in the model that uncann runs, whose experts are apart."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,7 @@ class Naming:
         model_config: The part of the configuration that it takes.
         stacks: Their parameters, each with the name of its module and its order.
         state: The tensors that it has once they are apart.
+        tied: Each of those that shares another's values, and that other.
     """
 
     def __init__(self, config: Any, dtype: torch.dtype = torch.float32) -> None:
@@ -27,6 +28,8 @@ class Naming:
         self.model = self.reader.model
         self.model_config = config if type(self.model.config) is type(config) else config.get_text_config()
         self.stacks, self.survey = experts.orders(self.model), matrices.survey(self.model)
+        pairs = self.reader.tied
+        self.tied = dict(zip(self._apart(pairs), self._apart(pairs.values()), strict=True))
         self.state = {name: tensor for name, tensor in self.reader.state.items() if name not in self.stacks}
         for name, apart in self.survey.apart.items():
             self.state |= apart.state_dict(prefix=f"{name}.")
@@ -35,9 +38,13 @@ class Naming:
         """One of `state` or of `stacks`."""
         return self.state[name] if name in self.state else self.reader.state[name]
 
-    def _expert(self, stack: str, index: str, part: str) -> Destination | None:
-        name = f"{self.stacks[stack][0]}.{index}.{part}"
-        return Destination((name,)) if name in self.state else None
+    def _expert(self, stacks: Sequence[str], index: int, part: str) -> Destination | None:
+        """Where there are several stacks, as for ERNIE's text and vision, the experts are numbered through them all."""
+        for module, order in (self.stacks[stack] for stack in stacks):
+            if index < order.experts:
+                return Destination((name,)) if (name := f"{module}.{index}.{part}") in self.state else None
+            index -= order.experts
+        return None
 
     def place(self, name: str) -> Destination | None:
         """Where a stored tensor goes. One expert's goes straight to its own layer, and a whole stack to the stack."""
@@ -47,16 +54,19 @@ class Naming:
         if not place:  # transformers wants the stack that uncann took apart
             stacks = (self.reader.place(f"{found[1]}.{stack}") for stack in experts.PARTS)
             stack = next((to.parameters[0] for to in stacks if to and to.parameters[0] in self.stacks), None)
-            return self._expert(stack, found[2], found[3]) if stack else None
+            return self._expert([stack], int(found[2]), found[3]) if stack else None
         if place.converter and (stack := place.parameters[0]) in self.stacks:
             source = place.converter.source_patterns.index(place.pattern)
-            return self._expert(stack, found[2], self.stacks[stack][1].parts[source])
+            return self._expert(place.parameters, int(found[2]), self.stacks[stack][1].parts[source])
         return place
 
     def targets(self, name: str) -> list[str]:
         """The tensors of `state` that a stored one fills."""
+        return self._apart(place.parameters) if (place := self.place(name)) else []
+
+    def _apart(self, parameters: Iterable[str]) -> list[str]:
         found: list[str] = []
-        for parameter in place.parameters if (place := self.place(name)) else ():
+        for parameter in parameters:
             module, order = self.stacks.get(parameter, (None, None))
             found += [f"{module}.{part}" for part in order.names()] if order else [parameter]
         return found
@@ -78,7 +88,9 @@ class Naming:
     def matrix_shape(self, layer: str) -> tuple[int, int]:
         """[out, in] of a stored layer that has `layers`."""
         shapes = [matrices.weight_of(self.survey.modules[name]).shape for name in self.layers(layer)]
-        return sum(rows for rows, _ in shapes), shapes[0][1]
+        place = self.place(f"{layer}.weight")
+        merged = len(place.converter.source_patterns) if place and place.converter else 1  # as gate and up may be
+        return sum(rows for rows, _ in shapes) // merged, shapes[0][1]
 
     def shapes(self, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
         """What these stored tensors must be, where that is known before transformers has converted them."""
@@ -92,9 +104,9 @@ class Naming:
     def missing(self, names: Iterable[str]) -> list[str]:
         """The tensors that these stored ones leave unfilled."""
         fed = {target for name in names for target in self.targets(name)}
-        fed |= {source for copy, source in self.reader.tied.items() if copy in fed}
+        fed |= {source for copy, source in self.tied.items() if copy in fed}
         optional = self.model._keys_to_ignore_on_load_missing or ()
-        absent = (name for name in self.state if name not in fed and name not in self.reader.tied)
+        absent = (name for name in self.state if name not in fed and name not in self.tied)
         return [name for name in absent if not any(re.search(pattern, name) for pattern in optional)]
 
     def require(self, shards: Shards) -> None:

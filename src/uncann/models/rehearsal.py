@@ -138,7 +138,8 @@ class Reader:
 def auto_classes(config_class: type) -> list[Any]:
     """The classes that the auto classes choose for generating text. That of a causal language model is first."""
     mappings = (getattr(transformers, f"MODEL_FOR_{name}_MAPPING") for name in _MAPPINGS)
-    return [mapping[config_class] for mapping in mappings if config_class in mapping]
+    found = [mapping[config_class] for mapping in mappings if config_class in mapping]
+    return found[::-1] if found and found[0].__name__ == "Emu3ForCausalLM" else found  # it finds no tensor of Emu3's
 
 
 def model_classes(config: Any) -> list[Any]:

@@ -53,7 +53,9 @@ def check_finite(checkpoint: Checkpoint) -> None:
 def check_tokens(checkpoint: Checkpoint, windows: list[Tensor]) -> None:
     """A run of unknown tokens is easy to predict, and says nothing of the text."""
     model, tokenizer, shards = checkpoint
-    if (largest := max(int(window.max()) for window in windows)) >= (size := model.config.get_text_config().vocab_size):
+    if not (size := getattr(model.config.get_text_config(), "vocab_size", None)):
+        raise ValueError(f"cannot evaluate {shards.folder}: it does not predict from text alone, and has no vocab_size")
+    if (largest := max(int(window.max()) for window in windows)) >= size:
         raise ValueError(f"the model has {size} tokens, but its tokenizer gave the id {largest}")
     targets = torch.cat([window[1:] for window in windows]).tolist()
     if 2 * (unknown := targets.count(tokenizer.unk_token_id)) > len(targets):
