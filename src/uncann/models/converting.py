@@ -13,7 +13,7 @@ from torch import Tensor
 from uncann.models import architecture, layouts, packed, reading, selection, writing
 from uncann.models import manifest as manifests
 from uncann.models.experts import Order
-from uncann.models.exporting import Export
+from uncann.models.exporting import Output
 from uncann.models.layouts.layout import Layout
 from uncann.models.naming import Naming
 from uncann.models.quantizing import Quantisation
@@ -182,8 +182,10 @@ def convert(
     """Memory holds one shard."""
     job = ranks.each(lambda: _Job(name, request))
     choice, recorded = job.choice, job.choice.recipe if job.stored.recorded else None
-    export = Export(job.stored.shards, job.layout, choice, recorded, job.tensors)
-    shards, before, after, left_out = export.write(out, overwrite=overwrite, progress=progress, ranks=ranks)
+    output = Output(job.stored.shards, job.layout, choice, recorded)
+    shards, before, after, left_out = output.write(
+        out, lambda: job.tensors, overwrite=overwrite, progress=progress, ranks=ranks
+    )
     schemes = collections.Counter((recipe.weights, recipe.activations) for recipe in choice.given.values())
     counts = (len(choice.quantised), shards, before, after)
     done = Quantisation(

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -12,6 +12,9 @@ from uncann.models.layouts.layout import Choice, Layout
 from uncann.models.ranks import Ranks
 from uncann.models.recipe import Recipe
 from uncann.models.shards import Shards
+
+Converter: TypeAlias = Callable[[str], Iterable[tuple[str, Tensor]]]
+"""What becomes of one of the input's shards, by its name."""
 
 
 class Written(NamedTuple):
@@ -26,13 +29,11 @@ def _size(folder: Path, files: Iterable[str]) -> int:
     return sum((folder / file).stat().st_size for file in files)
 
 
-class Export(NamedTuple):
+class Output(NamedTuple):
     source: Shards
     layout: Layout
     choice: Choice
     recorded: Recipe | None
-    tensors: Callable[[str], Iterable[tuple[str, Tensor]]]
-    """What becomes of one of the input's shards."""
 
     def _files(self) -> dict[str, str]:
         """One for each of the input's, by its name."""
@@ -41,9 +42,9 @@ class Export(NamedTuple):
             return {files[0]: f"{stem}.safetensors"}
         return {file: f"{stem}-{index:05}-of-{len(files):05}.safetensors" for index, file in enumerate(files, 1)}
 
-    def _write_shard(self, file: str, path: Path) -> dict[str, tuple[str, int]]:
+    def _write_shard(self, convert: Converter, file: str, path: Path) -> dict[str, tuple[str, int]]:
         """Returns each tensor's file and size."""
-        writing.write_shard(path, tensors := dict(self.tensors(file)), self.source.metadata[file])
+        writing.write_shard(path, tensors := dict(convert(file)), self.source.metadata[file])
         return {name: (path.name, tensor.nbytes) for name, tensor in tensors.items()}
 
     def _write_rest(self, folder: Path, written: dict[str, tuple[str, int]]) -> list[str]:
@@ -64,8 +65,10 @@ class Export(NamedTuple):
             layouts.write_recipe(folder, self.recorded)
         return left_out
 
-    def write(self, out: Path, *, overwrite: bool, progress: writing.Progress, ranks: Ranks) -> Written:
-        """All of `out`, or nothing. The first rank owns it."""
+    def write(
+        self, out: Path, prepare: Callable[[], Converter], *, overwrite: bool, progress: writing.Progress, ranks: Ranks
+    ) -> Written:
+        """All of `out`, or nothing. The first rank owns it. All call `prepare`, once `out` is known to be writable."""
         source, files = self.source.folder, self._files()
         before = _size(source, files)
         written: dict[str, tuple[str, int]] = {}
@@ -76,7 +79,8 @@ class Export(NamedTuple):
                 return owning.enter_context(draft) if ranks.leads else out
 
             def write_share() -> list[dict[str, tuple[str, int]]]:
-                return [self._write_shard(file, folder / files[file]) for file in progress(ranks.share(list(files)))]
+                share = progress(ranks.share(list(files)))
+                return [self._write_shard(convert, file, folder / files[file]) for file in share]
 
             def finish() -> tuple[int, list[str]]:
                 with owning:
@@ -84,7 +88,7 @@ class Export(NamedTuple):
                         return 0, []
                     return _size(folder, files.values()), self._write_rest(folder, written)
 
-            folder = ranks.gather(start)[0]
+            folder, convert = ranks.gather(start)[0], prepare()
             for share in ranks.gather(write_share):
                 written |= {tensor: place for shard in share for tensor, place in shard.items()}
             return Written(len(files), before, *ranks.gather(finish)[0])

@@ -1,7 +1,6 @@
 """Quantising a checkpoint, a tensor at a time. Memory holds one shard of the output, and the model if it calibrates."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +12,7 @@ from uncann.models import manifest as manifests
 from uncann.models.calibration.calibrator import Calibrator
 from uncann.models.calibration.export import Export
 from uncann.models.calibration.samples import Progress, silently
+from uncann.models.exporting import Converter, Output
 from uncann.models.layouts.layout import Layout
 from uncann.models.ranks import ALONE, Ranks
 from uncann.models.recipe import Recipe, quantize_weight
@@ -45,13 +45,6 @@ class _Job(NamedTuple):
     manifest: manifests.Manifest | None
     calibrated: Export | None = None
 
-    def output_files(self) -> dict[str, str]:
-        """One for each of the input's, by its name."""
-        files, stem = self.shards.files, self.layout.stem
-        if len(files) == 1:
-            return {files[0]: f"{stem}.safetensors"}
-        return {file: f"{stem}-{index:05}-of-{len(files):05}.safetensors" for index, file in enumerate(files, 1)}
-
     def warnings(self) -> list[str]:
         warnings = [*self.chosen.warnings, *(self.calibrated.warnings if self.calibrated else ())]
         if not (self.manifest and self.manifest.model_key and self.manifest.cmd != 2):
@@ -76,24 +69,8 @@ class _Job(NamedTuple):
             widen = self.layout.float32_biases and layer in choice.quantised and part == "bias"
             yield name, tensor.float() if widen else tensor
 
-    def write_shard(self, file: str, path: Path) -> dict[str, tuple[str, int]]:
-        """Returns each tensor's file and size."""
-        tensors = dict(item for name, tensor in self.shards.read(file) for item in self.convert(file, name, tensor))
-        writing.write_shard(path, tensors, self.shards.metadata[file])
-        return {name: (path.name, tensor.nbytes) for name, tensor in tensors.items()}
-
-    def write_rest(self, folder: Path, written: dict[str, tuple[str, int]]) -> list[str]:
-        """Returns the names of what was left out."""
-        left_out = writing.copy_files(self.shards, folder, reading.companions(self.shards.folder))
-        if len(self.shards.files) > 1:
-            index = {
-                "metadata": {"total_size": sum(size for _, size in written.values())},
-                "weight_map": {name: file for name, (file, _) in sorted(written.items())},
-            }
-            writing.write_json(folder / f"{self.layout.stem}.safetensors.index.json", index)
-        self.layout.write(folder, self.chosen.choice, written)
-        layouts.write_recipe(folder, self.chosen.choice.recipe)
-        return left_out
+    def tensors(self, file: str) -> Iterator[tuple[str, Tensor]]:
+        return (item for name, tensor in self.shards.read(file) for item in self.convert(file, name, tensor))
 
 
 def _plan(name: str | Path, recipe: Recipe, layout: Layout, device: torch.device) -> _Job:
@@ -103,10 +80,6 @@ def _plan(name: str | Path, recipe: Recipe, layout: Layout, device: torch.device
     manifests.check_marks(shards, manifest := manifests.read_manifest(shards.folder))
     reading.check_settings(shards.folder)
     return _Job(shards, selection.select(shards, recipe, layout), layout, device, manifest)
-
-
-def _size(folder: Path, files: Iterable[str]) -> int:
-    return sum((folder / file).stat().st_size for file in files)
 
 
 def quantize(
@@ -127,32 +100,17 @@ def quantize(
     `calibration` is the text itself, and `stages` shows how calibrating gets on.
     """
     job = ranks.each(lambda: _plan(name, recipe, layouts.LAYOUTS[layout], torch.device(device)))
-    source, files = job.shards.folder, job.output_files()
-    before = _size(source, files)
-    written: dict[str, tuple[str, int]] = {}
-    with contextlib.ExitStack() as owning:
+    choice = job.chosen.choice
 
-        def start() -> Path:
-            return owning.enter_context(writing.new_folder(out, source, overwrite=overwrite)) if ranks.leads else out
-
-        def write_share() -> list[dict[str, tuple[str, int]]]:
-            return [job.write_shard(file, folder / files[file]) for file in progress(ranks.share(list(files)))]
-
-        def finish() -> tuple[int, list[str]]:
-            with owning:
-                return (_size(folder, files.values()), job.write_rest(folder, written)) if ranks.leads else (0, [])
-
-        folder = ranks.gather(start)[0]
-        if recipe.method == "gptq":  # only now that `out` is known to be writable
-            choice, calibrator = job.chosen.choice, Calibrator(None, ranks, stages)
+    def calibrate() -> Converter:
+        nonlocal job
+        if recipe.method == "gptq":
+            calibrator = Calibrator(None, ranks, stages)
             export = Export(job.shards, choice.quantised, choice.recipe, job.device, calibrator, calibration)
             job = job._replace(calibrated=export)
-        for share in ranks.gather(write_share):
-            written |= {tensor: place for shard in share for tensor, place in shard.items()}
-        after, left_out = ranks.gather(finish)[0]
+        return job.tensors
 
-    unquantised: dict[str, list[str]] = {}
-    for layer, reason in sorted(job.chosen.choice.left.items()):
-        unquantised.setdefault(reason, []).append(layer)
-    counts = (len(job.chosen.choice.quantised), len(files), before, after)
-    return Quantisation(layout, job.chosen.choice.recipe, *counts, unquantised, left_out, job.manifest, job.warnings())
+    output = Output(job.shards, job.layout, choice, choice.recipe)
+    shards, before, after, left_out = output.write(out, calibrate, overwrite=overwrite, progress=progress, ranks=ranks)
+    counts = (len(choice.quantised), shards, before, after)
+    return Quantisation(layout, choice.recipe, *counts, choice.by_reason(), left_out, job.manifest, job.warnings())
