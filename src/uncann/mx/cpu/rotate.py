@@ -15,7 +15,7 @@ from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.pointer import Ptr, load, prefetch, seek, store
 from uncann.runtime.cpu.slabs import Operand, in_slabs
 from uncann.runtime.cpu.tiles import count_tiles, locate_tile
-from uncann.runtime.cpu.vector import coerce, shuffle
+from uncann.runtime.cpu.vector import call_llvm, coerce, shuffle, suffix
 from uncann.runtime.definition import Run
 
 # A block's steps each wait for the one before, so several blocks go side by side: as many as fill half the registers.
@@ -36,6 +36,12 @@ def _pairs(order: list[int], bit: int) -> tuple[list[int], list[int]]:
     return lower, [place + distance for place in lower]
 
 
+def _shuffled(builder: ir.IRBuilder, places: list[int], value: ir.Value) -> ir.Value:
+    """Behind a fence, or LLVM would make `haddps` and `hsubps` of a stage, which each do both its shuffles."""
+    part = shuffle(builder, places, value)
+    return call_llvm(builder, f"arithmetic.fence.{suffix(part.type)}", part.type, part)
+
+
 @intrinsic
 def _butterflies(typing: Any, v: Any) -> Any:
     """Each block of `v` times Sylvester's matrix, in five stages that add and subtract whole registers.
@@ -47,7 +53,7 @@ def _butterflies(typing: Any, v: Any) -> Any:
         value, order = coerce(context, builder, v, v.paired, args[0]), list(v.paired.order)
         for bit in (1, 2, 4, 8, 16):
             lower, upper = _pairs(order, bit)
-            a, b = shuffle(builder, lower, value), shuffle(builder, upper, value)
+            a, b = _shuffled(builder, lower, value), _shuffled(builder, upper, value)
             value = shuffle(builder, range(v.lanes), builder.fadd(a, b), builder.fsub(a, b))
             order = [order[place] for place in lower + upper]
         return shuffle(builder, map(order.index, range(v.lanes)), value)
