@@ -92,7 +92,7 @@ def _prepare(
     hc_eps: float,
     norm_eps: float,
     eps: float,
-    **quantizer: str,
+    **quantizer: Any,
 ) -> Run:
     n, width, settings = x.shape[-2], x.shape[-1], pre.settings_for(x, phi, iters, hc_eps, norm_eps)
 
