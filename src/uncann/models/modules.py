@@ -43,7 +43,10 @@ class WeightOutline:
         raise TypeError(_NO_VALUES)
 
     __matmul__ = __rmatmul__ = __getitem__ = _refuse
-    __torch_function__ = classmethod(_refuse)
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise TypeError(_NO_VALUES)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(f"{_NO_VALUES} (it has no {name})")
