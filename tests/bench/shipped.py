@@ -46,7 +46,7 @@ def triton_kernels():
             if getattr(statement, "name", None) not in jitted:
                 names = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
                 found |= {_triton_name(jitted[name]) for name in names & jitted.keys()}
-    return found
+    return {name for name in found if not name.startswith("triton.")}  # a module may name one of Triton's own
 
 
 def record(backend, monkeypatch):
