@@ -138,7 +138,7 @@ class Shards:
             )
 
     def require_names(self, names: Iterable[str]) -> None:
-        if missing := sorted(set(names) - set(self.entries)):
+        if missing := sorted({name for name in names if name not in self.entries}):
             path = self.folder / (self.index if self.indexed else self._single)
             raise ValueError(f"cannot load {path}: it lacks {len(missing)} of its tensors, such as {missing[0]}")
 

@@ -17,6 +17,7 @@ from torch import Tensor
 from uncann.models import layouts
 from uncann.models.layouts import transforms
 from uncann.models.layouts.layout import Scheme, Source
+from uncann.models.reading import read_json
 from uncann.models.recipe import Recipe
 from uncann.models.shards import FLOAT_DTYPES, HeaderEntry, Shards
 from uncann.mx.formats import BLOCK, FORMATS, NAN_SCALE
@@ -47,6 +48,7 @@ class Stored:
 
     def __init__(self, shards: Shards, source: Source) -> None:
         self.shards, self.source = shards, source
+        read_json(shards.folder / source.file)  # whose errors name the file themselves
         names = self._candidates()
         with self._describing():
             schemes = source.read(shards.folder, names)
