@@ -41,6 +41,8 @@ def _decode(plain, out, decoded, fmt):
         parent, _, last = name.rpartition(".")
         if last == "weight":
             after = weight(parent)
+            is_conv1d = f"{parent}.weight_scale" in stored and parent.endswith((".c_attn", ".c_proj", ".c_fc"))
+            after = after.T.contiguous() if is_conv1d and plain.name in ("gpt2", "gpt-sw3", "openai-gpt") else after
         elif name in stored:
             after = stored[name]
         else:  # stacked experts, which Llama 4 stores transposed

@@ -4,6 +4,7 @@ import copy
 import warnings
 from typing import NamedTuple
 
+import pytest
 import torch
 
 import uncann
@@ -103,14 +104,23 @@ def run(model_type, root, layouts=("compressed-tensors",), dtype=torch.float32):
     tiny.tiny_decoder(model_type).save_pretrained(folder := root / model_type)
     byte_tokenizer().save_pretrained(folder)
     plain = load(folder, dtype=dtype)[0]
+    if not matrices.survey(plain).layers:
+        with pytest.raises(ValueError, match="must have linear layers"):
+            patch(plain, FP4)
+        return Run(0.0, (matrices.TIED,), "")
     ours = patched(plain, FP4)
     if dtype == torch.float32:
         _check_patch(plain, ours)
     for layout in layouts:
         _check_checkpoint(folder, plain, BOTH, layout)
-    left = matrices.survey(plain).left
-    inside = [name for name, why in left.items() if why not in (matrices.HEAD, matrices.OUTSIDE, "embeddings")]
-    floats = sum(weight.numel() for name, weight in ours.named_parameters() if name.removesuffix(".weight") in inside)
+    left, decoder = matrices.survey(plain).left, matrices.decoder_prefixes(plain)
+    inside = {name for name, why in left.items() if why not in (matrices.HEAD, matrices.OUTSIDE, "embeddings")}
+    kept = (
+        weight
+        for name, weight in ours.named_parameters()
+        if name.removesuffix(".weight") in inside and name.startswith(decoder)
+    )
+    floats = sum(weight.numel() for weight in kept)
     packed = sum(part.in_features * part.out_features for part in ours.modules() if isinstance(part, MXLinear))
     reasons = tuple(why for why in (matrices.READ, matrices.TIED, matrices.NOT_PLAIN) if why in left.values())
     return Run(packed / (packed + floats), reasons, _why_unscored(folder))

@@ -28,7 +28,8 @@ SAMPLE = {
 
 
 def published(model_type, fmt):
-    rows = [row for row in PAGE.read_text(encoding="utf-8").splitlines() if f"`{model_type}`" in row and row[0] == "|"]
+    exports = PAGE.read_text(encoding="utf-8").partition("## Exports in transformers")[2]
+    rows = [row for row in exports.splitlines() if f"`{model_type}`" in row and row[0] == "|"]
     if any(not row.startswith(("| e2m1", "| e4m3")) for row in rows):
         return "refused"
     return "warned" if any(row.startswith(f"| {fmt}") for row in rows) else "loads"

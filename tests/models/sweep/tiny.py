@@ -162,8 +162,9 @@ def tiny_decoder(model_type):
 
 
 def has_decoder(model_type):
+    """MusicGen is listed as causal, but its auto class cannot build it."""
     is_causal = model_type in AUTO_CLASSES[transformers.AutoModelForCausalLM]
-    return is_causal or not tiny_config(model_type).is_encoder_decoder
+    return (is_causal and not model_type.startswith("musicgen")) or not tiny_config(model_type).is_encoder_decoder
 
 
 def _built(model_type, auto, configure, dtype):
