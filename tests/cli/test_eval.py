@@ -95,7 +95,7 @@ def pickle_weights(path):
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (edit_config(model_type="gpt2"), "'gpt2'"),
+        (edit_config(model_type="gpt9"), "'gpt9'"),
         (edit_config(quantization_config={"quant_method": "gptq"}), "quantised already"),
         (edit_config(hidden_act="SILU"), "config.json: 'SILU' is unknown"),
         (edit_config(vocab_size="260"), "config.json: "),

@@ -1,4 +1,4 @@
-"""SmolLM2, from the hub."""
+"""SmolLM2 and GPT-2, from the hub."""
 
 import json
 
@@ -39,3 +39,15 @@ def test_eval_ranks_the_formats(capsys):
         for key in ("baseline", "e4m3", "e2m1")
     )
     assert baseline < fp8 < 1.1 * baseline < fp4 < 4 * baseline
+
+
+def test_gpt2_scores_the_same_from_its_checkpoint(capsys, tmp_path):
+    gpt2, out, short = "openai-community/gpt2", str(tmp_path / "out"), ["--max-tokens", "128", "--json"]
+    recipe = ["--fmt", "e4m3", "--activations", "none"]
+    assert main(["quantize", gpt2, out, *recipe]) == 0
+    capsys.readouterr()
+    scores = []
+    for arguments in ([gpt2, *recipe], [out, "--baseline", gpt2]):
+        assert main(["eval", *arguments, *short]) == 0
+        scores.append(json.loads(capsys.readouterr().out)["e4m3"])
+    assert scores[0] == scores[1] and 0 < scores[0]["kl_divergence"] < 0.2

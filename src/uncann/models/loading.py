@@ -69,7 +69,9 @@ def _read_model(name: str | Path, shards: Shards, config: Any, dtype: torch.dtyp
     if naming.stacks:  # transformers would fail to stack the experts, and name none of them
         naming.require(shards)
     with _opening(name, shards.folder):
-        model, report = type(naming.model).from_pretrained(
+        # Not the class's own method, which in Qwen2.5-Omni also unpickles a file of voices.
+        model, report = transformers.PreTrainedModel.from_pretrained.__func__(  # type: ignore[attr-defined]
+            type(naming.model),
             shards.folder,
             config=naming.model_config,
             dtype=dtype or "auto",

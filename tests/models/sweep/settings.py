@@ -326,5 +326,13 @@ def _save_speakers_too(model):
     model.save_pretrained = save_pretrained
 
 
+def _fill_talker(model):
+    """Nothing initialises its experts, so they hold whatever was in memory."""
+    for name, weight in model.talker.named_parameters():
+        if ".experts." in name:
+            torch.nn.init.normal_(weight, std=0.02)
+
+
 # By type: what a new model needs so that it is the same after saving and loading.
 REPAIRS = {"codegen": _redo_rotary_table, "gptj": _redo_rotary_table, "qwen2_5_omni": _save_speakers_too}
+REPAIRS["qwen3_omni_moe"] = _fill_talker
