@@ -57,6 +57,7 @@ def _distance(ours, theirs):
 def _steps(model):
     """The logits of three greedy tokens, through the cache."""
     ids, options = torch.arange(3, 11)[None], {"return_dict_in_generate": True, "output_logits": True}
+    model = getattr(model, "thinker", model)
     return torch.stack(model.generate(ids, max_new_tokens=3, min_new_tokens=3, do_sample=False, **options).logits)
 
 
