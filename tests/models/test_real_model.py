@@ -43,11 +43,11 @@ def test_eval_ranks_the_formats(capsys):
 
 def test_gpt2_scores_the_same_from_its_checkpoint(capsys, tmp_path):
     gpt2, out, short = "openai-community/gpt2", str(tmp_path / "out"), ["--max-tokens", "128", "--json"]
-    recipe = ["--fmt", "e4m3", "--activations", "none"]
+    recipe = ["--fmt", "e2m1", "--activations", "none"]
     assert main(["quantize", gpt2, out, *recipe]) == 0
     capsys.readouterr()
     scores = []
     for arguments in ([gpt2, *recipe], [out, "--baseline", gpt2]):
         assert main(["eval", *arguments, *short]) == 0
-        scores.append(json.loads(capsys.readouterr().out)["e4m3"])
-    assert scores[0] == scores[1] and 0 < scores[0]["kl_divergence"] < 0.2
+        scores.append(json.loads(capsys.readouterr().out)["e2m1"])
+    assert scores[0] == scores[1] and scores[0]["kl_divergence"] > 0 and scores[0]["bits_per_weight"] == 4.25

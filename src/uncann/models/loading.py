@@ -70,7 +70,7 @@ def _read_model(name: str | Path, shards: Shards, config: Any, dtype: torch.dtyp
         naming.require(shards)
     with _opening(name, shards.folder):
         # Not the class's own method, which in Qwen2.5-Omni also unpickles a file of voices.
-        model, report = transformers.PreTrainedModel.from_pretrained.__func__(  # type: ignore[attr-defined]
+        model, report = transformers.PreTrainedModel.from_pretrained.__func__(
             type(naming.model),
             shards.folder,
             config=naming.model_config,

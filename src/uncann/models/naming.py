@@ -55,9 +55,9 @@ class Naming:
             stacks = (self.reader.place(f"{found[1]}.{stack}") for stack in experts.PARTS)
             stack = next((to.parameters[0] for to in stacks if to and to.parameters[0] in self.stacks), None)
             return self._expert([stack], int(found[2]), found[3]) if stack else None
-        if place.converter and (stack := place.parameters[0]) in self.stacks:
+        if place.converter and (first := place.parameters[0]) in self.stacks:
             source = place.converter.source_patterns.index(place.pattern)
-            return self._expert(place.parameters, int(found[2]), self.stacks[stack][1].parts[source])
+            return self._expert(place.parameters, int(found[2]), self.stacks[first][1].parts[source])
         return place
 
     def targets(self, name: str) -> list[str]:

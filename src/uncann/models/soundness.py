@@ -95,7 +95,7 @@ def head_warnings(checkpoint: Checkpoint) -> Iterator[str]:
     """
     model, _, shards = checkpoint
     head = model.get_output_embeddings()
-    embeddings = model.get_input_embeddings() if head else None
+    embeddings: Any = model.get_input_embeddings() if head else None
     is_plain = isinstance(head, torch.nn.Linear) and isinstance(embeddings, torch.nn.Embedding)
     tied = getattr(model.config, "tie_word_embeddings", False) and is_plain
     if tied and not torch.equal(head.weight, embeddings.weight):
