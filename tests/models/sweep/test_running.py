@@ -41,7 +41,7 @@ def case(model_type):
     return pytest.param(model_type, marks=marks)
 
 
-@pytest.mark.parametrize("model_type", map(case, SWEPT))
+@pytest.mark.parametrize("model_type", [case(name) for name in SWEPT])
 def test_a_model_runs_as_its_dequantised_weights_do(model_type, tmp_path):
     ours = PAGE.read_text(encoding="utf-8").partition("## Exports in transformers")[0]
     assert (f"`{model_type}`" in ours) == has_decoder(model_type)
