@@ -9,10 +9,9 @@ import torch
 from tests.models.quantised import MOE, same_bits
 from tests.models.tiny import tiny_model
 from uncann.models import Recipe, patch
-from uncann.models.calibration import samples, solving, streams, twin
+from uncann.models.calibration import forward, samples, solving, twin
 from uncann.models.modules import MXLinear
 from uncann.models.ranks import ALONE
-from uncann.models.recipe import rotated
 from uncann.mx import reference
 from uncann.mx.formats import FORMATS
 from uncann.mx.tensor import wrap
@@ -27,8 +26,8 @@ def small(model_type="llama", **settings):
     return tiny_model(model_type, **sizes | settings).bfloat16()
 
 
-def solved(weight, x, z, recipe):
-    factors = solving.factorise(solving.Moments(z.T @ z, z.T @ (x - z), len(x)), recipe)
+def solved(weight, x, recipe):
+    factors = solving.factorise(x.T @ x, len(x), recipe)
     return wrap(*solving.solve(weight, factors, recipe), recipe.weights), factors
 
 
@@ -45,7 +44,7 @@ def test_the_codes_are_those_of_the_papers_algorithm(fmt):
     """In float64, with the inverse Hessian and a search of the format's values. Order and scales are given."""
     torch.manual_seed(0)
     x, weight, form = torch.randn(400, 80) @ torch.randn(80, 80), torch.randn(12, 80), FORMATS[fmt]
-    ours, factors = solved(weight, x, x, Recipe(fmt, method="gptq"))
+    ours, factors = solved(weight, x, Recipe(fmt, method="gptq"))
     order, hessian = factors.order[factors.order < 80], (x.T @ x).double()
     damping = (solving._DAMPING + solving._DAMPING_PER_WIDTH * 96 / 400) * hessian.trace() / 96  # padded to 3 blocks
     inverse = (hessian + damping * torch.eye(80)).inverse()
@@ -63,21 +62,10 @@ def test_the_codes_are_those_of_the_papers_algorithm(fmt):
 def test_products_in_bfloat16_are_summed_more_finely_than_bfloat16():
     torch.manual_seed(0)
     x = (torch.randn(700, 64) + 30 * torch.randn(64)).bfloat16()
-    found, exact = solving.ProductSum(x), x.double().T @ x.double()
+    found, exact = solving.Hessian(x), x.double().T @ x.double()
     for rows in x.split(256):
-        found.add(rows, rows)
+        found.add(rows)
     assert (found.total - exact).norm() < 2**-14 * exact.norm()  # one rounding to bfloat16 is 2^-9
-
-
-@pytest.mark.parametrize("rotate", [False, True])
-def test_it_makes_up_for_what_the_input_has_lost(rotate):
-    torch.manual_seed(0)
-    x, weight = torch.randn(2000, 64), torch.randn(8, 64)
-    z = x @ (torch.eye(64) + 0.03 * torch.randn(64, 64))
-    found = values_of(solved(weight, x, z, Recipe("e4m3", method="gptq", rotate=rotate))[0])
-    found, exact = rotated(found) if rotate else found, x @ weight.T
-    # The input is off by 0.03 * sqrt(64), or 24%, and e4m3 itself by 3%.
-    assert (z @ found.T - exact).norm() < 0.05 * exact.norm() < (z @ weight.T - exact).norm() / 4
 
 
 @pytest.mark.parametrize(
@@ -90,7 +78,7 @@ def test_it_makes_up_for_what_the_input_has_lost(rotate):
 )
 @torch.no_grad()
 def test_it_beats_plain_rounding_on_text_that_it_has_not_seen(monkeypatch, model_type, changes, dtype):
-    for module in (twin, streams):
+    for module in (twin, forward):
         monkeypatch.setattr(module, "working_dtype", lambda _: dtype)
     model, recipe = small(model_type), dataclasses.replace(GPTQ, **changes)
     # As in a trained model, some directions count for more than others.

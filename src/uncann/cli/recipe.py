@@ -34,7 +34,7 @@ Calibration = Annotated[
     Path | None, typer.Option(metavar="FILE", help="For gptq: UTF-8 text. Default: text that the model writes.")
 ]
 CalibrationTokens = Annotated[
-    int | None, typer.Option(metavar="N", help="For gptq: how many tokens to calibrate on. Default: 16384.")
+    int | None, typer.Option(metavar="N", help="For gptq: how many tokens to calibrate on. Default: 8192.")
 ]
 Seed = Annotated[int, typer.Option(metavar="N", help="For gptq: the seed of the text that the model writes.")]
 

@@ -16,7 +16,7 @@ from uncann.runtime.checks import check_choice
 Method = Literal["rtn", "gptq"]
 
 METHODS: tuple[Method, ...] = get_args(Method)
-CALIBRATION_TOKENS = 16384
+CALIBRATION_TOKENS = 8192
 MIN_CALIBRATION_TOKENS = 128
 
 

@@ -114,7 +114,7 @@ def _is_close(ours: Tensor, theirs: Tensor) -> bool:
 def _is_quantised_from(layer: MXLinear, weight: Tensor) -> bool:
     """Whether its first rows are about as near to `weight` as quantising leaves them. Other methods differ a little.
 
-    Calibration moves them further, to make up for earlier layers. They are still nearer than zeros would be.
+    Calibration moves some further, to make up for the others. They are still nearer than zeros would be.
     """
     rows = weight.detach()[:_SAMPLE_ROWS].float()
     stored = wrap(layer.codes[: len(rows)], layer.scales[: len(rows)], layer.fmt, -1).dequantize()

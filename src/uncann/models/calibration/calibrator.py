@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uncann.models.calibration.forward import ForwardPass
 from uncann.models.calibration.samples import Progress, from_text, silently, written_by
-from uncann.models.calibration.streams import Streams
 from uncann.models.calibration.twin import make_twin
 from uncann.models.ranks import ALONE, Ranks
 from uncann.models.recipe import Recipe
@@ -49,7 +49,7 @@ class Calibrator:
         with torch.autocast(twin.device.type, enabled=False), torch.inference_mode(False), torch.no_grad():
             if self.samples is None:
                 self.samples = written_by(twin, recipe, self.ranks, self.progress)
-            streams = Streams(twin, [part for names in parts.values() for part in names], recipe, self.ranks)
-            streams.run(self.samples, self.progress)
-        weights = {name: MXTensor.cat([streams.weights.pop(part) for part in parts[name]]) for name in layers}
-        return weights, fallback_warnings(streams.fallbacks)
+            forward = ForwardPass(twin, [part for names in parts.values() for part in names], recipe, self.ranks)
+            forward.run(self.samples, self.progress)
+        weights = {name: MXTensor.cat([forward.weights.pop(part) for part in parts[name]]) for name in layers}
+        return weights, fallback_warnings(forward.fallbacks)

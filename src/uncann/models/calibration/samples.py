@@ -86,11 +86,11 @@ def _write(twin: Any, prompts: Tensor, draws: Tensor, ticks: Iterator[Any]) -> T
     def choose(_: Tensor, logits: Tensor) -> Tensor:
         if (step := next(steps)) % _TOKENS_PER_TICK == 0:
             next(ticks, None)
-        totals = logits.float().softmax(-1).cumsum(-1)
+        totals = logits.sub_(logits.amax(-1, keepdim=True)).exp_().cumsum_(-1)  # in place: they are float32, and a copy
         if not totals[:, -1].isfinite().all():
             raise ValueError("the model's logits must be finite for it to write calibration text, but hold a NaN")
         tokens = torch.searchsorted(totals, draws[:, step, None] * totals[:, -1:]).clamp(max=totals.shape[1] - 1)
-        return torch.zeros_like(logits).scatter_(1, tokens, 1)
+        return totals.zero_().scatter_(1, tokens, 1)
 
     mask = torch.ones_like(prompts)
     return twin.generate(prompts, attention_mask=mask, max_new_tokens=draws.shape[1], logits_processor=[choose]).cpu()

@@ -1,13 +1,10 @@
 """One layer's codes and scales, from the statistics of its inputs.
 
-The plain layer turns x into W x. The quantised one is given z, which holds the errors of all that came before it, and
-Q is to minimise the sum of |W x - Q z|^2 over the tokens. With H = sum z z^T and D = sum z (x - z)^T, that is
+Q is to minimise the sum of |W x - Q x|^2 over the tokens, which with H = sum x x^T is trace((W - Q) H (W - Q)^T).
 
-    trace((V - Q) H (V - Q)^T) + a constant,  where V^T = W^T + H^-1 D W^T.
-
-So V is rounded, by GPTQ (Frantar et al., 2022) in the form that needs no inverse: with H = M^T P M, for a unit lower
-triangular M and a diagonal P, the error of a row is sum_j P_j (v_j - q_j + sum_{k<j} M_jk (v_k - q_k))^2, and each q_j
-in turn makes its own term least.
+This is GPTQ (Frantar et al., 2022), in the form that needs no inverse. With H = M^T P M, for a unit lower triangular M
+and a diagonal P, the error of a row is sum_j P_j (w_j - q_j + sum_{k<j} M_jk (w_k - q_k))^2, and each q_j in turn makes
+its own term least.
 """
 
 from typing import NamedTuple
@@ -30,8 +27,8 @@ In e2m1 the largest value is then from 2.5 to 5 under the first, and from 5 to 1
 _EXPONENT_BITS = 0x7F800000  # of a float32
 
 
-class ProductSum:
-    """The sum of a^T b over runs of tokens, in float32, at the speed of the operands' dtype.
+class Hessian:
+    """The sum of x x^T over runs of tokens, in float32, at the speed of the operands' dtype.
 
     A product in bfloat16 is summed in float32 and then rounded, which is enough to give H negative eigenvalues. So the
     first run's product is subtracted before that rounding, and added after it. What is rounded is then only the
@@ -42,22 +39,14 @@ class ProductSum:
         self.total = like.new_zeros(like.shape[1], like.shape[1], dtype=torch.float32)
         self._first: tuple[Tensor, int] | None = None
 
-    def add(self, a: Tensor, b: Tensor) -> None:
-        if a.dtype == torch.float32:
-            self.total.addmm_(a.T, b)
+    def add(self, x: Tensor) -> None:
+        if x.dtype == torch.float32:
+            self.total.addmm_(x.T, x)
             return
-        guess, tokens = self._first = self._first or (a.T @ b, len(a))
-        guess = guess if len(a) == tokens else guess * (len(a) / tokens)
-        self.total += torch.addmm(guess, a.T, b, beta=-1)
+        guess, tokens = self._first = self._first or (x.T @ x, len(x))
+        guess = guess if len(x) == tokens else guess * (len(x) / tokens)
+        self.total += torch.addmm(guess, x.T, x, beta=-1)
         self.total += guess
-
-
-class Moments(NamedTuple):
-    hessian: Tensor
-    """H"""
-    drift: Tensor
-    """D"""
-    tokens: int
 
 
 class Factors(NamedTuple):
@@ -69,7 +58,6 @@ class Factors(NamedTuple):
     """M"""
     pivots: Tensor
     """P"""
-    drift: Tensor
 
 
 def _prepared(matrix: Tensor, recipe: Recipe) -> Tensor:
@@ -77,24 +65,24 @@ def _prepared(matrix: Tensor, recipe: Recipe) -> Tensor:
     return rotated(matrix) if recipe.rotate else F.pad(matrix.float(), (0, -matrix.shape[1] % BLOCK))
 
 
-def factorise(moments: Moments, recipe: Recipe) -> Factors | None:
+def factorise(hessian: Tensor, tokens: int, recipe: Recipe) -> Factors | None:
     """None if the Hessian is singular even when it is damped, and then damped more."""
-    hessian, drift = (_prepared(_prepared(matrix.T, recipe).T, recipe) for matrix in moments[:2])
+    hessian = _prepared(_prepared(hessian, recipe).T, recipe)
     diagonal = hessian.diagonal().reshape(-1, BLOCK)
     blocks = diagonal.sum(1).argsort(descending=True, stable=True)
     order = (BLOCK * blocks[:, None] + diagonal.argsort(dim=1, descending=True, stable=True)[blocks]).flatten()
-    damping = (_DAMPING + _DAMPING_PER_WIDTH * len(hessian) / moments.tokens) * diagonal.mean()
+    damping = (_DAMPING + _DAMPING_PER_WIDTH * len(hessian) / tokens) * diagonal.mean()
     backwards = order.flip(0)  # Cholesky's L L^T of the reversed matrix is M^T P M of this one
-    hessian = hessian[backwards[:, None], backwards]
+    hessian = hessian.index_select(0, backwards).index_select(1, backwards)
     hessian.diagonal().add_(damping)
     lower, failure = torch.linalg.cholesky_ex(hessian)
     if failure:
         hessian.diagonal().add_((_RETRY - 1) * damping)
         lower, failure = torch.linalg.cholesky_ex(hessian)
-    if failure or not (lower.diagonal().isfinite().all() and drift.isfinite().all()):
+    if failure or not lower.diagonal().isfinite().all():
         return None
     feedback = (lower / lower.diagonal()).flip(0, 1).T.contiguous()
-    return Factors(order, feedback, lower.diagonal().flip(0).square(), drift[order[:, None], order])
+    return Factors(order, feedback, lower.diagonal().flip(0).square())
 
 
 def _binade(x: Tensor) -> Tensor:
@@ -136,12 +124,8 @@ def _encode(values: Tensor, form: Format) -> Tensor:
 
 def solve(weight: Tensor, factors: Factors, recipe: Recipe) -> tuple[Tensor, Tensor] | None:
     """Q's codes and scales for these rows of W, which do not depend on the others. None if the arithmetic overflows."""
-    form, (order, feedback, pivots, drift) = FORMATS[recipe.weights], factors
+    form, (order, feedback, pivots) = FORMATS[recipe.weights], factors
     values = _prepared(weight, recipe).T[order]  # a column of W is a row here, so that it is contiguous
-    # H^-1 = M^-1 P^-1 M^-T
-    half = torch.linalg.solve_triangular(feedback.T, drift @ values, upper=True, unitriangular=True)
-    values += torch.linalg.solve_triangular(feedback, half / pivots[:, None], upper=False, unitriangular=True)
-
     errors, elements = torch.empty_like(values), torch.empty_like(values)
     scales = values.new_empty(len(order) // BLOCK, len(weight))
     for index, block in enumerate((order[::BLOCK] // BLOCK).tolist()):

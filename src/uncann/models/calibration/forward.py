@@ -1,13 +1,13 @@
 """Calibrating a model's layers, one after the other, within a single forward pass.
 
-The batch holds the samples twice. Its first half passes the plain layers, and its second the quantised ones. A layer
-that is called therefore has what it should compute and what it will be given, for every token. It is quantised there
-and then, and returns both results. Nothing else needs to be known of the architecture, and nothing is run twice.
+The batch holds all the samples. A linear layer that is called therefore has its input for every token, as the quantised
+layers before it have left it. It is quantised there and then, and returns its quantised output. Nothing else needs to
+be known of the architecture, and nothing is run twice.
 """
 
 import re
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uncann.models.calibration.samples import Progress
-from uncann.models.calibration.solving import Factors, Moments, ProductSum, factorise, solve
+from uncann.models.calibration.solving import Factors, Hessian, factorise, solve
 from uncann.models.calibration.twin import working_dtype
 from uncann.models.experts import Apart
 from uncann.models.modules import activation_options
@@ -62,7 +62,7 @@ class _Input(NamedTuple):
     factors: Factors | str
 
 
-class Streams:
+class ForwardPass:
     """After `run`, `weights` has every layer's codes, and `fallbacks` says why some were rounded plainly."""
 
     def __init__(self, twin: Any, names: Sequence[str], recipe: Recipe, ranks: Ranks) -> None:
@@ -72,21 +72,19 @@ class Streams:
         self.fallbacks: dict[str, str] = {}
         self._waiting: dict[str, list[Tensor]] = {}
         self._last: _Input | None = None
-        self._in_halves: bool | None = None
         self._routed = _routed(twin)
-        self._blocks = dict.fromkeys(map(block_of, names))
+        self._blocks = set(map(block_of, names))
 
     def run(self, samples: Tensor, progress: Progress) -> None:
         self._has_text = self.ranks.rank < len(samples)  # a rank without any still takes its share of the rows
         own = samples[self.ranks.rank :: self.ranks.size] if self._has_text else samples[:1]
-        self._batch_sizes = (2 * len(own), 2 * own.numel())
-        self._ticks = iter(progress(list(self._blocks), "Calibrating"))
+        self._ticks = iter(progress(range(len(self._blocks)), "Calibrating"))
         for name, layer in self.layers.items():
             layer.forward = partial(self._forward, name)  # type: ignore[method-assign]
         if (head := self.twin.get_output_embeddings()) is not None:
             head.register_forward_pre_hook(_stop)
         with suppress(_Finished):
-            self.twin(own.repeat(2, 1).to(self.twin.device), use_cache=False)
+            self.twin(own.to(self.twin.device), use_cache=False)
         self._finish_waiting(None)
         for name, layer in self.layers.items():
             del layer.forward  # a cycle, which would keep the twin in memory
@@ -102,25 +100,21 @@ class Streams:
         decoded = mx_quantize(x, **options).dequantize(x.dtype)
         return mx_rotate(decoded) if self.recipe.rotate else decoded
 
-    def _factors(self, plain: Tensor, ours: Tensor) -> Factors | str:
+    def _factors(self, x: Tensor) -> Factors | str:
         """From every rank's tokens, or why there are none.
 
         They are summed before the rotation, where an outlier's rounding error stays in its own row and column.
         """
-        hessian, drift = ProductSum(plain), ProductSum(plain)
-        if tokens := len(plain) * self._has_text:
-            lengths = torch.cat([rows.float().norm(dim=1) for rows in plain.split(_ROWS)])
+        hessian = Hessian(x)
+        if tokens := len(x) * self._has_text:
+            lengths = torch.cat([rows.float().norm(dim=1) for rows in x.split(_ROWS)])
             limit = _HEAVIEST * lengths.masked_fill(lengths == 0, torch.nan).nanmedian()
             shares = torch.where(lengths > limit, limit / lengths, 1).to(self.dtype)[:, None]
-            for x, given, share in zip(plain.split(_ROWS), ours.split(_ROWS), shares.split(_ROWS), strict=True):
-                z = self._as_given(given)
-                weighted = z * share
-                hessian.add(weighted, weighted)
-                drift.add(weighted, (x - z).mul_(share))
+            for rows, share in zip(x.split(_ROWS), shares.split(_ROWS), strict=True):
+                hessian.add(self._as_given(rows) * share)
         if not (tokens := int(self.ranks.total(torch.tensor(tokens)))):
             return UNREACHED
-        moments = Moments(self.ranks.total(hessian.total), self.ranks.total(drift.total), tokens)
-        return factorise(moments, self.recipe) or SINGULAR
+        return factorise(self.ranks.total(hessian.total), tokens, self.recipe) or SINGULAR
 
     def _quantise(self, name: str, factors: Factors | str) -> None:
         """The ranks share out the rows."""
@@ -146,43 +140,28 @@ class Streams:
         for name in sorted({name for _, waiting in places for name in waiting}):
             weight = self.layers[name].weight
             x = torch.cat(self._waiting.pop(name, [weight.new_empty(0, weight.shape[1], dtype=self.dtype)]))
-            self._quantise(name, self._factors(x, x))
-
-    def _halves(self, x: Tensor, rows: Tensor) -> tuple[Tensor, Tensor] | None:
-        """The plain model's rows and the quantised one's, unless the batch is not the first dimension."""
-        if len(x) not in self._batch_sizes or x.ndim < 2:
-            return None
-        plain, ours = rows.chunk(2)
-        if self._in_halves is None:  # nothing is quantised yet, so they can differ only by the order of sums
-            self._in_halves = bool((plain[:_ROWS] - ours[:_ROWS]).float().norm() <= 0.1 * plain[:_ROWS].float().norm())
-        return (plain, ours) if self._in_halves else None
-
-    def _outputs(self, name: str, plain: Tensor, ours: Tensor | None) -> Iterator[Tensor]:
-        layer = self.layers[name]
-        weight, bias = layer.weight.to(self.dtype), None if layer.bias is None else layer.bias.to(self.dtype)
-        yield from (F.linear(rows, weight, bias) for rows in plain.split(_ROWS))
-        if ours is not None:
-            decoded = self.weights[name].dequantize()
-            weight = (rotated(decoded) if self.recipe.rotate else decoded).to(self.dtype)
-            yield from (F.linear(self._as_given(rows), weight, bias) for rows in ours.split(_ROWS))
+            self._quantise(name, self._factors(x))
 
     def _forward(self, name: str, x: Tensor) -> Tensor:
-        """An expert is given some tokens of each half, with nothing to tell which. Both get its plain output."""
-        if self._blocks.pop(block_of(name), False) is None:
+        """Another rank's tokens may reach other experts, so an expert waits, and gives its plain output meanwhile."""
+        if (block := block_of(name)) in self._blocks:
+            self._blocks.remove(block)
             next(self._ticks, None)
-        rows = x.to(self.dtype).reshape(-1, x.shape[-1])
-        is_routed = name in self._routed
-        halves = None if is_routed else self._halves(x, rows)
-        if name not in self.weights and is_routed:
-            self._waiting.setdefault(name, []).append(rows.clone())
-        elif name not in self.weights:
+        layer, rows = self.layers[name], x.to(self.dtype).reshape(-1, x.shape[-1])
+        bias = None if layer.bias is None else layer.bias.to(self.dtype)
+        if name in self._routed:
+            if name not in self.weights:
+                self._waiting.setdefault(name, []).append(rows.clone())
+            return F.linear(rows.view(x.shape), layer.weight.to(self.dtype), bias)
+        if name not in self.weights:
             self._finish_waiting(name)
             if not (self._last and self._last.tensor() is x and self._last.version == x._version):
                 self._last = None  # before the next are made
-                self._last = _Input(weakref.ref(x), x._version, self._factors(*halves or (rows, rows)))
+                self._last = _Input(weakref.ref(x), x._version, self._factors(rows))
             self._quantise(name, self._last.factors)
-        y = rows.new_empty(len(rows), len(self.layers[name].weight))
-        done = 0
-        for part in self._outputs(name, *halves or (rows, None)):
-            y[done : (done := done + len(part))] = part
-        return y.view(*x.shape[:-1], y.shape[1])
+        decoded = self.weights[name].dequantize()
+        weight = (rotated(decoded) if self.recipe.rotate else decoded).to(self.dtype)
+        y = rows.new_empty(len(rows), len(weight))
+        for part, out in zip(rows.split(_ROWS), y.split(_ROWS), strict=True):
+            out.copy_(F.linear(self._as_given(part), weight, bias))
+        return y.view(*x.shape[:-1], len(weight))
