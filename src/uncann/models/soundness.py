@@ -10,7 +10,7 @@ from uncann.models.loading import Checkpoint
 from uncann.models.matrices import twin, unfold
 from uncann.models.modules import MXLinear
 from uncann.models.patching import ARCHITECTURES
-from uncann.models.recipe import quantize_weight
+from uncann.models.recipe import quantize_weight, rotated
 from uncann.models.shards import FLOAT_DTYPES, Shards
 from uncann.mx.formats import NAN_SCALE
 from uncann.mx.tensor import wrap
@@ -53,7 +53,9 @@ def check_finite(checkpoint: Checkpoint) -> None:
 def check_tokens(checkpoint: Checkpoint, windows: list[Tensor]) -> None:
     """A run of unknown tokens is easy to predict, and says nothing of the text."""
     model, tokenizer, shards = checkpoint
-    if (largest := max(int(window.max()) for window in windows)) >= (size := model.config.get_text_config().vocab_size):
+    if not (size := getattr(model.config.get_text_config(), "vocab_size", None)):
+        raise ValueError(f"cannot evaluate {shards.folder}: it does not predict from text alone, and has no vocab_size")
+    if (largest := max(int(window.max()) for window in windows)) >= size:
         raise ValueError(f"the model has {size} tokens, but its tokenizer gave the id {largest}")
     targets = torch.cat([window[1:] for window in windows]).tolist()
     if 2 * (unknown := targets.count(tokenizer.unk_token_id)) > len(targets):
@@ -93,7 +95,7 @@ def head_warnings(checkpoint: Checkpoint) -> Iterator[str]:
     """
     model, _, shards = checkpoint
     head = model.get_output_embeddings()
-    embeddings = model.get_input_embeddings() if head else None
+    embeddings: Any = model.get_input_embeddings() if head else None
     is_plain = isinstance(head, torch.nn.Linear) and isinstance(embeddings, torch.nn.Embedding)
     tied = getattr(model.config, "tie_word_embeddings", False) and is_plain
     if tied and not torch.equal(head.weight, embeddings.weight):
@@ -110,10 +112,15 @@ def _is_close(ours: Tensor, theirs: Tensor) -> bool:
 
 
 def _is_quantised_from(layer: MXLinear, weight: Tensor) -> bool:
-    """Whether its first rows are about as near to `weight` as quantising leaves them. Other methods differ a little."""
+    """Whether its first rows are about as near to `weight` as quantising leaves them. Other methods differ a little.
+
+    Calibration moves some further, to make up for the others. They are still nearer than zeros would be.
+    """
     rows = weight.detach()[:_SAMPLE_ROWS].float()
     stored = wrap(layer.codes[: len(rows)], layer.scales[: len(rows)], layer.fmt, -1).dequantize()
-    return bool((stored - rows).norm() <= 2 * (quantize_weight(rows, layer.recipe).dequantize() - rows).norm())
+    exact = rotated(rows) if layer.recipe.rotate else rows
+    plainly = (quantize_weight(rows, layer.recipe).dequantize() - exact).norm()
+    return bool((stored - exact).norm() <= (exact.norm() if layer.recipe.method == "gptq" else 2 * plainly))
 
 
 def baseline_warnings(model: Any, baseline: Any, *, same_order: bool) -> Iterator[str]:

@@ -17,6 +17,7 @@ from torch import Tensor
 from uncann.models import layouts
 from uncann.models.layouts import transforms
 from uncann.models.layouts.layout import Scheme, Source
+from uncann.models.reading import read_json
 from uncann.models.recipe import Recipe
 from uncann.models.shards import FLOAT_DTYPES, HeaderEntry, Shards
 from uncann.mx.formats import BLOCK, FORMATS, NAN_SCALE
@@ -47,6 +48,7 @@ class Stored:
 
     def __init__(self, shards: Shards, source: Source) -> None:
         self.shards, self.source = shards, source
+        read_json(shards.folder / source.file)  # whose errors name the file themselves
         names = self._candidates()
         with self._describing():
             schemes = source.read(shards.folder, names)
@@ -144,7 +146,7 @@ class Stored:
     def check_left(self, linears: Collection[str]) -> None:
         """These are the model's linear layers, by their stored names. Only a quantised one can rotate its input."""
         with self._describing():
-            left = [name for name in linears if name not in self.layers]
+            left = sorted(name for name in linears if name not in self.layers)
             for name in self.source.rotations(self.shards.folder, left):
                 raise ValueError(f"transform_config must rotate only quantised layers' inputs, but has {name} too")
 
