@@ -1,4 +1,4 @@
-"""msModelSlim's layout, which vllm-ascend reads. It follows their sources, and has not been loaded on an NPU."""
+"""msModelSlim's layout, which vllm-ascend reads. It has been loaded on the emulated chip, and not on an NPU."""
 
 import reprlib
 from collections.abc import Collection
