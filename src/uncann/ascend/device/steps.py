@@ -152,8 +152,8 @@ class Call:
         """
         arguments, returns = self.op._schema.arguments, self.op._schema.returns
         is_in_place = self.base.endswith("_") and len(returns) == 1 and returns[0].alias_info is not None
-        is_trusted = bool(self.base) or recorder.is_update
-        return is_in_place or (is_trusted and not returns and not any(each.is_out for each in arguments))
+        is_trusted = not any(each.is_out for each in arguments) if self.base else recorder.is_update
+        return is_in_place or (is_trusted and not returns)
 
     def _with(self, function: Callable[..., Any], stand_in: Callable[[Tensor], Tensor]) -> Any:
         """Call it on stand-ins. Returns the results, and each tensor with its stand-in."""
