@@ -79,7 +79,7 @@ def _label(key: str, recipe: "Recipe | None") -> str:
     if recipe is None:
         return f"{key} weights"
     parts = [f"{key} weights", recipe.activations and f"{recipe.activations} activations"]
-    return ", ".join(filter(None, [*parts, recipe.method == "gptq" and "gptq", recipe.rotate and "rotated"]))
+    return ", ".join(filter(None, [*parts, "gptq" * (recipe.method == "gptq"), "rotated" * recipe.rotate]))
 
 
 def _check_chart(path: Path) -> None:
@@ -145,7 +145,7 @@ def evaluate(
 
     options = (activations, scale_rule, rounding, activation_rounding, skip, method, rotate, calibration_tokens, seed)
 
-    by_layer = "--layers" if layers else plot and "--plot"
+    by_layer = "--layers" if layers else "--plot" if plot else None
 
     def prepare() -> "Callable[[], Contest]":
         recipes = {name: flags.make_recipe(name, *options) for name in fmt or ("e4m3", "e2m1")}

@@ -25,7 +25,9 @@ def working_dtype(device: torch.device) -> torch.dtype:
 
 
 def _forward(layer: nn.Linear, dtype: torch.dtype, x: Tensor) -> Tensor:
-    return F.linear(x.to(dtype), layer.weight.to(dtype), None if layer.bias is None else layer.bias.to(dtype))
+    return F.linear(
+        x.to(dtype).contiguous(), layer.weight.to(dtype), None if layer.bias is None else layer.bias.to(dtype)
+    )
 
 
 class _Groups(nn.ModuleList):
@@ -57,4 +59,7 @@ def make_twin(model: Any, names: Collection[str]) -> tuple[Any, dict[str, list[s
                         is_exact = any(part in f"{name}.{key}" for part in exact)
                         converted[tensor] = tensor.detach().to(torch.float32 if is_exact else dtype)
                     held[key] = converted[tensor]
+    if (head := twin.get_output_embeddings()) is not None:
+        # Given a slice of each sample, and a weight without a gradient, PyTorch copies the weight for each sample.
+        head.register_forward_pre_hook(lambda _, inputs: tuple(map(Tensor.contiguous, inputs)))
     return twin, parts
