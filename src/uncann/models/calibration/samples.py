@@ -106,7 +106,8 @@ def written_by(twin: Any, recipe: Recipe, ranks: Ranks, progress: Progress) -> T
     count, vocabulary = recipe.calibration_tokens // length, _vocabulary(twin)
     prompts = torch.randint(vocabulary, (count, 2), generator=generator, device="cpu")
     draws = torch.rand(count, length - 2, generator=generator, device="cpu", dtype=torch.float32)
-    if (start := getattr(twin.config.get_text_config(), "bos_token_id", None)) in range(vocabulary):
+    start: Any = getattr(twin.config.get_text_config(), "bos_token_id", None)
+    if start in range(vocabulary):
         prompts[::2, 0] = start
     twin.generation_config = transformers.GenerationConfig(do_sample=False)  # with no penalty, and no token that ends
 

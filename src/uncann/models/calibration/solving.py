@@ -111,7 +111,8 @@ def _round_block(
         torch.sub(value, result, out=error)
     under_wide, under_narrow = (pivots @ (wanted - values + feedback @ errors).square()).chunk(2)
     keeps_wide = under_wide <= under_narrow
-    return torch.where(keeps_wide, *rounded.chunk(2, 1)), torch.where(keeps_wide, *scales.chunk(2))
+    with_wide, with_narrow = rounded.chunk(2, 1)
+    return torch.where(keeps_wide, with_wide, with_narrow), torch.where(keeps_wide, wide, wide / 2)
 
 
 def _encode(values: Tensor, form: Format) -> Tensor:
