@@ -186,7 +186,12 @@ def wrapped_last_linear():
 @pytest.mark.parametrize(
     ("build", "recipe", "error", "message"),
     [
-        (lambda: transformers.T5Model(transformers.T5Config(8, 8, 2, 8, 1)), None, ValueError, "decoder-only, got T5"),
+        (
+            lambda: transformers.T5Model(transformers.T5Config(vocab_size=8, d_model=8, d_ff=8, num_layers=1)),
+            None,
+            ValueError,
+            "decoder-only, got T5",
+        ),
         (lambda: torch.nn.Linear(2, 2), None, ValueError, "got Linear"),
         (tiny_model, "e4m3", TypeError, "recipe must be a Recipe"),
         (tiny_model, Recipe("e4m3", skip=("dwon_proj",)), ValueError, "skip must name linear layers.* 'dwon_proj'"),
