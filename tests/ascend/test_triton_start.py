@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import types
 
 import pytest
 
@@ -36,3 +37,11 @@ def test_without_triton_the_error_names_the_extra(monkeypatch):
     monkeypatch.setattr(sys, "meta_path", [missing.ModuleFinder])
     with pytest.raises(ModuleNotFoundError, match=r"uncann\[triton\]"):
         import triton  # noqa: F401
+
+
+def test_another_release_of_triton_is_left_alone(monkeypatch):
+    from uncann.ascend import triton
+
+    monkeypatch.setitem(sys.modules, "triton", types.SimpleNamespace(__version__="3.2.0"))
+    with pytest.warns(UserWarning, match=r"need Triton 3\.6 to 3\.8.* got 3\.2\.0"):
+        triton.install()

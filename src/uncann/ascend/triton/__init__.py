@@ -7,14 +7,23 @@ This module loads neither torch nor Triton. Either may be imported first.
 """
 
 import importlib
+import sys
+import warnings
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 CANN = "triton.language.extra.cann"
 
+_RELEASES = ("3.6.", "3.7.", "3.8.")
+"""The front end's interfaces are private, and change."""
+
 
 def install(triton: object = None) -> None:
     """Once Triton is loaded, and the device exists."""
+    if not (version := sys.modules["triton"].__version__).startswith(_RELEASES):
+        message = f"kernels on npu tensors need Triton 3.6 to 3.8, as uncann[triton] installs it, got {version}"
+        warnings.warn(message, stacklevel=2)
+        return
     importlib.import_module(f"{__name__}.installing").install()
 
 
