@@ -86,8 +86,8 @@ def outputs_start_as(byte):
 
     def allocate(shape, dtype, device):
         size = torch.Size(shape).numel() * dtype.itemsize
-        allocated.append(torch.full((size,), byte, dtype=torch.uint8, device=device))
-        return torch.empty(shape, dtype=dtype, device=device).set_(allocated[-1].untyped_storage(), 0, shape)
+        allocated.append(memory := torch.full((size,), byte, dtype=torch.uint8, device=device))
+        return torch.empty(shape, dtype=dtype, device=device).set_(memory.untyped_storage(), 0, shape)
 
     def allocator(shape, dtype, device):
         return lambda: allocate(shape, dtype, device)
