@@ -15,6 +15,7 @@ import torch
 def second(x, n: tl.constexpr):
     tl.store(x, al.get_element(tl.load(x + tl.arange(0, n)), (1,)) * 3)
 
+assert triton.runtime.driver.active.utils.get_device_properties(0)["num_aicore"] and not torch.npu.is_initialized()
 x = torch.arange(3, dtype=torch.bfloat16, device="npu") + 2
 second[(1,)](x, 3)
 second.warmup(torch.bfloat16, 3, grid=(1,))[(1, 1, 1)](y := x + 1, 3)

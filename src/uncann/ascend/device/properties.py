@@ -13,7 +13,7 @@ from uncann.ascend import settings
 from uncann.ascend.device import state
 
 _SOC_VERSIONS = {settings.ASCEND_950: 260, settings.ASCEND_910B: 223}
-_CORES_AND_CACHE = {settings.ASCEND_950: (32, 64, 128 << 20), settings.ASCEND_910B: (20, 40, 192 << 20)}
+CORES_AND_CACHE = {settings.ASCEND_950: (32, 64, 128 << 20), settings.ASCEND_910B: (20, 40, 192 << 20)}
 _PACKAGES = """
     CANN RUNTIME COMPILER HCCL TOOLKIT OPP OPP_KERNEL
     hccl opbase ops_math ops_nn ops_transformer pyACL runtime
@@ -21,7 +21,7 @@ _PACKAGES = """
 
 
 def vector_cores(chip: str) -> int:
-    return _CORES_AND_CACHE[chip][1]
+    return CORES_AND_CACHE[chip][1]
 
 
 @dataclasses.dataclass
@@ -60,7 +60,7 @@ def get_device_properties(device_name: Any = None, *, device: Any = None) -> _NP
     device = device if device_name is None else device_name
     index = state.index_of(device)
     total = torch.npu.mem_get_info(None if device is None else index)[1]  # type: ignore[attr-defined]
-    cubes, vectors, cache = _CORES_AND_CACHE[settings.chip()]
+    cubes, vectors, cache = CORES_AND_CACHE[settings.chip()]
     # Processes that number a device differently find each other by this.
     identity = uuid.uuid5(uuid.NAMESPACE_DNS, f"npu{state.ids[index]}.{os.uname().nodename}")
     return _NPUDeviceProperties(get_device_name(), total, cubes, vectors, cache, Uuid(list(identity.bytes)), vectors)

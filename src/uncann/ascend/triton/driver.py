@@ -35,9 +35,11 @@ def _try_once(launch: Callable[[], Any], quantiles: Sequence[float] = (), **_: A
 class _Utils:
     @staticmethod
     def get_device_properties(device: Any = None) -> dict[str, int]:
-        """Triton-Ascend gives 1 for the shared memory."""
-        found = _npu().get_device_properties(device)
-        return {"max_shared_mem": 1, "num_aicore": found.cube_core_num, "num_vectorcore": found.vector_core_num}
+        """Triton-Ascend gives 1 for the shared memory. It does not start torch_npu, so a process may still fork."""
+        from uncann.ascend.device.properties import CORES_AND_CACHE
+
+        cubes, vectors, _ = CORES_AND_CACHE[settings.chip()]
+        return {"max_shared_mem": 1, "num_aicore": cubes, "num_vectorcore": vectors}
 
     def get_aicore_num(self) -> int:
         return self.get_device_properties()["num_aicore"]
