@@ -171,6 +171,8 @@ def test_the_fake_kernel_describes_the_real_one(operator):
 
 
 @every_definition
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_freed_storage_is_refused(operator):
     for form, sample, arguments in calls(operator):
         arguments = with_outputs(form, sample, arguments)
@@ -202,6 +204,8 @@ def test_gradients_reach_the_inputs(operator):
 
 
 @every_definition
+@pytest.mark.slow
+@pytest.mark.ci
 def test_no_derivative_is_dropped_in_silence(operator):
     """Neither a second one, nor a tangent."""
     for form, sample, arguments in calls(operator):
@@ -290,6 +294,8 @@ def test_refusals_name_the_argument(operator):
 
 
 @every_definition
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_wild_index_is_refused_before_any_write_or_does_no_harm(operator):
     """Some integers are codes, and some indices are padding, so a call may also run."""
     tried = set()

@@ -152,6 +152,8 @@ def test_pytests_summary_shows_them(options, tmp_path):
     assert "test_program.py:6: refused: made.up (2 times)" in done.stdout
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_a_query_that_starts_the_runtime_counts_as_use_before_a_fork():
     run_python("""
 import os, uncann

@@ -66,6 +66,8 @@ def random_graph(seed):
     return function, tensors
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_random_graphs_are_rewritten_into_the_same_arithmetic():
     """Run eagerly, the rewritten graph rounds where the original does. Only vector and scalar sines may differ."""
     fired = 0
@@ -88,6 +90,8 @@ def test_random_graphs_through_inductor(seed):
         assert (ours - exact).norm() <= (eager - exact).norm() + torch.finfo(ours.dtype).eps / 2 * exact.norm()
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_one_buffer_and_one_rounding():
     def rotary(q, cos, sin):
         first, second = q.chunk(2, -1)
