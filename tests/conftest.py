@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import os
 import re
@@ -70,6 +71,16 @@ def _speed_up_the_interpreter(monkeypatch):
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_patching_once)
 
 
+def _tiles():
+    """UNCANN_TEST_TILES is "large", or a number: every kernel then takes that candidate, with the GPU's own tiles."""
+    from uncann.runtime.gpu.settings import forced
+
+    tiles = os.environ.get("UNCANN_TEST_TILES", "large")
+    if tiles == "large":
+        return forced(large_tiles=True)
+    return forced(lambda settings, _: settings.candidates[int(tiles) % len(settings.candidates)])
+
+
 def _use(name, monkeypatch):
     monkeypatch.setenv("UNCANN_BACKEND", name)
     if name == "triton" and INTERPRETED:
@@ -78,19 +89,20 @@ def _use(name, monkeypatch):
         from tests.gpu.mirror import mirrored
 
         monkeypatch.setattr("uncann.runtime.operator.Operator._run", mirrored("cuda"))
-    return name
+    with _tiles() if name == "triton" else contextlib.nullcontext():
+        yield name
 
 
 @pytest.fixture(params=["reference", "cpu", TRITON])
 def backend(request, monkeypatch):
     """Triton runs on a GPU where there is one, and is otherwise interpreted."""
-    return _use(request.param, monkeypatch)
+    yield from _use(request.param, monkeypatch)
 
 
 @pytest.fixture(params=["cpu", TRITON])
 def kernels(request, monkeypatch):
     """`backend`, for tests against the reference."""
-    return _use(request.param, monkeypatch)
+    yield from _use(request.param, monkeypatch)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -66,7 +66,7 @@ class Call:
         extents = [0 if tensor.is_meta else aliasing.extent(tensor) for _, tensor in named]
         self._extents = [(index, extent) for index, extent in enumerate(extents) if extent]
         self._allocators = [allocator(*spec, device) for spec in specs] if out is None else []
-        backend = choose_backend(forced, device)
+        self.backend = backend = choose_backend(forced, device)
         if not any(math.prod(spec.shape) for spec in specs):
             self.run: Run = lambda *tensors: None
         elif backend == "reference" or tensors[0].numel() == 0:

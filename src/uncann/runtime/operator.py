@@ -1,6 +1,7 @@
 """`Operator`: the one way to register an operator with its checks, reference, kernels and gradient."""
 
 import os
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,6 +19,13 @@ _MAX_PREPARED_CALLS = 1024
 
 # `Library.impl` adds a fifth of the time per call that `torch.library.custom_op` does.
 _LIBRARY = torch.library.Library("uncann", "FRAGMENT")
+_OPERATORS: "weakref.WeakSet[Operator]" = weakref.WeakSet()
+
+
+def forget_prepared_calls(backend: str) -> None:
+    """Have a backend prepare each call anew, after a change to its settings."""
+    for operator in _OPERATORS:
+        operator._calls = {key: call for key, call in operator._calls.items() if call.backend != backend}
 
 
 def _as_sequence(result: Tensor | Sequence[Tensor]) -> Sequence[Tensor]:
@@ -31,6 +39,7 @@ class Operator:
         self.definition = definition
         self._required = len(definition.options.split(",")) if definition.options else 0
         self._calls: dict[tuple[Any, ...], Call] = {}
+        _OPERATORS.add(self)
         self._functional = self._register_functional()
         self._mutating = self._register_mutating()
         self._record: Any = definition.gradient and self._autograd_function(definition.gradient).apply

@@ -6,12 +6,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from uncann.mx.gpu.codec import Codec, make_codec, quantize_rows
+from uncann.mx.gpu.codec import make_codec, quantize_rows
 from uncann.runtime import staging
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import exp, narrow, widen
-from uncann.runtime.gpu.launch import architecture, flat_tiling, launch, matrix, prepared
+from uncann.runtime.gpu.launch import Streaming, matrix
+from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import Matrix, Scalar, columns_from, load, locate, rows_from
+
+_SETTINGS = Settings("swiglu", Streaming(2048), Streaming(1024), Streaming(4096), Streaming(4096, warps=8))
 
 
 @triton.jit(do_not_specialize=["mode"])
@@ -36,14 +40,24 @@ def _swiglu(
     quantize_rows(y, codes, scales, row, row < rows, start, width, mode, dtype, CODEC)
 
 
-def _launch(gate: Tensor, up: Tensor, codes: Tensor, scales: Tensor, mode: int, codec: Codec) -> None:
+def swiglu_mx_quant(gate: Tensor, up: Tensor, codes: Tensor, scales: Tensor, fmt: str, *options: Any) -> Run:
+    plan = Plan(gate)
+    gate, up = plan.reads(staging.rows(gate), staging.rows(up))
+    codes, scales = plan.writes(staging.rows(codes), staging.rows(scales))
     rows, width = gate.shape[:-1].numel(), gate.shape[-1]
-    tiling = flat_tiling(rows, width, architecture(gate), elements=2048)
-    launch(
-        _swiglu, tiling.tiles(rows, width), tiling, *map(matrix, (gate, up, codes, scales)), rows, width, mode, codec
+    mode, codec = make_codec(fmt, *options)
+    tiling = plan.flat_tiling(_SETTINGS, rows, width, gate.dtype, fmt)
+    plan.launch(
+        _swiglu,
+        tiling.tiles(rows, width),
+        tiling,
+        gate=matrix(gate),
+        up=matrix(up),
+        codes=matrix(codes),
+        scales=matrix(scales),
+        rows=rows,
+        width=width,
+        mode=mode,
+        CODEC=codec,
     )
-
-
-def swiglu_mx_quant(gate: Tensor, up: Tensor, codes: Tensor, scales: Tensor, *options: Any) -> Run:
-    inputs, outputs = [staging.rows(gate), staging.rows(up)], [staging.rows(codes), staging.rows(scales)]
-    return prepared(_launch, inputs, outputs, *make_codec(*options))
+    return plan.finish()

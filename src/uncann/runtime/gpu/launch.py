@@ -59,17 +59,25 @@ def _architecture(current_device: int) -> int:
     return 0 if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
 
 
-def flat_tiling(rows: int, width: int, architecture: int, elements: int = 4096) -> Tiling:
-    """The tiling of a kernel that streams: four warps, each thread with several 128-bit loads in flight.
+class Streaming(NamedTuple):
+    """A candidate for a kernel that streams: a tile's elements, which give each thread several 128-bit loads."""
 
-    The interpreter's time goes by the tile and hardly by the element, so it takes larger ones.
-    """
-    elements = elements if architecture else 16 * elements
-    columns = min(max(power_of_two(width), 32), elements)
-    # Rows of 7168 would leave an eighth of their tiles empty at 4096 columns, and none at 1024.
-    while architecture and columns > 256 and -width % columns > width // 16:
-        columns //= 2
-    return Tiling(elements // columns if architecture else min(elements // columns, power_of_two(rows)), columns, 4)
+    elements: int
+    warps: int = 4
+
+    def tiling(self, rows: int, width: int, architecture: int) -> Tiling:
+        if not architecture:
+            columns = min(max(power_of_two(width), 32), 16 * self.elements)
+            return Tiling(min(16 * self.elements // columns, power_of_two(rows)), columns, self.warps)
+        columns = min(max(power_of_two(width), 32), self.elements)
+        # Rows of 7168 would leave an eighth of their tiles empty at 4096 columns, and none at 1024.
+        while columns > 256 and -width % columns > width // 16:
+            columns //= 2
+        return Tiling(self.elements // columns, columns, self.warps)
+
+
+def flat_tiling(rows: int, width: int, architecture: int, elements: int = 4096) -> Tiling:
+    return Streaming(elements).tiling(rows, width, architecture)
 
 
 def launch(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, **constants: Any) -> None:
