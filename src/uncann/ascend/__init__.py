@@ -20,14 +20,15 @@ def install(
 ) -> None:
     """Give this process, and those that it starts, the npu device, `torch_npu` and the vendor's other packages.
 
-    It cannot be undone. Call it before importing anything that looks for an NPU. A further call may change the chip,
-    and `strict`.
+    This is what `uncann run` does, from inside a program. Call it before importing anything that looks for an NPU. It
+    cannot be undone, but a further call may change `chip` and `strict`.
 
     Args:
-        chip: "Ascend950" or "Ascend910B". The default is `UNCANN_CHIP`, or else the first.
-        device: "cpu" or "cuda", which does the work. The default is `UNCANN_DEVICE`, or else the CPU.
+        chip: "Ascend950" or "Ascend910B". The default is `UNCANN_CHIP`, or else "Ascend950".
+        device: "cpu" or "cuda": what computes for the npu. The default is `UNCANN_DEVICE`, or else "cpu".
         devices: How many npu devices there are. The default is `UNCANN_DEVICES`, or `LOCAL_WORLD_SIZE`, or else 1.
-        strict: Whether what the chip refuses raises, and is not only recorded. The default is `UNCANN_STRICT`, or no.
+        strict: Whether a call that the chip would refuse raises an error. Otherwise it runs, and is reported as a
+            finding. The default is `UNCANN_STRICT`, or else False.
     """
     if strict is not None and not isinstance(strict, bool):
         raise TypeError(f"strict must be True, False or None, got {strict!r}")

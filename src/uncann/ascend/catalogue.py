@@ -22,7 +22,7 @@ This page is generated. It lists every rule that can give a [finding](../finding
 
 
 def groups() -> dict[str, Iterable[Rule]]:
-    """By the heading that the manual gives them."""
+    """The rules, by the heading that the manual gives them."""
     return {
         "The runtime": runtime.RULES,
         "HCCL": hccl.RULES,

@@ -33,7 +33,7 @@ GE_NUMBERS: dict[str, int] = {
 }
 
 CONSTANTS: dict[str, int] = {name: number + 256 for name, number in GE_NUMBERS.items()}
-"""The attributes of `torch_npu`."""
+"""The dtypes that are attributes of `torch_npu`, with their numbers."""
 
 # PyTorch's `ScalarType`, to which the dispatcher converts a `torch.dtype` that is passed for an int.
 _TORCH_NUMBERS = {
@@ -63,7 +63,7 @@ _NAMES = {number: name for numbers in (CONSTANTS, _TORCH_NUMBERS) for name, numb
 
 
 def torch_name(dtype: object) -> str:
-    """A `torch.dtype` as the tables here spell it."""
+    """The name of a `torch.dtype` in the tables here."""
     return str(dtype).removeprefix("torch.")
 
 

@@ -14,11 +14,11 @@ from uncann.ascend import settings
 
 SITE = Path(__file__).parent / "site"
 HOME = Path(__file__).parent / "home"
-"""It stands in for CANN's folder, and has only the version and `bin/npu-smi`."""
+"""The folder that stands in for CANN's. It has only the version and `bin/npu-smi`."""
 
 
 on_change: list[Callable[[], None]] = []
-"""Called when the device is made, and when a further `install` may have changed the chip or the strictness."""
+"""Functions to call when the device is made, and when a further `install` may have changed the chip or strictness."""
 
 
 def announce_change() -> None:
@@ -60,5 +60,5 @@ def shadowing() -> str | None:
 
 
 def autoload() -> None:
-    """torch calls this at the end of its own import."""
+    """Load `torch_npu`. torch calls this at the end of its own import."""
     importlib.import_module("torch_npu")

@@ -10,7 +10,7 @@ _waiting: dict[str, Callable[[ModuleType], None]] = {}
 
 
 class _Loader:
-    """The module's own, and then the callback."""
+    """Runs the module's own loader, and then the callback."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -35,7 +35,7 @@ class _Finder:
 
 
 def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
-    """It is called now, if the module is loaded or is loading."""
+    """Call `callback` once the module `name` has been imported: now, if it is loaded or is loading."""
     if module := sys.modules.get(name):
         callback(module)
         return

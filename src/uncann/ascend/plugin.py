@@ -18,7 +18,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_load_initial_conftests(early_config: Any) -> None:
-    """Before any conftest.py, which may import torch_npu."""
+    """Opt in before any conftest.py runs, since one may import torch_npu."""
     options = early_config.known_args_namespace
     if options.ascend or options.ascend_strict:
         try:
@@ -28,7 +28,7 @@ def pytest_load_initial_conftests(early_config: Any) -> None:
 
 
 def _take() -> list[dict[str, Any]]:
-    """A process that has not loaded the log has no findings."""
+    """Take this process's findings. One that has not loaded the log has none."""
     log = sys.modules.get("uncann.ascend.findings.log")
     return log.take() if log else []
 

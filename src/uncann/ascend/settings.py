@@ -13,7 +13,7 @@ DEVICE_NAMES = {ASCEND_950: "Ascend950PR_9589", ASCEND_910B: "Ascend910B3"}
 BOTH_CHIPS, ONLY_950, ONLY_910B = tuple(DEVICE_NAMES), (ASCEND_950,), (ASCEND_910B,)
 
 CANN_VERSION = "9.1.0"
-"""That of the sources which uncann follows. `home/ascend_toolkit_install.info` has it too."""
+"""The version of the sources that uncann follows. `home/ascend_toolkit_install.info` has it too."""
 
 BACKINGS = ("cpu", "cuda")
 MAX_DEVICES = 64
@@ -40,7 +40,10 @@ def check_devices(name: str, value: object) -> int:
 
 
 def check_memory(name: str, value: object) -> int:
-    """Bytes, from a number of them or from a size such as "2GiB". "2G" is that too, and "2GB" is two billion."""
+    """A size in bytes, from a number of them or from text such as "2GiB".
+
+    "2G" is that too, and "2GB" is two billion.
+    """
     size = re.fullmatch(r"([0-9]{1,19}(?:\.[0-9]{1,19})?) ?(?:([KMGT])(iB|B)?|B)?", str(value).strip(), re.IGNORECASE)
     base = 1000 if size and (size[3] or "").upper() == "B" else 1024
     nbytes = int(float(size[1]) * base ** " KMGT".index((size[2] or " ").upper())) if size else 0

@@ -6,9 +6,10 @@ from uncann.ascend.importing import after_import
 
 
 def _declare_operators(extension: ModuleType) -> None:
-    """PyPI's torchvision loads its library only with a CUDA build of torch, but describes two of its operators anyway.
+    """Declare two operators that torchvision describes even when it has not loaded its library.
 
-    With their schemas it imports, and calling one of its compiled operators gives its own error.
+    PyPI's build loads that only with a CUDA build of torch. With their schemas it imports, and calling one of its
+    compiled operators gives its own error.
     """
     import torch
 

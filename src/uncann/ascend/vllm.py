@@ -15,12 +15,18 @@ _LINEAR_ATTENTION = "causal_conv1d_fn causal_conv1d_update chunk_kda_fwd recurre
 
 
 def _name_the_chip(build_info: ModuleType) -> None:
-    """The plugin's build records a chip, and its workers refuse any other. With no kernel compiled, it suits both."""
+    """Put the chosen chip into the plugin's record of its build, since its workers refuse any other.
+
+    With no kernel compiled, the build suits both chips.
+    """
     vars(build_info)["__device_type__"] = _FAMILIES[settings.chip()]
 
 
 def _add_fla_npu() -> None:
-    """The plugin imports these for every model. Other projects would call them if they found them, so they do not."""
+    """Add `fla_npu`, which the plugin imports for every model.
+
+    It is added for the plugin alone: other projects would call its functions if they found them.
+    """
     for name in ("fla_npu", "fla_npu.ops", "fla_npu.ops.ascendc"):
         sys.modules[name] = module = ModuleType(name)
         vars(module).update(__path__=[], __spec__=importlib.machinery.ModuleSpec(name, None, is_package=True))
@@ -31,7 +37,10 @@ def _add_fla_npu() -> None:
 
 
 def _limit_memory() -> None:
-    """vLLM fills a device with its cache. So the devices share half of the host, and take it as the cache fills."""
+    """Limit the devices' memory, since vLLM fills a device with its cache.
+
+    The devices share half of the host, and take it as the cache fills.
+    """
     if not settings.memory():
         share = min(settings.host_memory() // 2 // settings.devices(), rules.CHIP_MEMORY[settings.chip()])
         os.environ["UNCANN_MEMORY"] = str(share)

@@ -46,7 +46,10 @@ def _paged(p: Problem) -> Problem:
 
 
 def _attention(dtype: torch.dtype, on: On) -> None:
-    """One query goes row by row, as in decoding, and many in panels. One sequence is causal, and one has a window."""
+    """Check attention.
+
+    One query goes row by row, as in decoding, and many in panels. One sequence is causal, and one has a window.
+    """
     key = inputs.normal(2, _KEY_HEADS, _KEYS, _WIDTH, dtype=dtype, seed=1)
     value = inputs.normal(2, _KEY_HEADS, _KEYS, _VALUE_WIDTH, dtype=dtype, seed=2)
     for queries in (1, 141):

@@ -22,7 +22,10 @@ _TOLERANCE = 0.1
 
 @torch.no_grad()
 def llama(dtype: torch.dtype, sizes: dict[str, Any] = SIZES) -> Any:
-    """Its linear layers hold MXFP4 values. Drawing a billion numbers is slow, so the layers overlap in one draw."""
+    """A Llama whose linear layers hold MXFP4 values.
+
+    Drawing a billion numbers is slow, so the layers overlap in one draw.
+    """
     import transformers
 
     config = transformers.LlamaConfig(**sizes)
@@ -59,7 +62,7 @@ def check_logits(ours: Tensor, theirs: Tensor) -> None:
 
 
 def _generating(model: Any, expected: Tensor) -> Callable[[], Any]:
-    """`expected` are the logits after 8 tokens, which decoding must reach one token at a time."""
+    """A call that decodes. `expected` are the logits after 8 tokens, which it must reach one token at a time."""
     with torch.no_grad():
         check_logits(model(_prompt(8)[:, 7:], None, None, model(_prompt(7))[1]).logits[0, -1].float(), expected)
     model.generation_config.eos_token_id = None  # as for llama.cpp, no token ends the text

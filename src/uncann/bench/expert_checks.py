@@ -28,7 +28,7 @@ def _unpermute(dtype: torch.dtype, on: On) -> None:
 
 
 def _top_k(dtype: torch.dtype, on: On) -> None:
-    """The kernel takes float32. Scores rounded to fewer bits have more ties."""
+    """Check top-k, whose kernel takes float32. Scores rounded to fewer bits have more ties."""
     from uncann.ascend.operators.moe.cpu.experts import top_k
 
     for (rows, width), k in zip(SHAPES, (6, 8), strict=True):

@@ -11,7 +11,7 @@ _SHAPES = [(1101, 64), (531, 4101)]
 
 
 def _gather(dtype: torch.dtype, on: On) -> None:
-    """It moves bits, so only the size of the dtype counts."""
+    """Check the gather. It moves bits, so only the size of the dtype counts."""
     random, unsigned = np.random.default_rng(0), np.dtype(f"uint{8 * dtype.itemsize}")
     for rows, width in _SHAPES:
         permutation = random.permutation(width)

@@ -1,4 +1,7 @@
-"""mHC as a user would write it without uncann. Sums over streams are spelt as is fastest for eager and for Inductor."""
+"""mHC as a user would write it without uncann.
+
+Sums over streams are written in the way that is fastest for eager and for Inductor.
+"""
 
 import torch
 from torch import Tensor

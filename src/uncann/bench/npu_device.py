@@ -22,10 +22,10 @@ _TINY_LLAMA = {"vocab_size": 128, "hidden_size": 64, "intermediate_size": 128, "
 _TINY_LLAMA |= {"num_attention_heads": 4}
 
 _SMALL_CALLS = 5000
-"""Of each small operator in one sample, beside which a trip through the pipe is nothing."""
+"""The calls of each small operator in one sample, beside which a trip through the pipe is nothing."""
 
 _Work = Callable[[], Tensor]
-"""It returns a few numbers, on the CPU, by which the two sides are compared."""
+"""A piece of work. It returns a few numbers, on the CPU, by which the two sides are compared."""
 
 
 def _llama(sizes: Mapping[str, Any], device: str) -> Any:
@@ -36,7 +36,7 @@ def _llama(sizes: Mapping[str, Any], device: str) -> Any:
 
 
 def forward_pass(device: str, compile: Callable[[Any], Any] = lambda model: model) -> _Work:
-    """Of 256 tokens, through random float32 weights."""
+    """A forward pass of 256 tokens, through random float32 weights."""
     model, tokens = compile(_llama(SMOLLM2_135M, device).eval()), torch.arange(256, device=device)[None]
     return torch.no_grad()(lambda: model(tokens, use_cache=False).logits[0, -1, :8].cpu())
 

@@ -84,7 +84,7 @@ _stock: Any = partial(torch.compile, dynamic=False)
 
 
 def _against_inductor(function: Callable[..., torch.Tensor], shapes: list[tuple[int, ...]], dtype: torch.dtype) -> Pair:
-    """Ours must be within one rounding of float32."""
+    """A function under our backend and under Inductor. Ours must be within one rounding of float32."""
     torch.compiler.reset()
     tensors = [inputs.normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
     ours, theirs = (partial(compile(function), *tensors) for compile in (_inexact, _stock))

@@ -64,7 +64,7 @@ def _attention(dtype: torch.dtype, length: int) -> None:
 
 
 def _decoding(dtype: torch.dtype, on: On) -> None:
-    """Against transformers' spelling of each, whose roundings rotary keeps to the bit."""
+    """Check the kernels of a decoding step against transformers' code, whose roundings rotary keeps to the bit."""
     from uncann.models.cpu import dense, pointwise
 
     x, (cos, sin) = inputs.normal(2, 3, 76, dtype=dtype), inputs.normal(2, 2, 76, dtype=dtype, seed=1)

@@ -19,7 +19,10 @@ from uncann.bench.ratios import Pair, Ratio
 _PROMPT, _NEW_TOKENS = list(range(3, 11)), 32
 _PRIVATE = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 _NEAR_TIE = 0.1
-"""In standard deviations of the logits. The largest are near 4 of those, where bfloat16 steps by 0.03."""
+"""The gap below which two logits count as tied, in their standard deviations.
+
+The largest are near 4 of those, where bfloat16 steps by 0.03.
+"""
 
 
 def serve(model: str, eager: bool, answers: int) -> None:

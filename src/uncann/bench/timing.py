@@ -51,7 +51,7 @@ def race(
 ) -> dict[str, float]:
     """The median seconds per call of each candidate, which must have been called before.
 
-    They take turns, so that a slow spell of the machine falls on all alike. A very slow one sits out some rounds.
+    They take turns, so that a slow period of the machine falls on all alike. A very slow one sits out some rounds.
     """
     samples: dict[str, list[float]] = {name: [] for name in candidates}
     for done in range(rounds):

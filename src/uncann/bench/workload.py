@@ -11,7 +11,10 @@ from uncann.bench.compare import assert_same_bits, leaves
 
 
 class Workload(NamedTuple):
-    """Each function takes `tensors`. Unless there is an `upstream`, `ours` also takes `out=`."""
+    """One operator on one set of inputs.
+
+    Each function takes `tensors`. Unless there is an `upstream`, `ours` also takes `out=`.
+    """
 
     tensors: Sequence[Tensor]
     per_token: int
@@ -24,7 +27,7 @@ class Workload(NamedTuple):
     flops: int = 0
     """The arithmetic operations of the workload's matrix products, where those bound it."""
     separate: Callable[..., Any] | None = None
-    """Our own calls that it fuses."""
+    """Our own calls that the operator fuses."""
     upstream: Tensor | None = None
     """A gradient of the result. With it, the backward pass is timed as well."""
 

@@ -4,7 +4,10 @@ import sys
 
 
 def main(args: list[str] | None = None) -> int:
-    """Returns the exit status. The imports are in here so that Ctrl-C ends them quietly too."""
+    """Run the command line, and return the exit status.
+
+    The imports are in here so that Ctrl-C ends them quietly too.
+    """
     try:
         from uncann.cli.interrupts import heeding_interrupts
 

@@ -57,7 +57,7 @@ def _options(
 
 
 def dispatch(args: list[str]) -> int:
-    """A user's mistake is one line on standard error, and the exit status 2."""
+    """Run a command. A user's mistake is one line on standard error, and the exit status 2."""
     logging.disable(logging.WARNING)  # torchao and transformers report on their own start-up
     try:
         with heeding_interrupts():

@@ -21,7 +21,7 @@ _ON_THE_COMMAND_LINE = "give only the kind and the id, a number: `uncann key imp
 
 
 class _Discreet(TyperGroup):
-    """The parser's complaints repeat an argument, so one that is long enough to be a secret never reaches it."""
+    """A group of commands that refuses an argument long enough to be a secret, before the parser could repeat it."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         if args[:1] != ["serve"] and any(len(arg) >= SECRET_LENGTHS[0] for arg in args):

@@ -16,7 +16,7 @@ _LEAST_KEYED_WIDTH = 3  # one channel cannot move, and two can only change place
 
 
 def _key_id(flag: str, text: str | None) -> int | None:
-    """What came is not repeated, in case it is a secret."""
+    """Parse a key's id. The error does not repeat the text, in case it is a secret."""
     if text is not None and not (text.isdecimal() and len(text) <= 10 and int(text) <= limits.MAX_KEY_ID):
         raise ValueError(f"{flag} must be a key's id, from 0 to {limits.MAX_KEY_ID}, as `uncann key list` shows it")
     return None if text is None else int(text)

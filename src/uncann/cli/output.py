@@ -17,7 +17,7 @@ _Item = TypeVar("_Item")
 
 
 def progress(items: Sequence[_Item], description: str) -> Iterator[_Item]:
-    """The bar is redrawn between items only: a thread that animated it would disturb timings."""
+    """Yield the items, with a progress bar. It is redrawn only between items: a thread would disturb timings."""
     from rich.console import Console
     from rich.progress import Progress
 
@@ -37,7 +37,10 @@ def warn(message: str) -> None:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[str]], *, labels: int = 1) -> None:
-    """The first `labels` columns are aligned left. Cells are plain text, and are never cut to fit a terminal."""
+    """Print a table.
+
+    The first `labels` columns are aligned left. Cells are plain text, and are never cut to fit a terminal.
+    """
     from rich import box
     from rich.console import Console
     from rich.table import Table
@@ -55,7 +58,7 @@ def print_json(value: Any) -> None:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or Inf, so they become null."""
+    """A value with None in place of each NaN and Inf, which JSON lacks."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):

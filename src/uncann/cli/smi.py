@@ -23,7 +23,7 @@ def _name() -> str:
 
 
 def _table(count: int) -> list[str]:
-    """What only hardware or a driver could know is a dash."""
+    """The lines of `npu-smi info`. What only hardware or a driver could know is a dash."""
     size = (settings.memory() or settings.host_memory()) >> 20
     lines = ["+" + "-" * (sum(_WIDTHS) + 2) + "+", _row(f"npu-smi of uncann {__version__}: these devices are emulated")]
     lines += [_rule("-"), _row("NPU   Name", "Health", "Power(W)    Temp(C)           Hugepages-Usage(page)")]

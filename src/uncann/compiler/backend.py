@@ -23,7 +23,7 @@ def _inductor_settings(mode: str | None, options: Mapping[str, Any]) -> dict[str
 
 
 class Backend:
-    """`rules` stand in for those that `options` choose, and `prepare` runs before them."""
+    """The "uncann" backend. `rules` stand in for those that `options` choose, and `prepare` runs before them."""
 
     def __init__(
         self,

@@ -24,7 +24,7 @@ def _is_consumer(node: Node, cat: Node) -> bool:
 
 
 def _consumers(cat: Node) -> list[Node]:
-    """The longest run of them in which only the last is used elsewhere, so that the cat and the others vanish."""
+    """The longest run of a cat's consumers in which only the last is used elsewhere, so that the rest can vanish."""
     members, chosen, awaited, node = [cat], 1, set(cat.users), cat.next
     while awaited and node.op != "root":
         if node in awaited:
@@ -42,7 +42,7 @@ def _consumers(cat: Node) -> list[Node]:
 
 
 def _part_of(build: Builder, operand: Node, dim: int, start: Any, end: Any) -> Node:
-    """`dim` is negative, and so also suits an operand of a lower rank."""
+    """The slice of an operand that meets one part of the cat. `dim` is negative, and so suits any rank."""
     if not is_tensor(operand) or value(operand).ndim < -dim or graph.same_shape([value(operand).shape[dim]], [1]):
         return operand
     return build(aten.slice.Tensor, operand, value(operand).ndim + dim, start, end)

@@ -12,9 +12,22 @@ from uncann.compiler.report import Finding, Report
 def explain(
     model: Callable[..., Any], /, *args: Any, options: Mapping[str, Any] | None = None, **kwargs: Any
 ) -> Report:
-    """Compile `model` as `backend="uncann"` would with these `options`, call it once, and report on the rules.
+    """Compile `model` as `backend="uncann"` would, call it once, and report which chains were fused and which were not.
 
-    It bypasses the caches, in which a hit would leave nothing to report. Pass the model before it is compiled.
+    It bypasses the caches, in which a hit would leave nothing to report.
+
+    Args:
+        model: A module or a function that has not been compiled.
+        *args: The arguments to call it with.
+        options: As for `torch.compile`: Inductor's options, and "exact", which is True by default. With False, the
+            rules that change the rounding run too.
+        **kwargs: The keyword arguments to call it with.
+
+    Returns:
+        A report to print. Its lists `fired` and `declined` hold the `rule`, the `node` and the `reason` of each match.
+
+    Raises:
+        TypeError: If `model` cannot be called.
     """
     from uncann.compiler.backend import Backend  # which imports Inductor, slowly
 

@@ -21,13 +21,13 @@ ALL = (plain_norm.RULE, plain_swiglu.RULE, *EXACT, concat.RULE)
 
 @functools.cache
 def _sources() -> str:
-    """The whole package with its version, since a compiled graph also holds what the operators' fake kernels said."""
+    """A digest of the whole package, since a compiled graph also holds what the operators' fake kernels said."""
     files = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
 class FusionPass(CustomGraphPass):
-    """`earlier` are the user's own passes. `findings`, if given, collects what happened."""
+    """Applies the rules, after the user's own `earlier` passes. `findings`, if given, collects what happened."""
 
     def __init__(
         self, rules: Sequence[Rule], earlier: Sequence[Callable[[Graph], Any]], findings: list[Finding] | None = None
@@ -52,7 +52,7 @@ class FusionPass(CustomGraphPass):
         graph.lint()
 
     def uuid(self) -> str | None:
-        """Inductor's caches trust this. With None they are not used."""
+        """The key that Inductor's caches trust. With None they are not used."""
         others = [other.uuid() if isinstance(other, CustomGraphPass) else None for other in self.earlier]
         if None in others or self._findings is not None:
             return None

@@ -61,7 +61,7 @@ def results(node: Node, index: int) -> list[Node]:
 
 
 def require_unshared(what: str, nodes: Collection[Node], *others: Node) -> None:
-    """`nodes` are about to vanish, so nothing but they and `others` may use them."""
+    """Decline unless only `nodes` themselves and `others` use `nodes`, which are about to vanish."""
     for node in nodes:
         for user in node.users:
             if user not in nodes and user not in others:
@@ -81,7 +81,7 @@ def _inputs_of(roots: Sequence[Node], seen: set[Node]) -> Iterator[Node]:
 
 
 def require_independent(inputs: Sequence[Any], replaced: Collection[Node]) -> None:
-    """One operator cannot take what comes of its own results."""
+    """Decline if an input comes of a `replaced` node: one operator cannot take what comes of its own results."""
     if any(node in replaced for node in _inputs_of([node for node in inputs if isinstance(node, Node)], set())):
         raise Decline("a later operand is computed from an earlier result of the chain")
 
@@ -129,7 +129,7 @@ class Builder:
 
 
 def _sort(graph: Graph) -> None:
-    """A result may now be made after a node that uses it. Move what each node needs before it, and nothing else."""
+    """Move what each node needs before it, and nothing else. A result may now be made after a node that uses it."""
     seen: set[Node] = set()
     for node in list(graph.nodes):
         for needed in _inputs_of([node], seen):

@@ -9,7 +9,7 @@ from torch.fx import GraphModule
 from uncann.compiler import hooks
 
 Prepare = Callable[[GraphModule, Any], None]
-"""It edits one of AOTAutograd's graphs, and is also given the example inputs."""
+"""A function that edits one of AOTAutograd's graphs, and is also given the example inputs."""
 
 
 def compile_graph(

@@ -31,7 +31,10 @@ class MatchedChain:
         return None
 
     def require_dtypes(self, dtype: torch.dtype) -> None:
-        """The fused operator computes in float32 and rounds to `dtype`. Any other cast has another purpose."""
+        """Decline a chain with any dtype but `dtype` and float32, in which the fused operator computes.
+
+        Any other cast has another purpose.
+        """
         for found in (dtype, *(value(node).dtype for node in self.nodes)):
             if found not in (dtype, torch.float32) or found not in FLOATS:
                 raise Decline(f"it computes in {found}")

@@ -1,4 +1,4 @@
-"""RMSNorm as `F.rms_norm` and Hugging Face spell it, with the add before it. Not exact: ours rounds only once."""
+"""RMSNorm as `F.rms_norm` and Hugging Face write it, with the add before it. Not exact: ours rounds only once."""
 
 from typing import Any
 

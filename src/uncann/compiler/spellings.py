@@ -1,7 +1,7 @@
 """The links of a chain, whichever operator computes them. The Ascend layer adds the vendor's to these tables.
 
-A link's spellings are the operators that compute it. Each table maps such an operator's name to a function of its node
-and its arguments, which may raise `Decline`.
+A link's *spellings* are the operators that compute it, ours and the vendor's. Each table maps such an operator's name
+to a function of its node and its arguments, which may raise `Decline`.
 """
 
 from collections.abc import Callable, Sequence
@@ -27,7 +27,7 @@ class Quantiser(NamedTuple):
     options: tuple[Any, ...]
     """fmt, scale_rule, rounding, and perhaps rotate."""
     present: Present = as_they_are
-    """This function takes the codes and the scales."""
+    """Turns the codes and the scales into this spelling's results."""
 
 
 class Norm(NamedTuple):
@@ -38,7 +38,7 @@ class Norm(NamedTuple):
     gamma: Node
     eps: float
     present: Present = as_they_are
-    """This function takes y, the sum if there is a residual, and rstd."""
+    """Turns y, the sum if there is a residual, and rstd into this spelling's results."""
 
 
 class Pre(NamedTuple):
@@ -48,7 +48,7 @@ class Pre(NamedTuple):
     parameters: tuple[Node, ...]
     options: tuple[int, float, float]
     present: Present = as_they_are
-    """This function takes h_in, h_post and h_res."""
+    """Turns h_in, h_post and h_res into this spelling's results."""
 
 
 def require_last_axis(x: Node, axis: int) -> None:
@@ -78,7 +78,7 @@ QUANTISERS: _Table[Quantiser] = {"uncann.mx_quantize": _mx_quantize}
 NORMS: _Table[Norm] = {"uncann.rms_norm": _norm, "uncann.add_rms_norm": _norm}
 PRES: _Table[Pre] = {"uncann.mhc_pre_sinkhorn": _pre, "uncann.mhc_pre_sinkhorn_training": _training}
 POSTS: _Table[tuple[Any, ...]] = {"uncann.mhc_post": lambda node, given: tuple(given.values())}
-"""x, h_res, h_out and h_post."""
+"""The spellings of mHC's post. Each gives x, h_res, h_out and h_post."""
 
 SETTINGS: list[Callable[[], object]] = []
 """Functions that give whatever else the tables' answers depend on, for the cache's key."""

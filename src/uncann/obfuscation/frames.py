@@ -83,7 +83,7 @@ class Channel:
         return data
 
     def take_descriptor(self) -> int | None:
-        """The one that has arrived, if any. The caller must close it."""
+        """The file descriptor that has arrived, if any. The caller must close it."""
         return self._descriptors.pop() if self._descriptors else None
 
     def close(self) -> None:

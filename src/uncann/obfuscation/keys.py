@@ -36,7 +36,7 @@ def _check_private(path: Path, status: os.stat_result) -> None:
 
 
 def _store(folder: Path | None) -> Path:
-    """The folder, which need not exist."""
+    """The store's folder, which need not exist."""
     folder = folder or directory()
     if paths.exists(folder):
         if not folder.is_dir():
@@ -77,7 +77,7 @@ def registered() -> list[tuple[Kind, int]]:
 
 
 def _write(kind: Kind, id: int, key: bytes) -> None:
-    """The file appears whole or not at all, and has reached the disk before any checkpoint depends on it."""
+    """Store a key. The file appears whole or not at all, and is on the disk before any checkpoint depends on it."""
     path = _path(kind, id)
     paths.check_writable(paths.destination(path.parent))
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -101,7 +101,7 @@ def new(kind: Kind, id: int) -> None:
 
 
 def import_secret(kind: Kind, id: int, secret: str) -> None:
-    """The key is the SHA-256 of the secret's UTF-8 in NFC, so one secret gives the same key on every machine."""
+    """Store the SHA-256 of the secret's UTF-8 in NFC as a key, so one secret gives the same key on every machine."""
     secret = unicodedata.normalize("NFC", secret)
     least, most = SECRET_LENGTHS[0], SECRET_LENGTHS[-1]
     if not secret.isprintable():

@@ -12,9 +12,9 @@ SECRET_LENGTHS = range(32, 113)
 MAX_THREADS = 6
 MAX_VOCABULARY = 1 << 22
 MAX_IDS = 1 << 16
-"""Of `keep`, and of `ids` in one request."""
+"""The most token ids in `keep`, and in the `ids` of one request."""
 MAX_BUFFER_BYTES = 16 << 20
-"""A larger tensor passes through in parts, so no request takes long or holds much memory."""
+"""The size of the largest buffer. A larger tensor passes in parts, so no request takes long or holds much memory."""
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -62,7 +62,7 @@ class Settings(NamedTuple):
         return self.hidden_size * self.slices
 
     def checked(self, **names: str) -> "Settings":
-        """`names` says what the caller calls a field, where that differs."""
+        """The settings, once they are checked. `names` says what the caller calls a field, where that differs."""
         ranges = (1, MAX_HIDDEN_SIZE), (0, MAX_RANK), (1, 2), (0, MAX_KEY_ID), (0, MAX_KEY_ID), (0, MAX_THREADS)
         fields = zip(self._fields, self, ranges, strict=False)
         width, rank, *others = (whole(names.get(field, field), value, *bounds) for field, value, bounds in fields)

@@ -11,11 +11,14 @@ from pathlib import Path
 
 
 class PathError(OSError):
-    """Its text names the path and the cause."""
+    """A path cannot be used. The message names the path and the cause."""
 
 
 def status(path: Path) -> os.stat_result | None:
-    """Of what `path` leads to. None only if nothing is there: a broken link or a closed folder on the way raises."""
+    """The status of what `path` leads to.
+
+    None only if nothing is there: a broken link or a closed folder on the way raises.
+    """
     try:
         return path.stat()
     except OSError as error:
@@ -38,7 +41,7 @@ def is_folder(path: Path) -> bool:
 
 
 def has_file(path: Path) -> bool:
-    """Whether it is there. If so, it must be a file that this user can read."""
+    """Whether anything is at `path`. If so, it must be a file that this user can read."""
     if (found := status(path)) is None:
         return False
     if not stat.S_ISREG(found.st_mode):
@@ -52,7 +55,7 @@ def has_file(path: Path) -> bool:
 
 
 def listing(folder: Path) -> list[Path]:
-    """What it holds, in order. Nothing, if it is absent."""
+    """What a folder holds, in order, or nothing if it is absent."""
     if not exists(folder):
         return []
     try:
@@ -77,7 +80,7 @@ def destination(path: Path) -> Path:
 
 
 def check_writable(path: Path) -> None:
-    """A file or a folder or, if it is absent, the folder that it would be made in."""
+    """Refuse a file or a folder that cannot be written or, if it is absent, the folder that it would be made in."""
     nearest = next(part for part in (path, *path.parents) if exists(part))
     if not os.access(nearest, os.W_OK | os.X_OK if nearest.is_dir() else os.W_OK, effective_ids=True):
         code = errno.EROFS if os.statvfs(nearest).f_flag & os.ST_RDONLY else errno.EACCES

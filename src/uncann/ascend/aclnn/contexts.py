@@ -18,7 +18,7 @@ _NO_CONTEXT = Status.ACL_ERROR_RT_CONTEXT_NULL
 _FIRST = "aclrtSetDevice must come first, or aclrtCreateContext or aclrtSetCurrentContext in this thread"
 
 _contexts: Handles[int] = Handles("a context", "destroyed", Status.ACL_ERROR_INVALID_PARAM, _NO_CONTEXT)
-"""The device of each."""
+"""The device of each context."""
 _lock = threading.RLock()
 _defaults: dict[int, int] = {}
 """The context that `aclrtSetDevice` made, by device."""
@@ -79,7 +79,7 @@ def current_device() -> int:
 
 
 def require() -> None:
-    """A device that any thread has set serves those that have no context."""
+    """Refuse a call that has no context. A thread without one may use a device that any other thread has set."""
     if not (_defaults or threading.get_native_id() in _current or state.exists()):
         raise Refusal(_NO_CONTEXT, _FIRST)
 
@@ -92,7 +92,7 @@ def set_device(device: int) -> None:
 
 
 def reset_device(device: int, *, force: bool = False) -> None:
-    """The default context ends with the last of its users."""
+    """`aclrtResetDevice`. The device's default context ends with the last of its users."""
     _check_id(device)
     with _lock:
         _users[device] = 0 if force else max(_users.get(device, 0) - 1, 0)
@@ -114,7 +114,7 @@ def destroy(context: int) -> None:
 
 
 def leave_all() -> None:
-    """No thread has a context afterwards. Those of `aclrtCreateContext` can still be destroyed."""
+    """Leave every thread without a context. The contexts of `aclrtCreateContext` can still be destroyed."""
     with _lock:
         while _defaults:
             _drop(_defaults.popitem()[1])

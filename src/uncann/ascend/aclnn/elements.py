@@ -1,7 +1,7 @@
 """The runtime's helpers for element types. The C library has its own float16 conversions, in float16.c.
 
-Those of the vendor know no infinity and no NaN: such a float becomes the largest float16, and the highest exponent of
-a float16 is read like any other.
+The vendor's conversions know no infinity and no NaN: such a float becomes the largest float16, and the highest exponent
+of a float16 is read like any other.
 """
 
 import ctypes
@@ -38,5 +38,8 @@ def from_float16(bits: int) -> float:
 
 
 def type_size(data_type: int) -> int:
-    """In bytes. The vendor's runtime says 8 for any type that it does not list, as for floats of 4 and 6 bits."""
+    """The size of an element type in bytes.
+
+    The vendor's runtime says 8 for any type that it does not list, as for floats of 4 and 6 bits.
+    """
     return _SIZES.get(data_type, 8)

@@ -56,7 +56,7 @@ def _fail(entry: Entry, error: Exception) -> int:
 
 
 def _failed(entry: Entry, error: Exception) -> Any:
-    """What the Python function returns then."""
+    """What an entry's Python function returns after an error."""
     status = _fail(entry, error)
     if not entry.returns_status:
         return "" if entry.returns == "const char*" else 0
@@ -105,7 +105,7 @@ def _read(parameter: Parameter, given: dict[str, Any]) -> Any:
 
 
 def _places(entry: Entry, given: dict[str, Any]) -> dict[str, Any]:
-    """Where the results go, each as wide as its type."""
+    """The places that a C caller gave for the results, each as wide as its type."""
     null, invalid = (Status.ACL_ERROR_INVALID_PARAM,) * 2 if entry.in_runtime else (NULL, INVALID)
     places = {}
     for kind, name, _ in entry.parameters:

@@ -18,7 +18,7 @@ _PRIVATE |= _numbered("FRACTAL_NZ_C0_", "16 32 2 4 8", 50)
 
 FORMATS = dict(sorted((_PLAIN | _PRIVATE).items(), key=lambda pair: pair[1]))
 PRIVATE_FORMATS = tuple(_PRIVATE.values())
-"""Those that store a tensor in tiles, and not by its strides."""
+"""The formats that store a tensor in tiles, and not by its strides."""
 
 EVENT_FLAGS = {"SYNC": 1, "CAPTURE_STREAM_PROGRESS": 2, "TIME_LINE": 8, "DEVICE_USE_ONLY": 16, "EXTERNAL": 32}
 EVENT_FLAGS |= {"IPC": 64}
@@ -108,4 +108,4 @@ ERROR_CODES = {
     **_numbered("ACLNN_ERR_INNER_", "INFERSHAPE_ERROR TILING_ERROR FIND_KERNEL_ERROR", 561001),
     **_numbered("ACLNN_ERR_INNER_", "CREATE_EXECUTOR NOT_TRANS_EXECUTOR NULLPTR", 561101),
 }
-"""What the headers define. uncann itself returns only those of `Status`."""
+"""The status codes that the headers define. uncann itself returns only those of `Status`."""

@@ -32,7 +32,10 @@ add = executors.add
 
 
 def launch(operator: str, workspace: int, size: int, handle: int, stream: int) -> None:
-    """No workspace is used. A mistake in the handles leaves the executor as it was; any other uses it up."""
+    """An operator's second phase, which uses no workspace.
+
+    A mistake in the handles leaves the executor as it was; any other uses it up.
+    """
     executor = executors.get("executor", handle)
     if executor.operator != operator:
         raise Refusal(INVALID, f"executor must come from {operator}GetWorkspaceSize, got one of {executor.operator}")
@@ -47,7 +50,7 @@ def launch(operator: str, workspace: int, size: int, handle: int, stream: int) -
 
 
 def _for_later(executor: Executor) -> steps.Step:
-    """With the addresses that its tensors have now."""
+    """A launch as a step to run later, on the addresses that its tensors have now."""
     found = [tensor for slot in executor.slots for tensor in (slot if isinstance(slot, list) else [slot]) if tensor]
     addresses = {tensor: tensor.address for tensor in found}
 
@@ -73,7 +76,7 @@ def destroy(handle: int) -> None:
 
 
 def _check_index(name: str, index: int, slots: Sequence[object], wanted: object) -> None:
-    """The index may count the null ones or not."""
+    """Check an index among an executor's tensors. It may count the null ones or not."""
     countings = (slots, [slot for slot in slots if slot is not None])
     if not any(0 <= index < len(counted) and counted[index] == wanted for counted in countings):
         places = [place for place, slot in enumerate(slots) if slot == wanted]
@@ -82,7 +85,10 @@ def _check_index(name: str, index: int, slots: Sequence[object], wanted: object)
 
 
 def set_tensor_address(among: str, handle: int, index: int, tensor: int, address: int) -> None:
-    """`among` is the executor's field that the index runs over. Each tensor of a list counts."""
+    """Give one of an executor's tensors another address.
+
+    `among` is the executor's field that the index runs over. Each tensor of a list counts.
+    """
     slots = getattr(executors.get("executor", handle, null=_NULL), among)
     wanted = tensors.get("tensor", tensor, null=_NULL)
     _check_index("index", index, [t for slot in slots for t in (slot if isinstance(slot, list) else [slot])], wanted)
@@ -90,7 +96,7 @@ def set_tensor_address(among: str, handle: int, index: int, tensor: int, address
 
 
 def set_list_address(among: str, handle: int, index: int, place: int, members: int, address: int) -> None:
-    """Of the tensor at `place` in a list. Here a list counts as one."""
+    """Give another address to the tensor at `place` in one of an executor's lists. Here a list counts as one."""
     slots = getattr(executors.get("executor", handle, null=_NULL), among)
     wanted = [tensors.get("tensors", member) for member in tensor_lists.get("tensors", members, null=_NULL)]
     _check_index("irIndex", index, slots, wanted)

@@ -11,7 +11,7 @@ _numbers = itertools.count(0xAC << 48, 16)  # where no process has memory, so th
 
 
 class Handles(Generic[_Thing]):
-    """The live things of one kind. Each method is one step on a dict, so threads need no lock."""
+    """The live objects of one kind, by handle. Each method is one step on a dict, so threads need no lock."""
 
     def __init__(self, kind: str, ended_by: str, null: Status = NULL, stale: Status = INVALID) -> None:
         self.live: dict[int, _Thing] = {}

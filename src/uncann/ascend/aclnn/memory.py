@@ -31,7 +31,7 @@ class Allocation(NamedTuple):
     size: int
     on_host: bool
     owner: Any
-    """Keeps the addresses mapped for a launch, though another thread free them."""
+    """Keeps the addresses mapped for a launch, even if another thread frees them."""
 
 
 class _Arena:
@@ -52,7 +52,10 @@ def total() -> int:
 
 
 def check_mapped(status: Status, name: str, address: int, size: int) -> None:
-    """All that can be known of the program's own memory: `msync` fails for pages that the process does not have."""
+    """Check that the program's own memory is mapped, which is all that can be known of it.
+
+    `msync` fails for pages that the process does not have.
+    """
     before, possible = address % mmap.PAGESIZE, 0 < address < 2**63 - size
     if not possible or (_msync(address - before, before + size, _MS_ASYNC) and ctypes.get_errno() == errno.ENOMEM):
         came = f"{address:#x}, where the process does not have them"
@@ -99,7 +102,7 @@ def free(name: str, address: int, *, on_host: bool) -> None:
 
 
 def _of_a_tensor(address: int) -> Allocation | None:
-    """A Python program may pass the `data_ptr()` of an npu tensor."""
+    """The allocation behind an npu tensor's `data_ptr()`, which a Python program may pass."""
     host = npu_memory.holding(address)
     return None if host is None else Allocation(host.data_ptr(), host.nbytes(), False, host)
 

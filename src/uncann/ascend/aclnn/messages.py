@@ -20,6 +20,6 @@ def report(message: str) -> None:
 
 
 def take() -> str:
-    """Newest first. They are then gone."""
+    """Return this thread's pending messages, newest first, and forget them."""
     with _lock:
         return "\n".join(_pending.pop(threading.get_native_id(), ()))

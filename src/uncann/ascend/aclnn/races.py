@@ -1,4 +1,7 @@
-"""Copies of what a launch may still be writing. The streams' clocks are those of the npu device."""
+"""Races between a copy and a launch that may still be writing its memory.
+
+The streams' clocks are those of the npu device.
+"""
 
 import contextlib
 from collections.abc import Iterable
@@ -12,7 +15,7 @@ from uncann.ascend.findings import places
 from uncann.ascend.status import Refusal
 
 _histories: dict[int, list[accesses.Access]] = {}
-"""By the address of an allocation of `aclrtMalloc`."""
+"""The accesses to each allocation of `aclrtMalloc`, by its address."""
 
 
 def _line(stream: int) -> tuple[clocks.Line, str]:
@@ -65,7 +68,7 @@ def _flat(slots: Iterable[Any]) -> list[Descriptor]:
 
 
 def launched(operator: str, inputs: Iterable[Any], outputs: Iterable[Any], stream: int) -> None:
-    """An output that is also an input, such as a cache, may be written only in part."""
+    """Record a launch's accesses. An output that is also an input, such as a cache, may be written only in part."""
     if not rules.are_looked_for():
         return
     actor, read = _actor(operator, stream), _flat(inputs)
@@ -82,7 +85,10 @@ def launched(operator: str, inputs: Iterable[Any], outputs: Iterable[Any], strea
 def copying(
     target: memory.Allocation | None, source: memory.Allocation | None, src: int, count: int, stream: int | None
 ) -> None:
-    """`stream` is None for `aclrtMemcpy`. With pageable memory, `aclrtMemcpyAsync` returns once it is done."""
+    """Check a copy for races.
+
+    `stream` is None for `aclrtMemcpy`. With pageable memory, `aclrtMemcpyAsync` returns once it is done.
+    """
     if not rules.are_looked_for():
         return
     if source is not None and not source.on_host:

@@ -37,7 +37,7 @@ def _alternate(call: str, other: str, status: Status) -> None:
 
 
 def check_config(config: str | None) -> None:
-    """The file turns on the vendor's dumps and profiling, which there are none of here."""
+    """Check the file that `aclInit` is given. It turns on the vendor's dumps and profiling, which uncann lacks."""
     soc_name()
     if config and not os.path.isfile(config):
         raise Refusal(_INVALID, f"configPath must be null, empty or a file, got {config!r}")
@@ -49,14 +49,14 @@ def init(config: str | None = None) -> None:
 
 
 def finalize() -> None:
-    """Memory and handles outlive it: the vendor's samples free them afterwards."""
+    """`aclFinalize`. Memory and handles outlive it, because the vendor's samples free them afterwards."""
     _alternate("aclFinalize", "aclInit", Status.ACL_ERROR_REPEAT_FINALIZE)
     contexts.leave_all()
     log.show()  # a C program never finalises its Python
 
 
 def malloc(size: int, policy: int) -> int:
-    """The policy only chooses among kinds of pages, and the vendor's runtime takes any value."""
+    """`aclrtMalloc`. The policy only chooses among kinds of pages, and the vendor's runtime takes any value."""
     contexts.require()
     return memory.allocate(size, on_host=False)
 
@@ -91,7 +91,7 @@ def _check_count(count: int, name: str, most: int) -> None:
 
 
 def _check_runs_now(name: str) -> None:
-    """A graph could not keep the program's own memory alive."""
+    """Refuse a call that a graph would capture: the graph could not keep the program's own memory alive."""
     if capture.current():
         raise Refusal(Status.ACL_ERROR_RT_FEATURE_NOT_SUPPORT, f"uncann's NPUGraph captures operators, but not {name}")
     if recorder := capture.recorder():

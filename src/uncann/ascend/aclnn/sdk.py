@@ -45,7 +45,7 @@ def _python() -> tuple[Path, Path]:
 
 
 def _is_sdk(folder: Path) -> bool:
-    """A project may well hold a link to the script of an SDK elsewhere."""
+    """Whether a folder is an SDK. A project may well hold a link to the script of an SDK elsewhere."""
     script = folder / "set_env.sh"
     return paths.has_file(script) and not script.is_symlink() and script.read_bytes().startswith(_FIRST_LINE.encode())
 
@@ -59,7 +59,7 @@ def _check_destination(folder: Path) -> None:
 
 
 def _check_place(target: Path, folder: Path) -> None:
-    """Through a link, another installation's file of the same name would be replaced."""
+    """Refuse a target behind a link, through which another installation's file of the same name would be replaced."""
     for parent in (parent for parent in reversed(target.parents) if parent.is_relative_to(folder)):
         if parent.is_symlink() or (paths.exists(parent) and not parent.is_dir()):
             raise ValueError(f"{parent} must be a folder, as `uncann sdk` wrote it, but is a link or a file")
@@ -97,7 +97,10 @@ def _fill(staging: Path, folder: Path) -> None:
 
 
 def write(folder: Path) -> Path:
-    """All or nothing. In an earlier one, only the SDK's own files are replaced. Returns its whole path."""
+    """Write the SDK, all or nothing, and return its absolute path.
+
+    In an earlier SDK, only the SDK's own files are replaced.
+    """
     folder = paths.destination(folder)
     _check_destination(folder)
     nearest = next(parent for parent in (folder, *folder.parents) if parent.is_dir())

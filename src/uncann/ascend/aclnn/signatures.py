@@ -31,7 +31,7 @@ class Parameter(NamedTuple):
     type: str
     name: str
     length: str | None
-    """For an array, the parameter that counts it."""
+    """The parameter that gives the length, if this one is an array."""
 
     def __str__(self) -> str:
         return f"{self.type}{'*' if self.length and self.type not in NEW_ARRAYS else ''} {self.name}"

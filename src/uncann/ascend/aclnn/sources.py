@@ -78,7 +78,7 @@ def _declaring() -> list[str]:
 
 
 def headers() -> dict[str, str]:
-    """By their paths under include/."""
+    """The text of each header, by its path under include/."""
     found = {path: _packaged(f"include/{path}") for path in _BY_HAND}
     declarations, other_names = _declarations(), dict(_OTHER_NAMES)
     for path in _declaring():
@@ -91,7 +91,7 @@ def headers() -> dict[str, str]:
 
 
 def _passing(parameter: Parameter) -> tuple[str, str]:
-    """Its letter for `Py_BuildValue`, and the expression that goes with that."""
+    """A parameter's letter for `Py_BuildValue`, and the expression that goes with that."""
     if parameter.type in ("const char*", "double", "float"):  # a variadic call passes a float as a double
         return "y" if parameter.type == "const char*" else "d", parameter.name
     if parameter.type.removeprefix("const ") in _SIGNED:
@@ -114,7 +114,10 @@ def _stub(entry: Entry) -> str:
 
 
 def library(constants: Mapping[str, str]) -> str:
-    """`constants` are the strings that bridge.c asks for. They are spelt byte by byte, so any path is safe."""
+    """The C library's source.
+
+    `constants` are the strings that bridge.c asks for. They are written byte by byte, so any path is safe.
+    """
     escaped = {name: "".join(f"\\{byte:03o}" for byte in os.fsencode(text)) for name, text in constants.items()}
     return "\n".join(
         [

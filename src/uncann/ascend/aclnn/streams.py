@@ -36,7 +36,7 @@ def _check_timeout(timeout: int, least: int = _FOREVER) -> None:
 
 
 def synchronize_device(timeout: int = _FOREVER) -> None:
-    """The npu device may have work under way: that between processes, or a GPU's."""
+    """Wait for the npu device's work that may be under way: that between processes, or a GPU's."""
     _check_timeout(timeout)
     contexts.require()
     races.synchronize_device()
@@ -45,7 +45,7 @@ def synchronize_device(timeout: int = _FOREVER) -> None:
 
 
 def create(priority: int = 0, flag: int = 0) -> int:
-    """Both only tune the scheduling, and the vendor's runtime takes any value of either."""
+    """Create a stream. `priority` and `flag` only tune the scheduling, and the vendor's runtime takes any value."""
     contexts.require()
     return _streams.add(None)
 
@@ -58,7 +58,10 @@ def destroy(stream: int) -> None:
 
 
 def check(stream: int) -> None:
-    """Null is the default stream, and the `npu_stream` of a `torch.npu.Stream` is a stream too."""
+    """Refuse what is not a stream.
+
+    Null is the default stream, and the `npu_stream` of a `torch.npu.Stream` is a stream too.
+    """
     if stream and not npu_streams.was_made(stream):
         _streams.get("stream", stream)
 
@@ -82,7 +85,10 @@ def wait_event(stream: int, event: int, timeout: int = 0) -> None:
 
 
 def create_event(flag: int = EVENT_FLAGS["TIME_LINE"], *, extended: bool = False) -> int:
-    """An `extended` one, of `aclrtCreateEventExWithFlag`, takes other flags, and is complete until it is recorded."""
+    """Create an event.
+
+    An `extended` one, of `aclrtCreateEventExWithFlag`, takes other flags, and is complete until it is recorded.
+    """
     alone = ["IPC"] if extended else ["DEVICE_USE_ONLY", "EXTERNAL"]
     if not (0 < flag <= _COMBINED or flag in map(EVENT_FLAGS.get, alone)):
         others = " or ".join(f"ACL_EVENT_{name}" for name in alone)
@@ -123,7 +129,7 @@ def recorded_status(event: int) -> int:
 
 
 def wait_status(event: int) -> int:
-    """No stream is ever left waiting."""
+    """`aclrtQueryEventWaitStatus`. No stream is ever left waiting here."""
     _events.get("event", event)
     return ENUMS["aclrtEventWaitStatus"]["ACL_EVENT_WAIT_STATUS_COMPLETE"]
 
@@ -138,7 +144,7 @@ def _time(name: str, event: _Event) -> float:
 
 
 def elapsed_time(start: int, end: int) -> float:
-    """Milliseconds, by the host's clock."""
+    """The milliseconds between two events, by the host's clock."""
     first, last = _events.get("startEvent", start), _events.get("endEvent", end)
     began = _time("startEvent", first)
     return 1e3 * (_time("endEvent", last) - began)

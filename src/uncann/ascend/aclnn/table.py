@@ -17,7 +17,7 @@ IN_C: _Rows = {
     "aclFloat16 aclFloatToFloat16(float value)": elements.to_float16,
     "float aclFloat16ToFloat(aclFloat16 value)": elements.from_float16,
 }
-"""Those that the C library computes itself."""
+"""The functions that the C library computes itself."""
 
 _BASE: _Rows = {
     **IN_C,
@@ -92,7 +92,7 @@ _VIEW = (
 
 
 def _destroyer(destroy: Callable[[int], object]) -> Callable[[int], object]:
-    """Like `free`, it takes a null pointer."""
+    """Make a destructor that, like `free`, takes a null pointer."""
     return lambda handle: values.is_null(handle) or destroy(handle)
 
 

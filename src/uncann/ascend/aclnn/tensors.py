@@ -1,4 +1,4 @@
-"""Descriptors: what `aclCreateTensor` makes. One owns no memory, and finds it only when asked."""
+"""Descriptors: what `aclCreateTensor` makes. A descriptor owns no memory, and finds it only when asked."""
 
 import math
 from collections.abc import Sequence
@@ -49,7 +49,7 @@ class _Place(NamedTuple):
 
 @dataclass(eq=False)
 class Descriptor:
-    """Sizes, strides and the offset count elements, which for 4-bit types are nibbles."""
+    """A tensor as C describes it. Sizes, strides and the offset count elements, which for 4-bit types are nibbles."""
 
     shape: tuple[int, ...]
     type_name: str
@@ -61,7 +61,7 @@ class Descriptor:
     """A Python caller's own tensor, which then has the strides, the offset and the address."""
     storage_shape: tuple[int, ...] = ()
     is_storage: bool = False
-    """Whether it comes from `storage`."""
+    """Whether the method `storage` made this descriptor."""
     # Kept from call to call: looking again would add a tenth to a large launch.
     _place: "_Place | None" = None
     _view: "tuple[_Place, Tensor] | None" = None
@@ -74,7 +74,7 @@ class Descriptor:
 
     @property
     def key(self) -> tuple[Any, ...]:
-        """All of it but where it lies."""
+        """Everything about the tensor but its address, as a key for cached plans."""
         if self.tensor is not None:
             return self.shape, self.type_name, self.tensor.stride(), self.tensor.device
         return self.shape, self.type_name, self.strides, self.offset % 2, self.format, self.storage_shape
@@ -93,7 +93,7 @@ class Descriptor:
 
     @property
     def tiled(self) -> bool:
-        """Whether its memory is in a FRACTAL_NZ format. The strides then only say if it is transposed."""
+        """Whether the tensor's memory is in a FRACTAL_NZ format. The strides then only say if it is transposed."""
         return self.format in tiles.TILE_WIDTHS
 
     @property
@@ -108,7 +108,7 @@ class Descriptor:
         return self.offset + 1 + sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
 
     def _tiling(self, name: str) -> tuple[bool, tuple[int, ...]]:
-        """Whether the tiles hold its transpose, and their shape, whose last size counts bytes."""
+        """Whether the tiles hold the tensor's transpose, and their shape, whose last size counts bytes."""
         layout, element = self.layout(name), bits(self.type_name)
         is_paired = not self._in_nibbles or self._in_pairs()
         if layout.ndim < 2 or self.offset or not is_paired or not (layout.is_contiguous() or layout.mT.is_contiguous()):
@@ -124,7 +124,7 @@ class Descriptor:
         return transposed, tiles.tiled_shape((*others, columns * layout.itemsize), width * element // 8)
 
     def storage(self, name: str) -> "Descriptor":
-        """Its memory as a contiguous tensor of its `storageDims`, for an operator that knows its private format."""
+        """The memory as a contiguous tensor of its `storageDims`, for an operator that knows its private format."""
         shape = self.storage_shape
         if self.offset or math.prod(filter(None, shape)) * bits(self.type_name) >= 2**63:
             came = f"storageDims {list(shape)} and offset {self.offset}"
@@ -132,7 +132,7 @@ class Descriptor:
         return Descriptor(shape, self.type_name, _contiguous(shape), 0, self.format, self.address, is_storage=True)
 
     def tile_in_place(self, name: str) -> "Descriptor":
-        """Give it the format FRACTAL_NZ. Returns a descriptor of the same memory as it is until that is rewritten."""
+        """Give the tensor the format FRACTAL_NZ. Returns a descriptor of its memory in the old, untiled layout."""
         if self.tensor is not None:
             raise Refusal(INVALID, f"{name} must come from aclCreateTensor to change its format, got a torch tensor")
         changed = Descriptor(self.shape, self.type_name, _contiguous(self.shape), self.offset, tiles.FRACTAL_NZ)
@@ -155,14 +155,14 @@ class Descriptor:
         return place
 
     def span(self, name: str) -> tuple[int, int]:
-        """The address of its first byte, and that after its last. They must be live, and it not empty."""
+        """The address of the tensor's first byte, and that after its last. It must be allocated, and not empty."""
         if self.tensor is None:
             return self.address + self.offset * bits(self.type_name) // 8, self.address + self._find(name).size
         check_stored(name, self.tensor)
         return self.tensor.data_ptr(), self.tensor.data_ptr() + extent(self.tensor)
 
     def _bytes(self, name: str) -> Tensor:
-        """From its address to the end of its last element."""
+        """The bytes from the tensor's address to the end of its last element."""
         address, size, found = self._find(name)
         whole = torch._C._construct_storage_from_data_pointer(address, _CPU, size)
         whole._kept_mapped = found  # type: ignore[attr-defined]
@@ -180,7 +180,7 @@ class Descriptor:
         return shape, [stride // 2 for stride in strides], self.offset // 2
 
     def layout(self, name: str) -> Tensor:
-        """A tensor without data, as a plan sees it. Nibbles come in pairs, along the dimension where they are next."""
+        """A tensor without data, as a plan sees it. Nibbles come in pairs, along the dimension where they adjoin."""
         if self._layout is None:
             if self.tensor is not None:
                 shape, strides, dtype = self.shape, self.tensor.stride(), self.tensor.dtype
@@ -199,7 +199,10 @@ class Descriptor:
         return self._layout
 
     def _memory(self, name: str) -> Tensor | None:
-        """A torch tensor over its memory, like `layout`. None for tiles, and for nibbles that are not in pairs."""
+        """A torch tensor over the memory, shaped like `layout`.
+
+        None for tiles, and for nibbles that are not in pairs.
+        """
         if self.tensor is not None:
             check_stored(name, self.tensor)
             return self.tensor
@@ -218,23 +221,26 @@ class Descriptor:
         return known[1]
 
     def footprint(self, name: str) -> Tensor:
-        """A tensor over its bytes. Tiles, and nibbles that are not packed into whole bytes, claim their whole span."""
+        """A tensor over the same bytes.
+
+        Tiles, and nibbles that are not packed into whole bytes, claim their whole span.
+        """
         view = self._memory(name)
         return self._bytes(name)[self.offset // 2 :] if view is None else view
 
     def direct_view(self, name: str) -> Tensor | None:
-        """What an operator may write in its place. Nibbles must be paired along the last dimension."""
+        """A view that an operator may write directly, or None. Nibbles must be paired along the last dimension."""
         is_paired_elsewhere = self._in_nibbles and self.layout(name).shape[:-1] != self.shape[:-1]
         return None if is_paired_elsewhere else self._memory(name)
 
     def _nibbles(self, name: str) -> tuple[Tensor, Tensor, Tensor]:
-        """Its bytes, a copy with a byte for each nibble, and its own elements in that copy."""
+        """A 4-bit tensor's bytes, a copy with a byte for each nibble, and the tensor's own elements in that copy."""
         packed = self._bytes(name)[self.offset // 2 :]
         nibbles = torch.stack([packed & 15, packed >> 4], -1)
         return packed, nibbles, nibbles.as_strided(self.shape, self.strides, self.offset % 2)
 
     def read(self, name: str) -> Tensor:
-        """Its values, like `layout`: a view where there can be one."""
+        """The tensor's values, shaped like `layout`: a view where there can be one."""
         if (view := self._memory(name)) is not None:
             return view.resolve_conj().resolve_neg()
         if self.tiled:
@@ -248,7 +254,7 @@ class Descriptor:
         return (own[..., 0::2] | own[..., 1::2] << 4).contiguous().view(self.layout(name).dtype)
 
     def write(self, name: str, source: Tensor) -> None:
-        """Fill it from a tensor of its own shape, or from nibbles that are paired along the last dimension."""
+        """Fill the tensor from one of the same shape, or from nibbles that are paired along the last dimension."""
         if (view := self.direct_view(name)) is not None:
             move_bits(view, source.view(view.dtype), False)
             return
@@ -264,13 +270,13 @@ class Descriptor:
         packed[changed] = new[changed]
 
     def _check_writable(self, name: str) -> None:
-        """Only a read may use the room that rounding an allocation's size leaves."""
+        """Refuse a write past an allocation's size. Only a read may use the room that rounding the size up leaves."""
         address, size, found = self._find(name)
         if address + size > found.address + found.size:
             memory.find(INVALID, f"{name}'s data", address, size, on_host=False)
 
     def check_memory(self, name: str, *, written: bool) -> None:
-        """As far as phase one can: the address may be set later."""
+        """Check the tensor's memory, as far as an operator's first phase can: the address may be set later."""
         if self.empty:
             return
         if self.tiled:
@@ -342,6 +348,6 @@ def create_tensor_list(handles: Sequence[int] | None) -> int:
 
 
 def destroy_tensor_list(handle: int) -> None:
-    """With its tensors, as the vendor's does."""
+    """Destroy a list with its tensors, as the vendor does."""
     for member in tensor_lists.get("array", handle, remove=True):
         tensors.live.pop(member, None)

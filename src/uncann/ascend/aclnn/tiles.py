@@ -23,7 +23,7 @@ def from_tiles(tiles: Tensor, shape: Sequence[int]) -> Tensor:
 
 
 def to_tiles(matrices: Tensor, tiles: Tensor) -> None:
-    """The padding becomes zeros."""
+    """Fill `tiles` from the matrices. The padding becomes zeros."""
     *batches, across, down, _, width = tiles.shape
     padded = matrices.new_zeros(*batches, down * TILE_ROWS, across * width)
     padded[..., : matrices.shape[-2], : matrices.shape[-1]] = matrices

@@ -56,7 +56,7 @@ def create_scalar_list(handles: Sequence[int] | None) -> int:
 
 
 def destroy_scalar_list(handle: int) -> None:
-    """With its scalars, as the vendor's does."""
+    """Destroy a list with its scalars, as the vendor does."""
     for member in scalar_lists.get("array", handle, remove=True):
         scalars.live.pop(member, None)
 
@@ -85,7 +85,10 @@ def _number(name: str, value: Any) -> float:
 
 
 def resolve(name: str, kind: str, value: Any) -> Any:
-    """A descriptor, a list or a number. A null pointer is None, and a value of any other type stays as it is."""
+    """What an argument stands for: a descriptor, a list or a number.
+
+    A null pointer is None, and a value of any other type stays as it is.
+    """
     if kind not in HANDLES:
         return bool(value) if kind == "bool" else value
     if is_null(value):

@@ -42,7 +42,7 @@ def describe_anew(
     storage_dims: list[int] | None,
     data: int,
 ) -> None:
-    """Null sizes, or a null address, stay as they were.
+    """Describe a handle's tensor anew. Null sizes, or a null address, stay as they were.
 
     The handle gets another descriptor, since an executor's plan holds only for the one that it was made with.
     """

@@ -1,4 +1,4 @@
-"""Outputs that the caller brings, as C and the `out` overloads do: checked, and filled whatever their strides."""
+"""Outputs that the caller passes in, as C and the `out` overloads do: checked, and filled whatever their strides."""
 
 import itertools
 from collections.abc import Collection, Iterator, Mapping
@@ -29,7 +29,7 @@ def is_computed(output: Any) -> bool:
 
 
 def _expectation(tensor: Descriptor, spec: Spec | Packed) -> tuple[str, list[int]]:
-    """The element type and the shape. A torch tensor may be as `torch_npu` would return it."""
+    """The element type and the shape that an output must have. A torch tensor may be as `torch_npu` would return it."""
     name, shape = torch_name(spec.dtype), list(spec.shape)
     if not isinstance(spec, Packed) or (tensor.tensor is not None and tensor.type_name == name):
         return name, shape
@@ -39,7 +39,10 @@ def _expectation(tensor: Descriptor, spec: Spec | Packed) -> tuple[str, list[int
 
 
 def check_outputs(names: Mapping[str, str], brought: Mapping[str, Any], outputs: Outputs, shape_status: Status) -> None:
-    """`brought` holds descriptors by role. Every dtype comes before any shape, as at the vendor's."""
+    """Refuse a caller's output that does not fit the plan. As on the chip, every dtype is checked before any shape.
+
+    `brought` holds descriptors by role.
+    """
     expected = []
     for role, found in brought.items():
         if not is_computed(specs := outputs.get(role)):
@@ -60,9 +63,10 @@ def check_outputs(names: Mapping[str, str], brought: Mapping[str, Any], outputs:
 
 
 def _check_apart(call: VendorOperator, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> dict[str, bool]:
-    """An output may be exactly an input that is the same parameter, or one of `in_place`.
+    """Refuse an output that overlaps another operand, unless it is exactly an input that it may be.
 
-    Returns those that are, each with whether `compute` can write it there.
+    That is an input of the same parameter, or one of `in_place`. Returns the outputs that are, each with whether
+    `compute` can write it there.
     """
     names, in_place = call.form.names, dict[str, bool]()
     spans: list[Any] = [
@@ -84,7 +88,7 @@ def _check_apart(call: VendorOperator, inputs: Mapping[str, Any], outputs: Mappi
 
 
 class Placements:
-    """For torch tensors of fixed layouts: how they may lie, for `compute` to get the caller's outputs as they are.
+    """Remembers where torch tensors of fixed layouts may lie, for `compute` to write the caller's outputs directly.
 
     `fill` decides that from the layouts, and from the distances between tensors whose spans meet. So what it has once
     allowed need not be checked again, which would take longer than a small write to a cache.
@@ -107,7 +111,7 @@ class Placements:
 
 
 def fill(call: VendorOperator, outputs: Outputs, inputs: Mapping[str, Any], brought: Mapping[str, Any]) -> Any:
-    """Run `compute`. Returns the outputs by role, with those that the caller did not bring.
+    """Run `compute`. Returns the outputs by role, with those that the caller did not pass in.
 
     `inputs` and `brought` hold descriptors by role. `compute` writes a contiguous copy of any that is not contiguous.
     """

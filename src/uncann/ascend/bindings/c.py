@@ -37,7 +37,7 @@ class _Launch:
             if parameter.type == "const char*" and by_name[parameter.name] is None:
                 del self.options[next(role for role, name in form.names.items() if name == parameter.name)]
         self.stand_ins: list[tuple[Descriptor, Descriptor]] = []
-        """Each with the caller's descriptor, whose address it follows."""
+        """Each descriptor that stands in for one of the caller's, with the caller's, whose address it follows."""
         self.replaced = {role: self.tensors[role] for role in form.stored if _has_own_layout(self.tensors[role])}
         for role, own in self.replaced.items():
             self.tensors[role] = own.storage(form.names[role])
@@ -130,7 +130,7 @@ class _Launch:
 
 
 def _first_phase(form: C, *passed: Any) -> tuple[int, int]:
-    """The size of the workspace, and an executor."""
+    """`aclnn<Stem>GetWorkspaceSize`: returns the size of the workspace, and an executor."""
     call = _Launch(form, passed)
     call.check()
     written = {form.names[role] for role in call.outputs}

@@ -47,7 +47,7 @@ class _Flat:
                 self.places += [(role, index) for index in range(len(value))]
 
     def tensors(self, values: Mapping[str, Any]) -> list[Any]:
-        """In the order of `places`. A role that is left out gives None."""
+        """The tensors among `values`, in the order of `places`. A role that is left out gives None."""
         found = [(values.get(role), index) for role, index in self.places]
         return [value if value is None or index is None else value[index] for value, index in found]
 
@@ -135,7 +135,7 @@ def _function(form: Torch) -> Any:
 
 
 def autograd_kernel(form: Torch, overload: Any, real: Callable[..., Any]) -> Callable[..., Any]:
-    """It takes the dispatcher's key set first."""
+    """The Autograd kernel of a form. It takes the dispatcher's key set first."""
     bind, function = binder(form), _function(form)
     differentiates = form.operator.gradient is not None or form.operator.backward_raises
     is_next: dict[int, bool] = {}  # for each key set, whether the real kernel comes next
@@ -167,7 +167,10 @@ def autograd_kernel(form: Torch, overload: Any, real: Callable[..., Any]) -> Cal
 
 
 def refuse_derivative(grads: Sequence[Tensor], name: str, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """It is an operator, and lets zeros pass: a compiler traces every backward pass, and gives unused results zeros."""
+    """The operator `npu::_no_derivative`: raises unless every gradient is zero.
+
+    Zeros pass because a compiler traces every backward pass, and gives unused results zeros.
+    """
     if any(grad.any() for grad in grads):
         raise RuntimeError(f"derivative for npu::{name} is not implemented: the vendor's operator has none")
     return grads[0].new_zeros(shape, dtype=dtype)

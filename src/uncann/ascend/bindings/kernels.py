@@ -50,14 +50,14 @@ def _tensors(form: Torch, arguments: Mapping[str, Any]) -> Iterator[tuple[str, T
 
 
 def _first_tensor(form: Torch, arguments: Mapping[str, Any]) -> Tensor:
-    """All must be on its device, but for those that may be on the host."""
+    """A call's first tensor. All others must be on its device, but for those that may be on the host."""
     on_host = {form.names.get(role) for role in form.operator.on_host}
     named = _tensors(form, arguments)
     return check_one_device((name, tensor) for name, tensor in named if not (name in on_host and tensor.is_cpu))
 
 
 def _described(form: Torch, arguments: Mapping[str, Any], *, outputs: bool) -> dict[str, Any]:
-    """The descriptors of the inputs, or of the outputs that the caller brings."""
+    """The descriptors of the inputs, or of the outputs that the caller passes in."""
 
     def describe(value: Any) -> Any:
         if isinstance(value, list):
@@ -153,14 +153,14 @@ def _unrecorded() -> Iterator[None]:
 
 
 def _refuse_tangents(form: Torch, arguments: Mapping[str, Any]) -> None:
-    """They would be dropped, or carried through only those steps that are plain PyTorch."""
+    """Refuse forward-mode tangents, which would be dropped, or carried through only the steps in plain PyTorch."""
     for name, tensor in _tensors(form, arguments):
         if forward_ad.unpack_dual(tensor).tangent is not None:
             raise NotImplementedError(f"{form.name} has no forward-mode derivative for {name}")
 
 
 def real_kernel(form: Torch) -> Callable[..., Any]:
-    """It sees CPU or CUDA tensors only: the npu device hands it host views, which keep `requires_grad`."""
+    """A form's kernel. It sees only CPU or CUDA tensors: the npu hands it host views, which keep `requires_grad`."""
     bind, names, returns, chip_now = binder(form), form.names, form.returns, settings.chip
     any_autocast = torch._C._is_any_autocast_enabled
 

@@ -30,7 +30,7 @@ def rules() -> Iterator[Rule]:
 
 
 def report(call: VendorOperator, exceeded: Iterable[tuple[Limit, Refusal]]) -> set[str]:
-    """Returns the inputs that get no gradient on the chip, under `--strict`."""
+    """Report the exceeded limits as findings. Under `--strict`, returns the inputs that the chip gives no gradient."""
     dropped, name = set[str](), call.form.name
     for limit, refusal in exceeded:
         message = f"{name}: {refusal.message}"

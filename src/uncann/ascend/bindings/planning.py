@@ -13,14 +13,17 @@ from uncann.runtime.checks import either
 
 
 def call_of(form: Form, chip: str, arguments: dict[str, Any]) -> VendorOperator:
-    """`arguments`, by role, becomes the call's own."""
+    """Make a call of a form. `arguments`, which are by role, becomes its `__dict__`."""
     call = object.__new__(form.operator)
     call.__dict__, call.form, call.chip = arguments, form, chip
     return call
 
 
 def check_one_device(named: Iterable[tuple[str, Any]]) -> Any:
-    """Of tensors or descriptors, with their names. Returns the first, if there is one."""
+    """Refuse tensors or descriptors, given with their names, that are on several devices.
+
+    Returns the first, if there is one.
+    """
     first: Any
     first_name, first = next(rest := iter(named), ("", None))
     for name, tensor in rest:
@@ -60,7 +63,7 @@ class Plan:
             raise TypeError(f"the plan of {type(call).__name__} must keep no tensor: it serves later calls")
 
     def call(self, arguments: dict[str, Any], described: Mapping[str, Any] | None = None) -> VendorOperator:
-        """With other tensors of the same layouts, as the plan would have left it."""
+        """A call on other tensors of the same layouts, with the attributes that the plan would have set."""
         call = call_of(self.form, self.chip, arguments)
         if self.form.adapt:
             self.form.adapt(call, Operands(call, described))

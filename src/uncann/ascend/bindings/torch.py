@@ -28,7 +28,7 @@ def overload_of(form: Torch) -> Any:
 
 
 def _accept_other_spellings(overload: Any, respell: Any) -> None:
-    """A schema has no aliases, so this goes in the Python object, in front of the dispatcher."""
+    """Pass an overload's calls through `respell`. A schema has no aliases, so this sits in front of the dispatcher."""
     dispatch = overload._op
 
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -69,7 +69,7 @@ def _register(form: Torch) -> None:
 
 
 def follow_strictness() -> None:
-    """Under `--strict`, the results of an operator without a derivative require a gradient, as the vendor's do."""
+    """Under `--strict`, make the results of an operator without a derivative require a gradient, as the vendor's do."""
     while settings.strict() and _without_derivative:
         form, autograd = _without_derivative.pop()
         library(form.namespace).impl(form.name, autograd, "AutogradPrivateUse1", with_keyset=True)
@@ -88,7 +88,7 @@ def _register_refusal() -> None:
 
 @functools.cache
 def register() -> list[Torch]:
-    """Returns the forms. A further call does nothing."""
+    """Register every `Torch` form, and return them. A further call does nothing."""
     _register_refusal()
     forms = [form for operator in definitions() for form in operator.forms if isinstance(form, Torch)]
     for form in forms:

@@ -1,4 +1,4 @@
-"""Teaches `torch.compile` the npu, without importing it.
+"""Makes `torch.compile` work on npu tensors, without importing the compiler.
 
 Dynamo and AOTAutograd trace npu tensors, as they would any device's. Inductor has no generator for them, so each ATen
 graph is relabelled for the host on its way there: see `lowering`.
@@ -26,7 +26,7 @@ def holds_npu(module: GraphModule) -> bool:
 
 
 def guard_current_device() -> None:
-    """In a trace, "npu" without an index has become the device that was current then."""
+    """Guard a compiled frame on the current device: in a trace, "npu" without an index has become that device."""
     if state.count > 1:
         index = state.current()
         private.add_guard(lambda: state.current() == index, f"torch.npu.current_device() == {index}")
@@ -42,7 +42,7 @@ def _adapt(module: GraphModule, arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def _new_autocast(cls: type, *args: Any, **kwargs: Any) -> Any:
-    """Dynamo knows `torch.autocast` itself, and no subclass."""
+    """Make `torch.autocast` itself in place of the npu's subclass, which Dynamo does not know."""
     if torch.compiler.is_dynamo_compiling():
         return _plain_autocast(*args, **kwargs)
     return object.__new__(cls)
@@ -59,7 +59,7 @@ def _exchange_device(device: Any) -> int:
 
 
 def install() -> None:
-    """Plain `torch.compile` gets all this by a patch, and our backend by its hook."""
+    """Patch plain `torch.compile` for the npu, and fill in our own backend's hook."""
     hooks.adapt_to_npu, wrapper = _adapt, torch._TorchCompileInductorWrapper
     original = wrapper.__call__
 

@@ -19,7 +19,10 @@ _JOINT_HOOK = "joint_custom_post_pass"
 
 
 def keep_draws(graph: Graph) -> None:
-    """Save what a checkpoint drew. To draw it again, PyTorch would restore the CPU's generator, and not the npu's."""
+    """Save the random numbers that a checkpoint drew.
+
+    To draw it again, PyTorch would restore the CPU's generator, and not the npu's.
+    """
     for node in graph.nodes:
         if "recompute" in node.meta and (op := relabelling.operator_of(node)) and generators.is_random(op):
             for kept in (node, *(user for user in node.users if user.target is operator.getitem)):
@@ -37,12 +40,12 @@ class _JointPass(CustomGraphPass):
             one(graph)
 
     def uuid(self) -> str:
-        """The one cache in use has the graph after this pass for its key."""
+        """The key for Inductor's caches. The only one in use is keyed on the graph after this pass."""
         return "keep_draws"
 
 
 def _compile(module: GraphModule, inputs: Any, **options: Any) -> Any:
-    """One of AOTAutograd's graphs: for inference, or a forward or a backward pass."""
+    """Compile one of AOTAutograd's graphs: for inference, or a forward or a backward pass."""
     options.pop("get_decomp_fn", None)  # ours has been applied, and would keep the result out of the cache
     if not bridge.holds_npu(module):
         return compile_fx_inner(module, inputs, **options)
@@ -60,7 +63,10 @@ def _compile(module: GraphModule, inputs: Any, **options: Any) -> Any:
 
 
 def _is_kept_whole(op: Any) -> bool:
-    """A random operator draws as it does in eager. Inductor's `masked_scatter` needs a device that it knows."""
+    """Whether an operator is left undecomposed.
+
+    A random operator draws as it does in eager. Inductor's `masked_scatter` needs a device that it knows.
+    """
     is_overload = isinstance(op, torch._ops.OpOverload)
     return is_overload and (generators.is_random(op) or op.overloadpacket is torch.ops.aten.masked_scatter)
 

@@ -24,20 +24,23 @@ def add_guard(holds: Callable[[], bool], text: str) -> None:
 
 
 def break_graphs_at(function: Any) -> None:
-    """What `torch.compiler.disable` marks a function with, which would import Dynamo."""
+    """Mark a function as `torch.compiler.disable` does, without importing Dynamo."""
     function._torchdynamo_disable, function._torchdynamo_disable_msg = True, None
     hide_code_from_dynamo(function.__code__)
 
 
 def infer_shapes_as_on_the_cpu() -> None:
-    """The shapes of some results, as of `embedding_bag`, depend on the device. The npu's kernels are the CPU's."""
+    """Make fake npu tensors infer shapes as the CPU's do, whose kernels the npu runs.
+
+    The shapes of some results, as of `embedding_bag`, depend on the device.
+    """
     registrations: Any = torch._meta_registrations
     hint = registrations.device_hint
     registrations.device_hint = lambda tensor: "cpu" if (kind := hint(tensor)) == "npu" else kind
 
 
 def add_to_fake_cache_keys(setting: Callable[[], Any]) -> None:
-    """The results of operators on fake tensors are cached for the whole process, by their arguments."""
+    """Add a setting to the key of the fake tensors' cache, which serves the whole process and goes by arguments."""
     mode: Any = torch._subclasses.FakeTensorMode
     add_arguments = mode._prep_args_for_hash
 
@@ -49,7 +52,7 @@ def add_to_fake_cache_keys(setting: Callable[[], Any]) -> None:
 
 
 def exchange_devices_with(exchange: Callable[[Any], int]) -> None:
-    """Dynamo turns `with torch.npu.device(index)` into these two calls, whose effect would stay in C++."""
+    """Replace the two calls into which Dynamo turns `with torch.npu.device(index)`, whose effect would stay in C++."""
     for name in ("_accelerator_exchangeDevice", "_accelerator_maybeExchangeDevice"):
         setattr(torch._C, name, exchange)
     if known := getattr(sys.modules.get("torch._dynamo.variables.ctx_manager"), "AcceleratorDeviceIndexVariable", None):
@@ -57,7 +60,7 @@ def exchange_devices_with(exchange: Callable[[Any], int]) -> None:
 
 
 def forget_kernels_of_to() -> None:
-    """The dispatcher that tracing uses remembers each operator's kernel, and the device may give `to` another."""
+    """Make tracing look up the kernels of `to` again: its dispatcher remembers them, and the device may change them."""
     for name in torch.ops.aten.to.overloads():
         getattr(torch.ops.aten.to, name)._dispatch_cache.clear()
 

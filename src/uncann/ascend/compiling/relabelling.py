@@ -28,13 +28,13 @@ _BASE = re.compile(r"_(.+?)(?:_\d+)?_base_index")
 
 
 def devices_in(value: Any) -> list[torch.device]:
-    """Those of the tensors that these nodes stand for."""
+    """The devices of the tensors that these nodes stand for."""
     traced = [node.meta.get("val") for node in _pytree.tree_leaves(value) if isinstance(node, Node)]
     return [tensor.device for tensor in _pytree.tree_leaves(traced) if isinstance(tensor, Tensor)]
 
 
 def nodes_of(module: GraphModule) -> Iterator[Node]:
-    """With those of its branches and loops."""
+    """A graph's nodes, with those of its branches and loops."""
     return (node for inner in module.modules() if isinstance(inner, GraphModule) for node in inner.graph.nodes)
 
 
@@ -126,7 +126,7 @@ def _argument_devices(node: Node) -> twins.Devices:
 
 
 def _call_in_turn(node: Node, turn: Node) -> Node:
-    """Replace a node by its ordered twin, and return the turn of the next."""
+    """Replace a node by its ordered wrapper, and return the token that the next one takes."""
     graph, op, traced = node.graph, operator_of(node), node.meta.get("val")
     twin, count = twins.twin_of(op, _argument_devices(node), ordered=True), len(op._schema.returns)
     following = turn.meta["val"].fake_mode.from_tensor(_real_turn(), static_shapes=True)
@@ -154,7 +154,10 @@ def _real_turn() -> Tensor:
 
 
 def _use_twins(module: GraphModule, nodes: list[Node]) -> None:
-    """A chain of tensors through them, which ends as one more output, keeps Inductor from reordering random draws."""
+    """Call the wrappers of these nodes' operators.
+
+    A chain of tokens through them, which ends as one more output, keeps Inductor from reordering random draws.
+    """
     graph, output = module.graph, module.graph.output_node()
     mode: Any = torch._guards.detect_fake_mode([node.meta.get("val") for node in graph.nodes])
     with graph.inserting_before(nodes[0]):
@@ -182,7 +185,10 @@ def _with_index(device: torch.device, argument: Any) -> Any:
 
 
 def copy_of(module: GraphModule) -> GraphModule:
-    """It shares its constants and its subgraphs. "npu" gets the index that it had when it was traced."""
+    """A copy of a graph that shares its constants and its subgraphs.
+
+    "npu" gets the index that it had when it was traced.
+    """
     copied = GraphModule(module, copy.deepcopy(module.graph))
     copied.meta.update(module.meta)
     for node in copied.graph.nodes:

@@ -47,7 +47,10 @@ class _HostFunction:
 
 
 class OnHost:
-    """`module` is the graph on the npu, and `compiled` is Inductor's code for it on the host."""
+    """A compiled graph that runs on host views.
+
+    `module` is the graph on the npu, and `compiled` is Inductor's code for it on the host.
+    """
 
     def __init__(self, module: GraphModule, compiled: Callable[[list[Any]], Sequence[Any]]) -> None:
         self._boxed_call = True

@@ -1,4 +1,7 @@
-"""The vendor's operators as links of the compiler's chains. Their fake kernels have made the chip's checks by then."""
+"""The vendor's operators as links of the compiler's chains.
+
+The operators' fake kernels have made the chip's checks by then.
+"""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,7 @@
 """Operators that must run on the npu itself, in a graph that has moved to the host.
 
-Each gets a twin with the same arguments, which takes host tensors, gives them their npu labels back, and calls it. A
-twin's name follows from what it does, so Inductor's cached code finds it again in another process.
+Each gets a wrapper operator with the same arguments, which takes host tensors, gives them their npu labels back, and
+calls it. A wrapper's name follows from what it does, so Inductor's cached code finds it again in another process.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ def on_device(tensor: Tensor, device: torch.device, labels: Labels) -> Tensor:
 
 @contextlib.contextmanager
 def knowing(inputs: Sequence[Any]) -> Iterator[Labels]:
-    """Meanwhile, twins find the storages of a graph's inputs, which a second label would count a second time."""
+    """A context in which wrappers find the storages of a graph's inputs, which a second label would count twice."""
     storages = [t.untyped_storage() for t in inputs if isinstance(t, Tensor) and t.device.type == "npu"]
     before = getattr(_running, "labels", {})
     _running.labels = {(memory.host_storage(storage)._cdata, storage.device): storage for storage in storages}
@@ -99,7 +99,10 @@ def _in_turn(op: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 @functools.cache
 def twin_of(op: Any, devices: Devices, *, ordered: bool) -> Any:
-    """An `ordered` twin has one more argument, first, and one more result, last: a tensor to hand to the next."""
+    """The wrapper of an operator whose tensors are on these devices.
+
+    An `ordered` one has one more argument, first, and one more result, last: a token to hand to the next.
+    """
     arguments, _, returns = str(op._schema).partition("(")[2].rpartition(") -> ")
     real, fake = _kernel(op, devices, real=True), _kernel(op, devices, real=False)
     if ordered:

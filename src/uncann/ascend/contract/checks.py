@@ -18,7 +18,7 @@ from uncann.runtime.definition import Spec
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32)
 MAX_RANK = 8
-"""Of any tensor on the chip."""
+"""The most dimensions that a tensor on the chip can have."""
 
 
 def like(operand: Tensor) -> Spec:
@@ -38,26 +38,29 @@ def check_not_empty(name: str, operand: Tensor) -> None:
 def check_dtype(
     name: str, operand: Tensor, dtypes: Collection[torch.dtype], *, came: str | None = None, status: Status = INVALID
 ) -> None:
-    """`came` is the caller's name for the operand's dtype, where PyTorch has none."""
+    """Refuse any other dtype. `came` is the caller's name for the operand's dtype, where PyTorch has none."""
     if operand.dtype not in dtypes:
         expected = either(torch_name(dtype).upper() for dtype in dict.fromkeys(dtypes))
         raise Refusal(status, f"{name} dtype must be {expected}, got {(came or torch_name(operand.dtype)).upper()}")
 
 
 def check_rank(name: str, operand: Tensor, least: int, most: int | None = None, *, status: Status = INVALID) -> None:
-    """Without `most`, it must be exactly `least`."""
+    """Refuse a rank outside `least` to `most`. Without `most`, the rank must be exactly `least`."""
     most = least if most is None else most
     if not least <= len(operand.shape) <= most:
         raise Refusal(status, f"{name} dim must be {_one_of(range(least, most + 1))}, got shape {list(operand.shape)}")
 
 
 def has_shape(operand: Tensor, shape: Sequence[int]) -> bool:
-    """Ranks first: comparing sizes of unrelated dimensions would make `torch.compile` guard on them."""
+    """Whether a tensor has this shape.
+
+    Ranks are compared first: comparing sizes of unrelated dimensions would make `torch.compile` guard on them.
+    """
     return len(operand.shape) == len(shape) and tuple(operand.shape) == tuple(shape)
 
 
 def check_shape(name: str, operand: Tensor, *shapes: Sequence[int], status: Status = INVALID) -> None:
-    """Any of `shapes` will do."""
+    """Refuse a tensor that has none of these shapes."""
     if not any(has_shape(operand, shape) for shape in shapes):
         raise Refusal(status, f"{name} shape must be {either(map(list, shapes))}, got {list(operand.shape)}")
 
@@ -68,7 +71,7 @@ def _one_of(choices: Collection[Any]) -> str:
 
 
 def check_option(name: str, value: Any, choices: Collection[Any], case: str = "", *, status: Status = INVALID) -> None:
-    """`case` says when these are the choices, as in "for FP8"."""
+    """Refuse a value that is not among the choices. `case` says when these are the choices, as in "for FP8"."""
     if value not in choices:
         raise Refusal(status, f"{name} must be {_one_of(choices)}{case and ' '}{case}, got {value!r}")
 
@@ -79,12 +82,12 @@ def check_axis(name: str, axis: int, operand: Tensor) -> None:
 
 
 def may_read(tensor: Tensor) -> bool:
-    """Whether a check may wait for its values, which a CUDA graph's capture forbids."""
+    """Whether a check may wait for a tensor's values, which a CUDA graph's capture forbids."""
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def check_indices(name: str, indices: Tensor, count: int, lowest: int = 0) -> None:
-    """This one reads values, as a bad index would cost a GPU its context."""
+    """Refuse an index outside `lowest` to `count - 1`. This reads values: a bad index would cost a GPU its context."""
     if indices.numel() and may_read(indices):
         for extreme in torch.stack(indices.aminmax()).tolist():
             if not lowest <= extreme < count:
@@ -92,7 +95,10 @@ def check_indices(name: str, indices: Tensor, count: int, lowest: int = 0) -> No
 
 
 def check_block_table(name: str, table: Tensor, counts: Sequence[int], blocks: int) -> None:
-    """The first `counts[i]` entries of row `i` must number a cache's `blocks`. The others may hold anything."""
+    """Refuse a block table that points outside a cache of so many `blocks`.
+
+    Only the first `counts[i]` entries of row `i` are used. The others may hold anything.
+    """
     table = table[: len(counts), : max(counts, default=0)]
     if not (table.numel() and may_read(table)):
         return

@@ -13,7 +13,7 @@ from uncann.ascend.status import Refusal
 
 
 class Limit(NamedTuple):
-    """Something that the chip refuses, or does otherwise, and that a release of uncann ran."""
+    """A kind of call that the chip refuses or treats otherwise, but that uncann runs, because a release did."""
 
     check: Callable[[Any, Operands], None]
     source: str
@@ -38,7 +38,7 @@ def limit(
 
 
 class VendorOperator:
-    """A subclass is a definition, and an instance is one call of it.
+    """The base of every vendor operator. A subclass is a definition, and an instance is one call of it.
 
     The subclass's annotated attributes are the inputs, with defaults for the forms that lack them. The parameters of
     its `compute` are the outputs. Its docstring, in Markdown, is its section of the manual.
@@ -46,14 +46,17 @@ class VendorOperator:
 
     chips: ClassVar[Collection[str]] = BOTH_CHIPS
     sources: ClassVar[Sequence[str]]
-    """Where the vendor defines it, as "repository: path". `bindings/manual.py` has each repository's commit."""
+    """Where the vendor defines the operator, as "repository: path".
+
+    `bindings/manual.py` has each repository's commit.
+    """
     missing: ClassVar[Sequence[str]] = ()
     """What the vendor has, and uncann lacks. A role here is refused unless it is None, 0, empty or its default.
 
     Anything else is a mode, in words, for which the plan raises `given.lacks(mode)`.
     """
     in_place: ClassVar[Mapping[str, Collection[str]]] = {}
-    """For an output, the inputs that it may be exactly. `compute` then gets that very memory, whatever its strides."""
+    """The inputs that each output may be exactly. `compute` then gets that very memory, whatever its strides."""
     on_host: ClassVar[Collection[str]] = ()
     """The inputs that may be CPU tensors beside those of a device. A graph keeps the values that it captured."""
 
@@ -68,7 +71,7 @@ class VendorOperator:
     twice_differentiable: ClassVar[bool] = False
     """Whether autograd can differentiate `gradient`. Otherwise a second derivative raises."""
     backward_raises: ClassVar[bool] = False
-    """For an operator without a gradient, whose results at the vendor's require one all the same."""
+    """Whether a backward pass raises: for an operator without a gradient whose results, on the chip, require one."""
 
     # `vendor` fills these in.
     forms: ClassVar[Sequence[Form]]
@@ -80,11 +83,11 @@ class VendorOperator:
     form: Form
     chip: str
     needed: Collection[str] = ()
-    """In `gradient`, the inputs that need one."""
+    """The inputs that need a gradient. It is set while `gradient` runs."""
 
     @property
     def given(self) -> Operands:
-        """For `compute` and `gradient`, whose refusals name the arguments as the plan's do."""
+        """The call's operands, so that refusals in `compute` and `gradient` name the arguments as the plan's do."""
         return Operands(self)
 
     def plan(self, given: Operands) -> Outputs:

@@ -1,4 +1,4 @@
-"""The forms of an operator: how PyTorch and C spell it. A form's parameter fills a *role* of the definition."""
+"""The forms of an operator: its signatures in PyTorch and in C. A form's parameter fills a *role* of the definition."""
 
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -21,19 +21,19 @@ def snake_case(name: str) -> str:
 class Parameter(NamedTuple):
     name: str
     type: str
-    """As the schema or the prototype has it."""
+    """The type, as the schema or the prototype has it."""
     required: bool
     """Whether None, or a null pointer, is refused before the plan is asked."""
 
 
 class Form:
-    """What the two kinds share.
+    """One signature of an operator. `Torch` and `C` are the two kinds.
 
     A parameter fills the role of its own name in snake case, less an ending "Optional" or, for an output, "Out".
     `renamed` gives the parameter of any other role. One that fills an input and an output is written in place.
 
     Args:
-        chips: Where it differs from the definition's.
+        chips: The chips that have this form, where they differ from the definition's.
         adapt: `adapt(call, given)` rewrites the call's attributes from this form's conventions to the definition's.
             It sees tensors without data too. In a `Torch` form, it leaves alone those that have a gradient.
     """
@@ -84,7 +84,7 @@ class Form:
 
 
 class Torch(Form):
-    """`torch.ops.<namespace>.<name>`, from the vendor's schema. One of "npu" is also an attribute of `torch_npu`.
+    """`torch.ops.<namespace>.<name>`, from the vendor's schema. Those of "npu" are in `torch_npu` too.
 
     Args:
         returns: The roles of the results. The default is the outputs, in the order that `compute` takes them.
@@ -135,15 +135,17 @@ class Torch(Form):
 
 
 class C(Form):
-    """`aclnn<Stem>GetWorkspaceSize` and `aclnn<Stem>`, from "Stem(parameters)", less the two that every one ends with.
+    """The two phases `aclnn<Stem>GetWorkspaceSize` and `aclnn<Stem>`, from the prototype "Stem(parameters)".
+
+    The prototype leaves out `workspaceSize` and `executor`, with which every first phase ends.
 
     A parameter without a type is a tensor. A pointer may be null if its name ends in "Optional", or "?" follows it.
     "aclTensor*" leaves the `const` out of the header, for programs that repeat the vendor's declaration.
 
     Args:
         headers: The files of `aclnnop/` that declare it. The default is the one that is named after the stem.
-        shape_status: What an output of the wrong shape gets.
-        chip_status: What a call gets on a chip that lacks it.
+        shape_status: The status for an output of the wrong shape.
+        chip_status: The status for a call on a chip that lacks the form.
         private_formats: The roles whose tensors may have a format such as `ACL_FORMAT_FRACTAL_NZ`.
         tiled: The role that must be in a FRACTAL_NZ format. An output that is written in place is given that format.
         stored: The roles whose tensors, in a private format other than FRACTAL_NZ, are seen as their `storageDims`.

@@ -14,7 +14,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def runs_kernels(tensor: Tensor) -> bool:
-    """Whether the kernels in a family's `cpu/` are to compute with it."""
+    """Whether the kernels in a family's `cpu/` are to compute with this tensor."""
     if not tensor.is_cpu:
         return False
     forced = os.environ.get("UNCANN_BACKEND")

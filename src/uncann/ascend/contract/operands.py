@@ -22,7 +22,7 @@ _C_DTYPES = {number: name for name, number in dtypes.GE_NUMBERS.items()}
 
 
 class Operands:
-    """A call's arguments by role. An output is among them where the caller brings it, as C does.
+    """A call's arguments by role. An output is among them where the caller passes it in, as C does.
 
     A role that is None, or that the form lacks, passes every check of a tensor, so one plan serves all forms. A list of
     tensors is checked one by one.
@@ -44,11 +44,11 @@ class Operands:
         return self._call.form.names.get(role, role)
 
     def has(self, role: str) -> bool:
-        """Whether the form has a parameter for it."""
+        """Whether the form has a parameter for this role."""
         return role in self._call.form.names
 
     def tensors(self, roles: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
-        """Those that are given, with their names."""
+        """The tensors of these roles that are given, with their names."""
         for role in roles:
             if isinstance(value := self[role], list):
                 yield from ((f"{self.name(role)}[{i}]", t) for i, t in enumerate(value) if isinstance(t, Tensor))
@@ -78,7 +78,7 @@ class Operands:
         return Refusal(status, f"{self.name(role)} {expected}, got {came}")
 
     def lacks(self, mode: str, came: Any = None) -> NotImplementedError:
-        """For a mode in the definition's `missing`. Roles in backticks take the caller's names."""
+        """The error for a mode in the definition's `missing`. Roles in backticks take the caller's names."""
         words = [self.name(part) if index % 2 else part for index, part in enumerate(mode.split("`"))]
         ending = "" if came is None else f", got {came}"
         return NotImplementedError(f"uncann's {self._call.form.name} does not support {''.join(words)}{ending}")
@@ -101,12 +101,12 @@ class Operands:
                 checks.check_dtype(name, tensor, allowed, came=came, status=status)
 
     def check_rank(self, ranks: Sequence[int], *roles: str, status: Status = INVALID) -> None:
-        """`ranks` is one, or the least and the most."""
+        """Refuse any other rank. `ranks` holds the one rank, or the least and the most."""
         for named in self.tensors(roles):
             checks.check_rank(*named, *ranks, status=status)
 
     def check_shape(self, role: str, *shapes: Sequence[int], status: Status = INVALID) -> None:
-        """Any of `shapes` will do."""
+        """Refuse a tensor that has none of these shapes."""
         for named in self.tensors([role]):
             checks.check_shape(*named, *shapes, status=status)
 
@@ -126,7 +126,10 @@ class Operands:
             self.check_shape(role, spec.shape)
 
     def check_plain_format(self, *roles: str) -> None:
-        """C's binding does this after the plan. A plan calls it where the vendor checks formats earlier."""
+        """Refuse a tensor in a private format.
+
+        C's binding does this after the plan. A plan calls it where the vendor checks formats earlier.
+        """
         for role in roles:
             found = self._described.get(role)
             for descriptor in found if isinstance(found, list) else [found]:
@@ -134,7 +137,7 @@ class Operands:
                     raise self.refusal(role, "must have a plain format, such as ACL_FORMAT_ND", descriptor.format_name)
 
     def check_option(self, role: str, choices: Collection[Any], case: str = "", *, status: Status = INVALID) -> None:
-        """`case` says when these are the choices, as in "for FP8"."""
+        """Refuse a value that is not among the choices. `case` says when these are the choices, as in "for FP8"."""
         checks.check_option(self.name(role), self[role], choices, case, status=status)
 
     def check_between(self, role: str, least: float, most: float, *, status: Status = INVALID) -> None:

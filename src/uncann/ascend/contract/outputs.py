@@ -32,4 +32,4 @@ class Placeholder(NamedTuple):
 Output: TypeAlias = Spec | Packed | Placeholder | list[Spec] | int | None
 
 Outputs: TypeAlias = Mapping[str, Output]
-"""By role. One that is left out is None, in PyTorch's results too."""
+"""A plan's results, by role. One that is left out is None, in PyTorch's results too."""

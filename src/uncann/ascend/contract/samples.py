@@ -10,13 +10,13 @@ from uncann.ascend.status import Status
 
 
 class DType(NamedTuple):
-    """A dtype argument, by its name in `dtypes.GE_NUMBERS`. Each interface numbers it in its own way."""
+    """A dtype argument, by its name in `dtypes.GE_NUMBERS`. Each interface numbers dtypes in its own way."""
 
     name: str
 
 
 class Holding(NamedTuple):
-    """For `in_c`: a tensor's bytes, described as elements of the vendor's type `name`, such as "int4"."""
+    """A value for `Sample.in_c`: a tensor's bytes, as elements of the vendor's type `name`, such as "int4"."""
 
     tensor: Tensor
     name: str
@@ -28,8 +28,8 @@ class Sample:
     Args:
         common: Arguments that several samples share.
         chip: The default is the first that the form runs on.
-        in_c: Other values for the C forms, where they spell an argument otherwise. `...` takes a role away.
-            An output's role gives its layout, where that is not the one that PyTorch's form returns.
+        in_c: Other values for the C forms, where they take an argument in another way. `...` takes a role away. An
+            output's role gives its layout, where that is not the one that PyTorch's form returns.
         refused: The status that the call must get, or `NotImplementedError`, and the role that the message names.
         exceeds: The method of a `limit` that the call breaks. Without this or `refused`, it must break none.
         differentiable: False if it is made in a mode whose backward pass is refused.

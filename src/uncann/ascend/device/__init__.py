@@ -11,7 +11,7 @@ from uncann.ascend import settings
 
 
 def create() -> Any:
-    """Returns `torch.npu`. A ValueError leaves PyTorch as it was."""
+    """Create the device, and return `torch.npu`. A ValueError leaves PyTorch as it was."""
     from uncann.ascend.device import alias, distributed, module, native, private
 
     settings.chip(), settings.memory()

@@ -21,7 +21,7 @@ def is_npu(device: Any) -> bool:
 
 
 def _stream(*args: Any, **kwargs: Any) -> Any:
-    """From a device and a priority, or from the three fields of another."""
+    """Make a `torch.Stream` from a device and a priority, or from the three fields of another stream."""
     fields = dict(zip(("stream_id", "device_index", "device_type"), args, strict=False)) | kwargs
     if "device_type" in fields:
         is_ours = fields["device_type"] == streams.default_stream().device_type
@@ -72,7 +72,7 @@ class Graph(graphs.NPUGraph):
 
 
 def _in_place_of(original: Any, ours: Callable[..., Any]) -> Any:
-    """Another object than `torch.npu` has: Dynamo refuses a function that it finds under two names."""
+    """A replacement for `original` that calls `ours`. Dynamo refuses a function that it finds under two names."""
     if isinstance(ours, type):
         return type(original.__name__, (ours,), {"__module__": original.__module__})
 
@@ -84,7 +84,7 @@ def _in_place_of(original: Any, ours: Callable[..., Any]) -> Any:
 
 
 def _hide_from_dynamo() -> None:
-    """Where compiled code falls back to eager for a stream or an event, Dynamo would go on to trace their methods."""
+    """Hide the methods of streams and events from Dynamo, which would trace them where compiled code runs eagerly."""
     private.hide_from_dynamo(streams, sys.modules[__name__])
     for kind in vars(streams).values():
         for member in vars(kind).values() if isinstance(kind, type) and kind.__module__ == streams.__name__ else ():

@@ -57,7 +57,7 @@ def renaming_class(original: type, rename: Rename) -> type:
 
 
 def _in_every_thread(rename: Rename) -> None:
-    """A mode holds for the thread that entered it."""
+    """Enter the renaming mode in this thread and all later ones: a mode holds only for the thread that entered it."""
     start = threading.Thread._bootstrap_inner  # type: ignore[attr-defined]
 
     def bootstrap(thread: threading.Thread) -> None:
@@ -72,7 +72,10 @@ def _in_every_thread(rename: Rename) -> None:
 
 
 def _in_backward(rename: Rename) -> None:
-    """A mode is off inside the calls that it handles, so `backward` would run hooks and checkpoints without it."""
+    """Enter the renaming mode for each backward pass.
+
+    A mode is off inside the calls that it handles, so `backward` would run hooks and checkpoints without it.
+    """
     engine = torch.autograd._engine_run_backward
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -90,7 +93,7 @@ def everywhere(rename: Rename) -> None:
         return None if renamed == location else torch.serialization.default_restore_location(storage, renamed)
 
     def restorer(places: Any, original: Any = torch.serialization._get_restore_location) -> Any:
-        """A file that this program saved has the new name where the keys of its `map_location` have the old."""
+        """Add the new name to a `map_location` that has the old one: a file that this program saved has the new."""
         return original({rename(key): places[key] for key in places} | places if isinstance(places, dict) else places)
 
     torch.serialization._get_restore_location = restorer

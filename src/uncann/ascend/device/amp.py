@@ -22,12 +22,12 @@ class autocast(torch.amp.autocast):
 
 
 def decorator(name: str) -> Any:
-    """`custom_fwd` or `custom_bwd`"""
+    """`torch.amp`'s `custom_fwd` or `custom_bwd`, for the npu."""
     return functools.partial(getattr(torch.amp, name), device_type="npu")
 
 
 class GradScaler(torch.amp.GradScaler):
-    """With `dynamic=False`, the scale stays as it is and no step is skipped.
+    """The vendor's loss scaler. With `dynamic=False`, the scale stays as it is and no step is skipped.
 
     Otherwise, and unlike PyTorch's, an overflow stops every optimiser that steps between then and `update`.
     """
@@ -49,7 +49,7 @@ class GradScaler(torch.amp.GradScaler):
         self._dynamic = dynamic
 
     def _overflows(self) -> Tensor:
-        """How many have been found since `update`."""
+        """How many overflows have been found since `update`."""
         assert self._scale is not None
         found = [flag for s in self._per_optimizer_states.values() for flag in s["found_inf_per_device"].values()]
         return sum((flag.to(self._scale.device) for flag in found), torch.zeros_like(self._scale))

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from uncann.ascend.device import native, queues
 
 under_way: list["Recorder"] = []
-"""In any thread. While it is empty, which is cheap to ask, every call runs at once."""
+"""The recorders that are active in any thread. While it is empty, which is cheap to ask, every call runs at once."""
 
 _by_thread: dict[int, "Recorder"] = {}
 
@@ -25,7 +25,7 @@ class Refused(RuntimeError):
 
 
 class Recorder:
-    """Takes the calls of the thread that starts it, and of any thread on a stream that has joined it."""
+    """Records the calls of the thread that starts it, and of any thread on a stream that has joined it."""
 
     is_capture = True
     is_update = False
@@ -37,10 +37,10 @@ class Recorder:
         self.own: dict[int, Any] = {}
         """The host storages that its calls have made."""
         self.for_the_host: set[int] = set()
-        """The keys of those that are CPU tensors' memory."""
+        """The keys of those storages in `own` that are CPU tensors' memory."""
         self.unrehearsed: list[Any] = []
         self.checks: list[Callable[[], None]] = []
-        """What must still hold when it ends."""
+        """The checks to make when the recording ends."""
         self.astray: set[queues.Queue] = set()
         """The streams that have joined by a wait, and that no other has waited for since."""
         self._joined: list[queues.Queue] = []
@@ -52,7 +52,7 @@ class Recorder:
         native.divert(True)
 
     def join(self, queue: queues.Queue) -> None:
-        """The default stream never does: it is that of every thread that has chosen none."""
+        """Record a stream's calls too. The default stream never joins: every thread that has chosen none is on it."""
         if queue.id and queue.recorder is None and self in under_way:
             queue.recorder = self
             self._joined.append(queue)
@@ -72,7 +72,7 @@ class Recorder:
         (self.tasks if self.group is None else self.group).append(task)
 
     def wait(self, name: str) -> None:
-        """For a call whose result the host needs now. If this returns, the call may run."""
+        """Wait, or refuse to, before a call whose result the host needs now. If this returns, the call may run."""
         refuse_to_wait(name)
 
 
@@ -81,14 +81,14 @@ def refuse_to_wait(name: str) -> NoReturn:
 
 
 def recorder(queue: queues.Queue | None = None) -> Recorder | None:
-    """What takes this thread's next call on a stream, by default the current one. None, if the call is to run."""
+    """The recorder of this thread's next call on a stream, by default the current one. None if the call is to run."""
     if not under_way or _thread.running:
         return None
     return _by_thread.get(threading.get_ident()) or (queue or queues.current()).recorder
 
 
 def current(queue: queues.Queue | None = None) -> Recorder | None:
-    """The same, but only if it is a graph's."""
+    """The `recorder` of the next call, if it is capturing a graph or updating one."""
     return found if (found := recorder(queue)) and found.is_capture else None
 
 
@@ -101,7 +101,7 @@ def now_or_later(task: Callable[[], Any]) -> None:
 
 @contextlib.contextmanager
 def running(*, planning: bool = False) -> Iterator[None]:
-    """What a task calls is no further task."""
+    """A context for running a task: the calls that it makes are not recorded as further tasks."""
     before = _thread.running, _thread.planning
     _thread.running, _thread.planning = True, planning or before[1]
     try:

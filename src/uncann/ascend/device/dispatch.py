@@ -82,12 +82,12 @@ class _HostCall:
         return name in self.signature.written
 
     def recorder(self) -> capture.Recorder | None:
-        """What keeps it for later, on the current stream of any of its devices."""
+        """The recorder that keeps this call for later, on the current stream of any of its devices."""
         devices = filter(None, [self.device, *(storage.device for storage in self.storages.values())])
         return next(filter(None, (capture.recorder(queues.current(device.index)) for device in devices)), None)
 
     def writes(self, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-        """The host tensors that it writes, with those that were on the CPU to begin with."""
+        """The host tensors that this call writes, with those that were on the CPU to begin with."""
         named = (*zip(self.signature.arguments, args, strict=False), *kwargs.items())
         found = _pytree.tree_leaves([value for name, value in named if name in self.signature.written])
         return [value for value in found if isinstance(value, Tensor)]
@@ -122,7 +122,7 @@ def _as_tensor(number: Any, args: Any) -> Tensor:
 
 
 def _bytes_wanted(signature: Signature, args: Any, kwargs: dict[str, Any]) -> int:
-    """Of a factory's result. Without a dtype, it takes at least a byte for each element."""
+    """The size of a factory's result in bytes. Without a dtype, it takes at least a byte for each element."""
     count = math.prod(args[signature.arguments.index("size")])
     return max(count, 0) * (dtype.itemsize if (dtype := kwargs.get("dtype")) else 1)
 

@@ -44,7 +44,7 @@ def _on_host(name: str, arguments: Sequence[str], outputs: int, function: Callab
 
 
 def _on_its_own_device(method: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-    """C++ makes the tensor's device current for these methods, which a device made in Python never hears of."""
+    """Make a tensor's device current during one of its methods. C++ does so, but tells no device made in Python."""
 
     @functools.wraps(method)
     def call(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -9,9 +9,10 @@ from uncann.ascend.device import memory, private
 
 
 def _in_place(tensors: Sequence[Tensor]) -> Tensor:
-    """Each tensor keeps a storage of its own, which moves, so that its views follow and it is saved alone.
+    """Move npu tensors into a flat buffer.
 
-    The memory is counted under those storages, and not again under the buffer's.
+    Each tensor keeps a storage of its own, which moves, so that its views follow and it is saved alone. The memory is counted
+    under those storages, and not again under the buffer's.
     """
     first, start = tensors[0], 0
     with torch.no_grad():
@@ -28,7 +29,7 @@ def _in_place(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def combine(tensors: Sequence[Tensor]) -> Tensor:
-    """They are contiguous, and have one dtype and one device."""
+    """Move tensors into one flat buffer, and return it. They are contiguous, and have one dtype and one device."""
     if tensors[0].device.type == "npu":
         return _in_place(tensors)
     flat = torch.cat([tensor.detach().reshape(-1) for tensor in tensors])
@@ -38,7 +39,7 @@ def combine(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def get_storage_size(tensor: Tensor) -> int:
-    """In elements."""
+    """The size of a tensor's storage, in elements."""
     return tensor.untyped_storage().nbytes() // tensor.itemsize
 
 

@@ -24,7 +24,7 @@ def _is_available() -> bool:
 
 
 def _script_if_possible(script: Any) -> Any:
-    """The vendor's `torch.jit.script` returns its argument. Here that is so for code that would not work scripted."""
+    """Wrap `torch.jit.script` to return code as it is if it would not work scripted. The vendor's always does so."""
 
     @functools.wraps(script)
     def call(obj: Any, optimize: Any = None, _frames_up: int = 0, *args: Any, **kwargs: Any) -> Any:

@@ -45,7 +45,10 @@ _GOLDEN = 0x9E3779B97F4A7C15
 
 _tokens = itertools.count(0x7ACE << 48, _STEP)
 _saved: dict[int, tuple[int, int]] = {}
-"""A state that is asked for in a capture exists only in a replay. Its offset is a key here, of the latest replay's."""
+"""The states that were asked for during a capture, as the latest replay left them.
+
+Such a state exists only in a replay, so the program gets a token in place of its offset, which is the key here.
+"""
 
 _lock = threading.Lock()
 # A kernel gets another Python object over the same C++ one.
@@ -53,7 +56,7 @@ _by_address: "weakref.WeakValueDictionary[int, NPUGenerator]" = weakref.WeakValu
 
 
 class NPUGenerator(HostGenerator):
-    """PyTorch's C++ takes it for a CPU generator, whose own stream serves a CPU tensor."""
+    """A generator of the npu. PyTorch's C++ takes it for a CPU generator, whose own stream serves a CPU tensor."""
 
     _cdata: int
     _device: torch.device
@@ -105,7 +108,10 @@ class NPUGenerator(HostGenerator):
             return torch.frombuffer(bytearray(_STATE.pack(*self._state())), dtype=torch.uint8).clone()
 
     def set_state(self, new_state: Tensor) -> "NPUGenerator":
-        """Also the seed alone, or the CPU generator's state, which is what checkpoints of earlier releases hold."""
+        """Restore a state.
+
+        It may also be the seed alone, or the CPU generator's state, as in earlier releases' checkpoints.
+        """
         if not isinstance(new_state, Tensor) or new_state.dtype != torch.uint8:
             raise TypeError(f"the state must be a torch.ByteTensor, got {getattr(new_state, 'dtype', type(new_state))}")
         with private.unobserved():
@@ -125,7 +131,7 @@ class NPUGenerator(HostGenerator):
         return _restored, (self.device, self._seed, self._offset)
 
     def advance(self) -> tuple[int, int]:
-        """The seed and the offset of one operator."""
+        """Return the seed and the offset for one operator, and move the offset on."""
         if capture.is_planning():
             return self._seed, self._offset
         with _lock:
@@ -149,7 +155,7 @@ def on_device(device: torch.device) -> NPUGenerator:
 
 
 def as_npus(generator: Any) -> NPUGenerator | None:
-    """None for a generator of the CPU."""
+    """The npu generator that this is another object for, or None for a generator of the CPU."""
     return _by_address.get(generator._cdata)
 
 
@@ -168,7 +174,7 @@ def defaults() -> tuple[NPUGenerator, ...]:
 
 @functools.cache
 def _taking_a_generator(op: Any) -> tuple[Any, int] | None:
-    """This overload, or its twin that differs only so; and the place of that argument."""
+    """The overload that takes a generator and is otherwise `op`, or else is `op` itself, and that argument's place."""
     names = [argument.name for argument in op._schema.arguments]
     for other in (op, *(getattr(op.overloadpacket, name) for name in op.overloadpacket.overloads())):
         theirs = other._schema.arguments
@@ -182,7 +188,7 @@ def _taking_a_generator(op: Any) -> tuple[Any, int] | None:
 
 
 class _Supplying(TorchDispatchMode):
-    """For an operator that takes no generator: those that it calls get one."""
+    """A mode for an operator that takes no generator: the random operators that it calls get one."""
 
     def __init__(self, default: NPUGenerator) -> None:
         super().__init__()
@@ -194,7 +200,7 @@ class _Supplying(TorchDispatchMode):
 
 
 def is_random(op: Any) -> bool:
-    """The CPU's attention has the tag, and no dropout."""
+    """Whether an operator draws random numbers. The CPU's attention has the tag, but no dropout."""
     return torch.Tag.nondeterministic_seeded in op.tags and "flash_attention_for_cpu" not in op.name()
 
 
@@ -227,7 +233,10 @@ def _on_the_cpu(kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
 
 @functools.cache
 def watch_the_cpus_draws() -> None:
-    """It slows them, so it waits until a program makes a generator for the npu."""
+    """Report an npu generator in a CPU operator.
+
+    That slows those, so it waits until a program makes such a generator.
+    """
     library = private.lasting_library("aten", "IMPL")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of overriding a kernel
@@ -242,7 +251,7 @@ def drawing(op: Any, index: int) -> Callable[..., Any]:
 
 
 def state_for_kernel(device: torch.device) -> tuple[int, int]:
-    """As `seed_for_kernel`, but the npu's own seed and offset, as the vendor returns them. They are never both 0."""
+    """Like `seed_for_kernel`, but gives the npu's own seed and offset, as the vendor does. They are never both 0."""
     if not (hooks.run_on_host and device.type == "cpu"):
         return seed_for_kernel(device), 0
     generator = defaults()[state.current()]
@@ -251,7 +260,10 @@ def state_for_kernel(device: torch.device) -> tuple[int, int]:
 
 
 def seed_for_kernel(device: torch.device) -> int:
-    """For an operator that draws inside its kernel, from tensors on this host device: the npu's, if there is one."""
+    """A seed for an operator that draws inside its kernel, on tensors of this host device.
+
+    It comes from the npu's generator, if there is an npu.
+    """
     generator = defaults()[state.current()].for_one_operator() if hooks.run_on_host and device.type == "cpu" else None
     return int(torch.randint(1, 2**62, (), device=device, generator=generator))
 

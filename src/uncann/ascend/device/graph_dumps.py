@@ -32,7 +32,10 @@ def _print(tensor: Tensor, *, tensor_name: str | None = None) -> None:
 
 
 def _save(given: Any, *, save_path: str | None = None, overwrite: bool = False) -> None:
-    """The file's name gains the npu's index and, unless `overwrite`, a count of the calls. Replays do not count."""
+    """Save tensors in order with the stream's work.
+
+    The file's name gains the npu's index and, unless `overwrite`, a count of the calls. Replays do not count.
+    """
     tensors = [given] if isinstance(given, Tensor) else given
     if len(devices := {tensor.device for tensor in tensors}) != 1:
         raise ValueError(f"input must hold tensors, all on one device, got {len(tensors)} on {len(devices)}")

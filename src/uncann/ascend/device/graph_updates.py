@@ -89,7 +89,7 @@ class NpuGraphOpHandler:
     """How `auto_dispatch_capture` treats an operator. Its methods are class methods."""
 
     UPDATE_SPECS: ClassVar[Mapping[str, Sequence[tuple[str, Any, str]]]] = {}
-    """For each overload's name: "arg" and a place, or "kwarg" and a name; and the key of `update` that sets it."""
+    """What `update` may set, by overload: "arg" and a place, or "kwarg" and a name; and the key that sets it."""
 
     @classmethod
     def prepare_capture(cls, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
@@ -115,7 +115,7 @@ class NpuGraphOpHandler:
 
 
 def _kept(value: Any) -> Any:
-    """An argument as it is now, but for the values of an npu tensor."""
+    """A copy of an argument as it is now. An npu tensor's memory is shared, and not copied."""
     if isinstance(value, list | tuple):
         return type(value)(map(_kept, value))
     if isinstance(value, Tensor):
@@ -124,7 +124,7 @@ def _kept(value: Any) -> Any:
 
 
 handlers: dict[str, Any] = {}
-"""By the name of an overload, such as "add.Tensor"."""
+"""The handlers, by the name of an overload, such as "add.Tensor"."""
 
 
 def register_npu_graph_handler(op_names: str | Sequence[str]) -> Callable[[Any], Any]:
@@ -144,7 +144,7 @@ def register_npu_graph_handler(op_names: str | Sequence[str]) -> Callable[[Any],
 )
 @register_npu_graph_handler(["_npu_paged_attention.default", "npu_multi_head_latent_attention.out"])
 class _Attention(NpuGraphOpHandler):
-    """Their lengths are on the host, and so would stay as they were captured."""
+    """The handler of attention operators, whose lengths are on the host, and so would stay as they were captured."""
 
     @classmethod
     def update_args(cls, dispatch_record: Any, update_input: Mapping[str, Any]) -> None:
@@ -158,7 +158,7 @@ class _Attention(NpuGraphOpHandler):
 
 @dataclass
 class _Record:
-    """A handler reads and changes the first five fields, by these names."""
+    """A captured call. A handler reads and changes the first five fields, by these names."""
 
     event: streams.ExternalEvent
     handle: TaskGroup
@@ -176,7 +176,7 @@ def _update_stream(index: int) -> streams.Stream:
 
 @contextlib.contextmanager
 def _updating(stream: streams.Stream, handle: TaskGroup) -> Iterator[None]:
-    """After an error, the group is as it was."""
+    """A context whose calls replace a task group's. After an error, the group is as it was."""
     graph_task_update_begin(stream, handle)
     try:
         with stream, torch.inference_mode():
@@ -198,7 +198,7 @@ class AutoDispatch(TorchDispatchMode):
 
     @classmethod
     def is_infra_mode(cls) -> bool:
-        """Or `torch.compile` would run its functions uncompiled under it."""
+        """True, or `torch.compile` would run its functions uncompiled under this mode."""
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -30,7 +30,7 @@ class _Graphed:
         self._forward, self._backward = graphs.NPUGraph(), graphs.NPUGraph()
 
     def _gradients(self, outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> list[Tensor | None]:
-        """One for each input and parameter."""
+        """The gradient of each input and parameter, or None."""
         leaves = self._inputs + self._parameters
         sources = [output for output in outputs if output.requires_grad]
         wanted = [leaf for leaf in leaves if leaf.requires_grad]
@@ -87,7 +87,7 @@ class _Replay(torch.autograd.Function):
 
 
 def _as_given(function: Any, graphed: _Graphed) -> Callable[..., Any]:
-    """A module stays the same object, and runs eagerly in the other of its two modes."""
+    """The graphed callable. A module stays the same object, and runs eagerly in the other of its two modes."""
     if not isinstance(function, torch.nn.Module):
         return graphed
     training, eager = function.training, function.forward
@@ -98,7 +98,7 @@ def _as_given(function: Any, graphed: _Graphed) -> Callable[..., Any]:
 def make_graphed_callables(
     callables: Any, sample_args: Any, num_warmup_iters: int = 3, allow_unused_input: bool = False, pool: Any = None
 ) -> Any:
-    """For one function or module and its arguments, or for a tuple of each."""
+    """Capture one function or module with its sample arguments, or a tuple of them with a tuple of arguments."""
     if torch.is_autocast_enabled("npu") and torch.is_autocast_cache_enabled():
         raise RuntimeError("make_graphed_callables needs autocast to have cache_enabled=False")
     if not isinstance(callables, tuple):

@@ -1,4 +1,4 @@
-"""`torch.npu.NPUGraph` on the CPU: the host calls that were captured, to make on the same memory at each replay."""
+"""`torch.npu.NPUGraph` on the CPU: the host calls that were captured, which run on the same memory at each replay."""
 
 import contextlib
 import functools
@@ -22,7 +22,7 @@ _pools = itertools.count(1)
 
 
 def graph_pool_handle() -> tuple[int, int]:
-    """Pools change nothing here: a graph keeps its own memory."""
+    """A new handle of a memory pool. Pools change nothing here: a graph keeps its own memory."""
     return 0, next(_pools)
 
 
@@ -31,7 +31,10 @@ def is_current_stream_capturing() -> bool:
 
 
 def _check_optimiser(optimiser: torch.optim.Optimizer, *call: Any) -> None:
-    """One that counts its steps on the host would repeat the captured step. PyTorch checks this for CUDA alone."""
+    """Refuse to capture an optimiser that counts its steps on the host: each replay would repeat the captured step.
+
+    PyTorch checks this for CUDA alone.
+    """
     optim = torch.optim
     for group in optimiser.param_groups if capture.current() else ():
         counts = isinstance(
@@ -48,7 +51,10 @@ def _is_a_large_temporary(host: torch.UntypedStorage) -> bool:
 
 
 def _give_back(temporaries: Sequence[torch.UntypedStorage]) -> None:
-    """A server captures a graph for each size of batch, and together they would fill the host."""
+    """Give the temporaries' pages back to the system.
+
+    A server captures a graph for each size of batch, and together they would fill the host.
+    """
     for host in temporaries:
         pages.clear(host)
 
@@ -66,7 +72,10 @@ class NPUGraph:
         return graph_updates.AutoDispatch()
 
     def capture_begin(self, pool: Any = None, capture_error_mode: str = "global") -> None:
-        """In every `capture_error_mode`, the calls of other threads run as ever, unless their stream has joined."""
+        """Start to capture.
+
+        In every `capture_error_mode`, the calls of other threads run as ever, unless their stream has joined.
+        """
         queue = streams.own_queue(None, "capture")
         if capture.current() or self._recorder or self._tasks is not None:
             raise RuntimeError("an NPUGraph captures once, until it is reset, and while no other does in its thread")
@@ -99,7 +108,10 @@ class NPUGraph:
         return self._tasks
 
     def replay(self) -> None:
-        """At a wait for an `ExternalEvent` that is not set it returns, and goes on when the event is recorded."""
+        """Run the captured calls.
+
+        At a wait for an `ExternalEvent` that is not set this returns, and the graph goes on when the event is recorded.
+        """
         afterwards = [functools.partial(_give_back, self._temporaries)] if self._temporaries else []
         ordering.submit(queues.current(), *self._check_captured("replay"), *afterwards)
 
@@ -115,19 +127,19 @@ class NPUGraph:
         return self._pool
 
     def update(self, cpu_update_input: Sequence[Mapping[str, Any]]) -> None:
-        """New arguments for each operator that `auto_dispatch_capture` found, or one dict for them all."""
+        """Set new arguments for each operator that `auto_dispatch_capture` found, or one dict of them for all."""
         if not self.auto_dispatch_capture:
             raise RuntimeError("to update an NPUGraph, it must have been captured with auto_dispatch_capture=True")
         self._check_captured("update")
         self.graph_dispatch_mode.update(cpu_update_input)
 
     def register_generator_state(self, generator: torch.Generator) -> None:
-        """A replay draws from every generator that its operators were given, whether registered or not."""
+        """Only check the argument: a replay draws from its operators' generators, registered or not."""
         if not isinstance(generator, torch.Generator):
             raise TypeError(f"generator must be a torch.Generator, got {type(generator).__name__}")
 
     def enable_debug_mode(self) -> None:
-        """`debug_dump` works without it."""
+        """Do nothing: `debug_dump` works without it."""
 
     def debug_dump(self, debug_path: str | os.PathLike[str]) -> None:
         """Write the tasks' names in order, as JSON. A task group is a list."""
@@ -141,7 +153,7 @@ class NPUGraph:
         Path(debug_path).write_text(json.dumps([named(task) for task in self._check_captured("debug_dump")], indent=1))
 
     def super_kernel_optimize(self, optimize_options: Any = None, debug_options: Any = None) -> None:
-        """On an NPU, this joins launches into one. There are none to join here."""
+        """Only check the arguments. On an NPU this joins launches into one, and there are none to join here."""
         for name, options in (("optimize_options", optimize_options), ("debug_options", debug_options)):
             if not isinstance(options, dict | None):
                 raise RuntimeError(f"{name} must be a dict or None, got {type(options).__name__}")
@@ -149,7 +161,7 @@ class NPUGraph:
 
 
 def super_kernel_scope_begin(scope_name: str | None = None) -> None:
-    """A scope only tells `super_kernel_optimize` what to join."""
+    """Only check the name: a scope tells `super_kernel_optimize` what to join."""
     if scope_name is not None and not (isinstance(scope_name, str) and scope_name.strip()):
         raise RuntimeError(f"scope_name must be None or a non-empty string, got {scope_name!r}")
 

@@ -1,4 +1,7 @@
-"""The functions of `torch.npu` that depend on the backing, for the CPU. For CUDA they are those of `torch.cuda`."""
+"""The functions of `torch.npu` that depend on what backs the device, for the CPU.
+
+For CUDA they are those of `torch.cuda`.
+"""
 
 from typing import Any
 
@@ -39,7 +42,7 @@ def synchronize(device: Any = None) -> None:
 
 
 def host_empty_cache() -> None:
-    """No pinned memory is cached."""
+    """Do nothing: no pinned memory is cached."""
 
 
 def _is_in_bad_fork() -> bool:

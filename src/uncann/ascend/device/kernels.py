@@ -26,7 +26,7 @@ _FLASH_ATTENTION = 1
 
 
 def _runs_whole_on_the_host(op: Any) -> bool:
-    """An operator that PyTorch would take apart for us is quicker in one call, and then has the CPU's very result."""
+    """Whether a composite operator goes to the host whole, which is quicker and gives the CPU's very result."""
     views = op.is_view or torch.Tag.inplace_view in op.tags
     return not (views or op._opname in _LEFT_ALONE or "sparse" in op._opname or "nested" in op._opname)
 
@@ -40,7 +40,10 @@ def _attention(
     causal: bool = False,
     **kwargs: Any,
 ) -> Tensor:
-    """The CPU's fused kernel where the CPU would take it. PyTorch's default builds the whole matrix of scores."""
+    """Attention by the CPU's fused kernel, where the CPU would take it.
+
+    PyTorch's default builds the whole matrix of scores.
+    """
     tensors = [query, key, value] if mask is None else [query, key, value, mask]
     if all((private.is_plain(t) or private.is_traced(t)) and t.device == query.device for t in tensors):
         choose = private.cpu_kernel(aten._fused_sdp_choice.default)
@@ -70,7 +73,7 @@ def _gru_cell(x: Tensor, h: Tensor, state: Tensor, x_bias: Any = None, h_bias: A
 
 
 def _shares_its_kind(tensor: Tensor, other: Tensor) -> bool:
-    """`Module.to` keeps a parameter, and so its ties, only if its data may be swapped for the other's."""
+    """Whether two tensors may swap their data. Only then does `Module.to` keep a parameter, and so its ties."""
     return all(t.layout == torch.strided and t.device.type in ("cpu", "npu") for t in (tensor, other))
 
 
@@ -84,7 +87,7 @@ def _refuse_sparse(op: Any, *args: Any, **kwargs: Any) -> NoReturn:
 
 
 def _to_the_current_device(library: torch.library.Library) -> None:
-    """`to` fills in a missing index itself, and with a device made in Python that is always 0."""
+    """Make `to("npu")` go to the current device. For a device made in Python, PyTorch would fill in the index 0."""
 
     def fill_in(value: Any) -> Any:
         return state.device_of(value) if isinstance(value, torch.device) and value.type == "npu" else value
@@ -99,7 +102,7 @@ def _to_the_current_device(library: torch.library.Library) -> None:
 
 
 def _on_the_host(library: torch.library.Library, op: Any) -> None:
-    """What the fallback does for an operator with a CPU kernel, for one that would not reach the fallback."""
+    """Run an operator on the host although it would not reach the fallback, which does that for the others."""
     touches_data = op not in _WITHOUT_DATA
     kernel = functools.partial(dispatch.run, op) if touches_data else private.cpu_kernel(op)
     if native.library:

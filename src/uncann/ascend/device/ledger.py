@@ -39,7 +39,7 @@ class Tally(NamedTuple):
 
 
 def open_accounts(*, shared: bool) -> None:
-    """`shared` puts the numbers where C++ can reach them."""
+    """Set up the accounts. `shared` puts the numbers where C++ can reach them."""
     global numbers
     numbers[0] = _PADDING_OF_910B if settings.chip() == settings.ASCEND_910B else 0
     if shared:
@@ -53,7 +53,7 @@ def _enforced(index: int) -> int:
 
 
 def set_limits() -> None:
-    """An allocation beyond a device's limit comes to `check_room`. Unless the user gave a size, the chip's counts."""
+    """Set the size beyond which an allocation comes to `check_room`: the user's, or else the chip's."""
     chips = _UNLIMITED if settings.memory() else rules.CHIP_MEMORY[settings.chip()]
     for index in range(settings.MAX_DEVICES):
         numbers[_place(index) + _LIMIT] = min(_enforced(index), chips)
@@ -78,7 +78,7 @@ def rounded(nbytes: int) -> int:
 
 
 def enter(index: int, nbytes: int, *, freed: bool) -> None:
-    """Without the fast path, which has its own copy of this."""
+    """Count an allocation, or its release. The fast path has its own copy of this."""
     size, first, book = rounded(nbytes), _HEADER + index * _ACCOUNT, numbers
     for start in (first, first + (9 if size <= _SMALL else 18)) if size else ():
         if freed:
@@ -93,7 +93,7 @@ def enter(index: int, nbytes: int, *, freed: bool) -> None:
 
 
 def capacity() -> int:
-    """Of each device. Unless the user has given one, it is the host's, and is not enforced."""
+    """Each device's memory in bytes. Unless the user has given one, it is the host's, and is not enforced."""
     return settings.memory() or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
@@ -110,7 +110,10 @@ def in_words(nbytes: int) -> str:
 
 
 def out_of_memory(index: int, nbytes: int, why: str = "") -> torch.OutOfMemoryError:
-    """It starts as the vendor's does, since programs that retry with a smaller batch look for those words."""
+    """The error for an allocation that does not fit.
+
+    It starts as the vendor's does, since programs that retry with a smaller batch look for those words.
+    """
     refusals[index] += 1
     used, total = tally(index).current, capacity()
     allowed = f"; {in_words(int(fractions[index] * total))} allowed" if fractions.get(index, 1) < 1 else ""

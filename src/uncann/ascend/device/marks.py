@@ -46,7 +46,7 @@ class mstx:
 
     @staticmethod
     def range_start(message: str, stream: Any = None, domain: str = "default") -> int:
-        """The range's id, or 0 if it is not recorded."""
+        """Start a range, and return its id, or 0 if it is not recorded."""
         if not _are_valid(stream, message=message, domain=domain) or not any(wants(domain) for wants in recording):
             return 0
         number = next(_numbers)
@@ -62,7 +62,7 @@ class mstx:
 
     @staticmethod
     def range_push(message: str, stream: Any = None, domain: str = "default") -> int:
-        """The range's depth, from 0, or -1 if it is not recorded."""
+        """Start a nested range, and return its depth, from 0, or -1 if it is not recorded."""
         if not (number := mstx.range_start(message, stream, domain)):
             return -1
         _pushed(domain).append(number)

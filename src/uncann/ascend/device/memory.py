@@ -37,7 +37,7 @@ class _Block:
 
 
 def label(host: UntypedStorage, device: torch.device) -> UntypedStorage:
-    """The same bytes, on an npu device."""
+    """An npu storage over a host storage's bytes. Nothing is copied."""
     index, nbytes = device.index, host.nbytes()
     ledger.check_room(index, nbytes)
     storage: Any = private.storage_at(host.data_ptr(), device, nbytes)
@@ -50,21 +50,21 @@ def label(host: UntypedStorage, device: torch.device) -> UntypedStorage:
 
 
 def label_swapped(host: UntypedStorage, device: torch.device) -> UntypedStorage:
-    """As `label`, for memory that is the host's on the chip too. The ledger does not count it, and it cannot grow."""
+    """Like `label`, for memory that is the host's on the chip too. The ledger does not count it, and it cannot grow."""
     storage: Any = private.storage_at(host.data_ptr(), device, host.nbytes())
     storage._swapped = _kept[host._cdata] = host
     return storage
 
 
 def _owned(storage: Any) -> UntypedStorage | None:
-    """None for one that C++ made around another's pointer, as pickle does."""
+    """The host storage that an npu storage owns. None if C++ made it around another's pointer, as pickle does."""
     if native.library:
         return (host := native.library.host_of(storage._cdata)) and private.storage_of(host)
     return (block := getattr(storage, "_block", None)) and block.host
 
 
 def is_owned(storage: Any) -> bool:
-    """Whether its host storage keeps the memory alive."""
+    """Whether an npu storage has a host storage that keeps its memory alive."""
     return _owned(storage) is not None
 
 
@@ -82,7 +82,10 @@ def host_view(tensor: Tensor) -> Tensor:
 
 
 def lies_within(tensor: Tensor, storage: UntypedStorage) -> bool:
-    """A tensor outlives its memory when its storage is resized, as FSDP does to a weight that it has sharded."""
+    """Whether a tensor's elements are all inside its storage.
+
+    A tensor outlives its memory when its storage is resized, as FSDP does to a weight that it has sharded.
+    """
     room = storage.nbytes() // tensor.itemsize - tensor.storage_offset()
     if tensor.is_contiguous():
         return (count := tensor.numel()) <= room or not count
@@ -96,11 +99,11 @@ def check_within(name: str, tensor: Tensor, storage: UntypedStorage) -> None:
 
 
 class FreedStorageError(RuntimeError, ValueError):
-    """PyTorch's errors of this kind are the first, and those of uncann's operators the second."""
+    """A tensor has outlived its memory. PyTorch raises a RuntimeError for that, and uncann's operators a ValueError."""
 
 
 def holding(address: int) -> UntypedStorage | None:
-    """The host storage that this byte is in, for those who have only a pointer."""
+    """The host storage that this byte is in, for callers that have only a pointer."""
     if native.library and (weak := native.library.host_holding(address)):
         return private.storage_of(weak, release=True)
     hosts = [*list(_live.values()), *_kept.values()]
@@ -108,14 +111,14 @@ def holding(address: int) -> UntypedStorage | None:
 
 
 def keep(address: int) -> UntypedStorage | None:
-    """As `holding`, which then finds it for as long as the caller has it, even after its npu tensors are gone."""
+    """Like `holding`, which then finds the storage for as long as the caller has it, even without any npu tensor."""
     if (host := holding(address)) is not None:
         _kept[host._cdata] = host
     return host
 
 
 def point(storage: Any, host: UntypedStorage) -> None:
-    """At this host storage, which may be its own after that has moved."""
+    """Point an npu storage at a host storage, which may be its own after that has moved."""
     if native.library:
         native.library.attach_storage(storage._cdata, host._cdata)
         return
@@ -126,7 +129,7 @@ def point(storage: Any, host: UntypedStorage) -> None:
 
 
 def resize(storage: UntypedStorage, nbytes: int) -> None:
-    """Every view of the storage follows."""
+    """Resize an npu storage. Every view of it follows."""
     if (nbytes := operator.index(nbytes)) < 0:
         raise ValueError(f"size must be 0 or more, got {nbytes}")
     if (host := _owned(storage)) is None or not host.resizable():
@@ -137,7 +140,7 @@ def resize(storage: UntypedStorage, nbytes: int) -> None:
 
 
 def share(storage: Any) -> UntypedStorage:
-    """Its host storage, moved to memory that other processes can map. A copy, if it has none of its own."""
+    """An npu storage's host storage, moved to memory that other processes can map. It is a copy if it owns none."""
     if (host := _owned(storage)) is None or not host.nbytes():
         storage._sent = host_storage(storage).clone().share_memory_()  # kept until the other process has mapped it
         return storage._sent
@@ -148,7 +151,7 @@ def share(storage: Any) -> UntypedStorage:
 
 
 def receive(shared: UntypedStorage, device: torch.device) -> UntypedStorage:
-    """The inverse of `share`."""
+    """An npu storage over memory that another process has passed through `share`."""
     storage = label(shared, device)
     share(storage)
     return storage

@@ -29,7 +29,7 @@ _IN_UTILS = """StreamContext current_device current_stream default_stream device
 
 
 class NPUPluggableAllocator:
-    """Programs name it in annotations."""
+    """A class that cannot be constructed here. Programs name it in annotations."""
 
     __init__ = missing.refusal("torch.npu.NPUPluggableAllocator", "the npu's memory is the host's")
 
@@ -40,7 +40,10 @@ def _record_memory_history(enabled: Any = "all", *args: Any, **kwargs: Any) -> N
 
 
 def set_deterministic_level(level: int) -> None:
-    """Levels 0 and 1 are PyTorch's switch. The others also fix the order of sums, wherever a row lies in its batch."""
+    """Set level 0 or 1, which is PyTorch's own switch.
+
+    Levels 2 and 3 also fix the order of sums, wherever a row lies in its batch, and are refused.
+    """
     if operator.index(level) not in range(4):
         raise RuntimeError(f"level must be 0, 1, 2 or 3, got {level}")
     if level > 1:
@@ -51,15 +54,15 @@ def set_deterministic_level(level: int) -> None:
 
 
 def set_op_timeout_ms(timeout: int) -> None:
-    """An operator takes longer here than on the chip, so none is stopped."""
+    """Do nothing: an operator takes longer here than on the chip, so none is stopped."""
 
 
 def _erase_stream(tensor: torch.Tensor, stream: Any) -> None:
-    """It undoes `record_stream`, which changes nothing here."""
+    """Do nothing: this undoes `record_stream`, which changes nothing here."""
 
 
 def _lazy_call(cb: Callable[[], Any]) -> None:
-    """The device needs no starting, so nothing waits for it."""
+    """Call `cb` at once, since the device needs no starting."""
     cb()
 
 

@@ -85,7 +85,10 @@ def _run(queue: Queue, tasks: Iterable[Any]) -> None:
 
 
 def _advance(queue: Queue) -> bool:
-    """After a task that fails, the stream's others are dropped, but its events still happen."""
+    """Run what can run of a stream's backlog, and return whether anything did.
+
+    After a task that fails, the stream's others are dropped, but its events still happen.
+    """
     before = len(queue.backlog)
     try:
         while queue.backlog and _attempt(queue.backlog[0]):
@@ -133,7 +136,7 @@ def _block(name: str, is_done: Callable[[], bool]) -> None:
 
 
 def submit(queue: Queue, *tasks: Any) -> None:
-    """Each is a function without arguments, or a `Wait`."""
+    """Put tasks on a stream. Each is a function without arguments, or a `Wait`."""
     if found := capture.current(queue):
         for task in tasks:
             found.add(task)

@@ -8,7 +8,7 @@ import sys
 from torch import UntypedStorage
 
 LEAST_BYTES = 1 << 16
-"""Below this, the call to the system and the later page faults cost more than the memory is worth."""
+"""The least size for which handing pages back is worth the system call and the later page faults."""
 
 _libc = functools.cache(lambda: ctypes.CDLL(None))
 

@@ -1,4 +1,4 @@
-"""What the CPU backing needs of PyTorch's private interface. The bound on its version protects that."""
+"""What the npu device needs of PyTorch's private interface. The bound on PyTorch's version protects it."""
 
 import contextlib
 import ctypes
@@ -32,12 +32,15 @@ def obstacle() -> str | None:
 
 
 def is_lasting(namespace: str) -> bool:
-    """Whether no operator of it is ever removed."""
+    """Whether a namespace has a `lasting_library`, so that none of its operators is ever removed."""
     return namespace in _lasting
 
 
 def lasting_library(namespace: str, kind: str) -> torch.library.Library:
-    """PyTorch would remove its kernels at exit, before the last `atexit` function and `__del__` that need them."""
+    """A `Library` that is never destroyed.
+
+    PyTorch would remove its kernels at exit, before the last `atexit` function and `__del__` that need them.
+    """
     library = torch.library.Library(namespace, kind)
     _lasting.add(namespace)
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
@@ -48,7 +51,7 @@ def lasting_library(namespace: str, kind: str) -> torch.library.Library:
 
 
 def name_device(module: Any) -> None:
-    """For a device whose guard and hooks come from C++."""
+    """Name PrivateUse1 "npu", for a device whose guard and hooks come from C++."""
     torch.utils.rename_privateuse1_backend("npu")
     torch.utils.generate_methods_for_privateuse1_backend()
     torch._register_device_module("npu", module)
@@ -56,7 +59,7 @@ def name_device(module: Any) -> None:
 
 
 def register_device(module: Any) -> None:
-    """With a guard and hooks in Python."""
+    """Name PrivateUse1 "npu", with a guard and hooks in Python."""
     kind = _C._autograd.DeviceType.PrivateUse1
     is_initialized = ctypes.pythonapi.Py_IsInitialized
 
@@ -99,7 +102,10 @@ def storage_at(address: int, device: torch.device, nbytes: int) -> UntypedStorag
 
 
 def storage_of(pointer: int, *, release: bool = False) -> UntypedStorage | None:
-    """From a `c10::StorageImpl*`. With `release` it is a weak reference, which may be dead, and which this frees."""
+    """The storage of a `c10::StorageImpl*`.
+
+    With `release` it is a weak reference, which may be dead, and which this frees.
+    """
     storage = UntypedStorage._new_with_weak_ptr(pointer)
     if release:
         UntypedStorage._free_weak_ref(pointer)
@@ -108,7 +114,7 @@ def storage_of(pointer: int, *, release: bool = False) -> UntypedStorage | None:
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """Plain CPU tensors, whatever mode or transform is on."""
+    """A context that turns off every mode and transform, so that calls see plain CPU tensors."""
     with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch():
         yield
 
@@ -118,7 +124,7 @@ _StorageWords = ctypes.c_int64 * 10  # the start of a c10::StorageImpl
 
 @functools.cache
 def _storage_fields() -> tuple[int, int] | None:
-    """Which words hold the address and the size, found by making a storage with known ones."""
+    """Which words of a `StorageImpl` hold the address and the size, found by making a storage with known ones."""
     address, nbytes = 0x5EED_0000_1000, 0x5EED_0000_2000
     storage = storage_at(address, torch.device("cpu"), nbytes)
     words = list(_StorageWords.from_address(storage._cdata))
@@ -196,7 +202,7 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_dispatched(op: Any) -> bool:
-    """Some overloads are TorchScript's alone."""
+    """Whether the dispatcher has an overload. Some are TorchScript's alone."""
     return _C._dispatch_has_kernel(op.name())
 
 
@@ -211,7 +217,7 @@ def hide_code_from_dynamo(code: CodeType) -> None:
 
 
 def hide_from_dynamo(*modules: Any) -> None:
-    """`hide_code_from_dynamo`, for the kernels in these modules."""
+    """Apply `hide_code_from_dynamo` to the functions of these modules."""
     for module in modules:
         functions = [
             f for f in vars(module).values() if isinstance(f, FunctionType) and f.__module__ == module.__name__
@@ -222,13 +228,19 @@ def hide_from_dynamo(*modules: Any) -> None:
 
 
 def replace_emptying_of_host_cache(function: Callable[[], None]) -> None:
-    """PyTorch's follows a null pointer, and a program may have imported its public caller before the device."""
+    """Replace the function behind `empty_host_cache`, which would follow a null pointer.
+
+    A program may have imported the public function before the device, so it is the private one that is replaced.
+    """
     _C._accelerator_emptyHostCache = function
 
 
 @contextlib.contextmanager
 def as_in_a_kernel(grad_enabled: bool) -> Iterator[None]:
-    """No autograd, autocast or mode, and any tensor may be written. Some kernels ask whether gradients are on."""
+    """A context without autograd, autocast or modes, in which any tensor may be written.
+
+    `grad_enabled` is the answer for kernels that ask whether gradients are on.
+    """
     with _C.DisableTorchFunction(), _C._DisableTorchDispatch(), _C._DisableFuncTorch(), _C._DisableAutocast():  # noqa: SIM117
         with _C._InferenceMode(True):  # which puts back whether gradients were on
             _C._set_grad_enabled(grad_enabled)
@@ -237,7 +249,7 @@ def as_in_a_kernel(grad_enabled: bool) -> Iterator[None]:
 
 @functools.cache
 def _no_symbols() -> Any:
-    """With one of these, a fake kernel answers as it does for a compiler, and so as the real one would."""
+    """An empty `ShapeEnv`, with which a fake kernel answers as it does for a compiler, and so as the real one would."""
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     return ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
@@ -245,7 +257,7 @@ def _no_symbols() -> Any:
 
 @contextlib.contextmanager
 def faking() -> Iterator[Callable[[Tensor], Tensor]]:
-    """Operators only work out layouts here, or raise. It gives the function that makes a tensor's stand-in."""
+    """A context in which operators only work out layouts, or raise. It gives a function that makes fake tensors."""
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     mode = FakeTensorMode(allow_fallback_kernels=False, shape_env=_no_symbols(), static_shapes=True)
@@ -254,7 +266,7 @@ def faking() -> Iterator[Callable[[Tensor], Tensor]]:
 
 
 def is_traced(tensor: Tensor) -> bool:
-    """Whether it is Dynamo's or AOTAutograd's stand-in for a tensor."""
+    """Whether a tensor is one of Dynamo's or AOTAutograd's stand-ins."""
     return isinstance(tensor, torch._subclasses.FakeTensor | torch._subclasses.functional_tensor.FunctionalTensor)
 
 

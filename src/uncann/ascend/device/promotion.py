@@ -41,7 +41,7 @@ def _written(op: Any, result: Tensor, first: Any, out: Tensor | None) -> Tensor:
 
 
 def _product(op: Any, *tensors: Tensor, out: Tensor | None = None, **scalars: Any) -> Tensor:
-    """The result has the first argument's dtype, except that `addmv` promotes."""
+    """A matrix product of mixed floats. The result has the first argument's dtype, except that `addmv` promotes."""
     dtype = torch.float32 if op is aten.addmv.default else tensors[0].dtype
     if out is not None and out.dtype not in (FLOATS if op in _WITH_ANY_OUT else (dtype,)):
         raise RuntimeError(f"{op}: out must be {dtype}, as self is, got {out.dtype}")
@@ -50,7 +50,7 @@ def _product(op: Any, *tensors: Tensor, out: Tensor | None = None, **scalars: An
 
 
 def _convolution(op: Any, *args: Any) -> Any:
-    """Every result has the input's dtype, except the weight's gradient."""
+    """A convolution of mixed floats. Every result has the input's dtype, except the weight's gradient."""
     found = op(*(value.float() if isinstance(value, Tensor) else value for value in args))
     if isinstance(found, Tensor):
         return found.to(args[0].dtype)
@@ -76,6 +76,6 @@ _KERNELS: dict[Any, tuple[Callable[[Any], bool], Callable[..., Tensor]]] = {
 
 
 def kernel_for(op: Any, args: Any) -> Callable[..., Tensor] | None:
-    """None for a call that is left to the CPU's own kernel."""
+    """The kernel that makes a call in float32, or None for a call that is left to the CPU's own kernel."""
     found = _KERNELS.get(op)
     return functools.partial(found[1], op) if found and found[0](args) else None

@@ -49,7 +49,7 @@ class _NPUDeviceProperties:
 
 
 def get_device_name(device_name: Any = None, *, device: Any = None) -> str:
-    """The vendor's keyword is the first, and CUDA's the second."""
+    """The chip's name. The vendor's keyword is `device_name`, and CUDA's is `device`."""
     if device is None and device_name is None:  # the vendor then asks for the current one
         state.start()
     state.index_of(device if device_name is None else device_name)
@@ -84,14 +84,20 @@ def can_device_access_peer(device_id: Any, peer_device_id: Any) -> bool:
 
 
 def get_cann_version(module: str = "CANN") -> str:
-    """It is empty for a package that uncann does not stand in for, such as "DRIVER"."""
+    """The version of one of CANN's packages.
+
+    It is empty for one that uncann does not stand in for, such as "DRIVER".
+    """
     if not isinstance(module, str):
         raise TypeError(f"module must be a str, got {type(module).__name__}")
     return settings.CANN_VERSION if module in _PACKAGES.split() else ""
 
 
 def _release(version: str) -> tuple[int, ...] | None:
-    """A candidate or a test build, such as 8.1.RC1, comes before every numbered release of its series."""
+    """A version as numbers.
+
+    A candidate or a test build, such as 8.1.RC1, comes before every numbered release of its series.
+    """
     parts = re.match(r"([0-9]+)\.([0-9]+)(?:\.([0-9]+))?", version)
     return tuple(map(int, parts.groups("-1"))) if parts else None
 

@@ -16,17 +16,20 @@ _by_id: "weakref.WeakValueDictionary[tuple[int, int], Queue]" = weakref.WeakValu
 
 
 class Queue:
-    """Work is done by the time a call returns, so a queue is empty unless it waits for an `ExternalEvent`."""
+    """A stream's state.
+
+    Work is done by the time a call returns, so it is empty unless it waits for an `ExternalEvent`.
+    """
 
     def __init__(self, index: int, handle: int = 0, *, is_default: bool = False) -> None:
         number = _last[0] = next(_numbers)
         self.index, self.id = index, 0 if is_default else number  # C++ knows the default stream by this 0
         self.handle, self.is_external = handle or number, bool(handle)
-        """Its `npu_stream`, which is another's number if it is external."""
+        """The stream's `npu_stream`, which another library has chosen if it is external."""
         self.stream: Any = None
         self.backlog: deque[Any] = deque()
         self.recorder: Any = None
-        """What takes the calls on it, while it has a backlog or is part of a capture."""
+        """The recorder of the stream's calls, while it has a backlog or is part of a capture."""
         _by_handle[index, self.handle] = _by_id[index, self.id] = self
 
 
@@ -60,7 +63,7 @@ def select(queue: Queue) -> None:
 
 
 def find(handle: int) -> Queue | None:
-    """On whichever device it is."""
+    """The queue with this `npu_stream`, on whichever device it is."""
     return next(filter(None, (_by_handle.get((index, handle)) for index in range(state.count))), None)
 
 

@@ -19,7 +19,7 @@ _PLACE = struct.Struct("=qqQQ")  # a process, its descriptor, and that file's in
 
 
 class _Handle(bytes):
-    """It keeps the memory alive in the process that made it."""
+    """The bytes that identify shared memory. The object keeps the memory alive in the process that made it."""
 
     memory: UntypedStorage
 
@@ -72,7 +72,10 @@ def rebuild_npu_tensor(
     event_handle: Any,
     event_sync_required: Any,
 ) -> Tensor:
-    """The arguments are the vendor's, since programs replace the device by its position. The last four are unused."""
+    """Rebuild a tensor from its handle.
+
+    The arguments are the vendor's, since programs replace the device by its position. The last four are unused.
+    """
     tensor = torch.empty(0, dtype=dtype, device=torch.device("npu", state.index_of(storage_device)))
     if storage_offset_bytes:
         raise ValueError(f"storage_offset_bytes must be 0, as reduce_tensor left it, got {storage_offset_bytes}")

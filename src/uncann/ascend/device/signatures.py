@@ -14,7 +14,10 @@ _WITH_HOST_ARGUMENTS = {"index", "index_put", "index_put_", "_index_put_impl_", 
 _WITH_HOST_ARGUMENTS |= {"_ctc_loss", "_ctc_loss_backward", "_pack_padded_sequence_backward"}
 
 host_data: dict[Any, frozenset[str]] = {}
-"""The same for the vendor's operators, by overload. These are copied as the call is made, also into a graph."""
+"""The arguments of each vendor overload that may be CPU tensors.
+
+These are copied as the call is made, also into a graph.
+"""
 
 # These read only the shape, dtype and device of their first argument.
 _WITHOUT_READING = {f"{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn", "randint")}
@@ -71,7 +74,10 @@ def signature_of(op: Any) -> Signature:
 
 @functools.cache
 def hand_to_fast_path(op: Any) -> None:
-    """Once Python has made a call of it: an operator whose results cannot be relabelled never gets here."""
+    """Let the fast path make an operator's later calls.
+
+    Python makes the first, so an operator whose results cannot be relabelled never gets here.
+    """
     signature = signature_of(op)
     if not private.is_lasting(op.namespace) or signature.is_random or op._opname == "_efficientzerotensor":
         return

@@ -11,12 +11,12 @@ from uncann.ascend import settings
 from uncann.ascend.device import ledger, native
 
 count = 1
-"""Of the devices that this process sees."""
+"""The number of devices that this process sees."""
 ids = [0]
-"""What the machine calls each of them."""
+"""The machine's id for each of those devices."""
 _to_choose_from = 0  # until the device's first use, after which ASCEND_RT_VISIBLE_DEVICES is not read again
 on_leaving_the_first: list[Callable[[], None]] = []
-"""Called once, when a device other than npu:0 first becomes current."""
+"""Functions that are called once, when a device other than npu:0 first becomes current."""
 
 
 class _Current(threading.local):
@@ -53,7 +53,7 @@ def is_on_host() -> bool:
 
 
 def show_visible() -> None:
-    """Called once all the machine's devices are set up."""
+    """Apply `ASCEND_RT_VISIBLE_DEVICES`. Call this once all the machine's devices are set up."""
     global _to_choose_from
     _to_choose_from = count
     device_count()
@@ -68,7 +68,7 @@ def device_count() -> int:
 
 
 def initialize() -> None:
-    """The device is being used, so its count is final."""
+    """Make the count of devices final, because one is being used."""
     global _to_choose_from
     if not device_count():
         raise _invalid(0)
@@ -78,13 +78,16 @@ def initialize() -> None:
 
 
 def start() -> None:
-    """For a query by which the vendor starts its runtime, after which a forked child cannot use the device."""
+    """Note a query by which the vendor starts its runtime, after which a forked child cannot use the device."""
     global was_started
     was_started = True
 
 
 def is_used() -> bool:
-    """The vendor counts any use. Here it is an allocation, or one of the queries that call `start`."""
+    """Whether the device has been used.
+
+    The vendor counts any use. Here it is an allocation, or one of the queries that call `start`.
+    """
     return was_started or any(ledger.tally(index, kind=ledger.COUNT).allocated for index in range(count))
 
 
@@ -100,7 +103,10 @@ def current() -> int:
 
 
 def index_of(device: Any) -> int:
-    """That of an int, a name or a `torch.device`. None, and "npu" alone, mean the current one."""
+    """The index of a device that is given as an int, a name or a `torch.device`.
+
+    None, and "npu" alone, mean the current one.
+    """
     if _to_choose_from:
         initialize()
     if isinstance(device, str | torch.device):

@@ -38,13 +38,13 @@ _since: dict[tuple[int, int, int], ledger.Tally] = {}
 
 
 def empty_cache() -> None:
-    """Nothing is cached. The vendor synchronises the device first, which can end a race."""
+    """Free nothing, since nothing is cached. The vendor synchronises the device first, which can end a race."""
     if clocks.on:
         clocks.synchronize_device()
 
 
 def ipc_collect() -> None:
-    """Memory that is shared with another process is freed when neither has it."""
+    """Do nothing: memory that is shared with another process is freed when neither has it."""
 
 
 def get_allocator_backend() -> str:

@@ -17,7 +17,7 @@ from torch.utils import _pytree
 from uncann.ascend.device import capture, generators, memory, pages, private
 
 _SMALL = 1 << 16
-"""The stand-in of a storage up to this size has its values, which may be counters or indices. A larger one is zeros."""
+"""The size up to which a storage's stand-in has its values, which may be counters or indices. A larger is zeros."""
 
 # These only allocate, or say where a tensor lies.
 _WITHOUT_WORK = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
@@ -61,7 +61,10 @@ def _described(value: Any) -> str:
 
 
 class Step:
-    """A task. `function` is called on the same tensors each time, and its results are copied into `results`."""
+    """A recorded call.
+
+    `function` is called on the same tensors each time, and its results are copied into `results`.
+    """
 
     def __init__(self, name: str, function: Callable[..., Any], args: Any, kwargs: Any, results: Any = None) -> None:
         self.name, self._function, self._args, self._kwargs = name, function, args, kwargs
@@ -74,7 +77,7 @@ class Step:
         tensors = _tensors((args, kwargs, self._results))
         self._memory = [(tensor, tensor.untyped_storage(), tensor.untyped_storage().nbytes()) for tensor in tensors]
         self.written: list[tuple[Tensor, torch.Size, Callable[[], Any]]] = []
-        """Each view that it writes, with its shape and a weak reference to its npu storage."""
+        """Each view that the step writes, with its shape and a weak reference to its npu storage."""
         self.held: list[Any] = []
 
     def check_memory(self) -> None:
@@ -118,7 +121,10 @@ class Step:
 
 
 class Call:
-    """One that is not to run now. `storages` has the npu storage of each host view, and `op` is None for a function."""
+    """A call that is not to run now.
+
+    `storages` has the npu storage of each host view, and `op` is None for a function.
+    """
 
     def __init__(
         self, name: str, op: Any, args: Any, kwargs: Any, written: list[Tensor], storages: Mapping[int, Any]
@@ -140,13 +146,13 @@ class Call:
         return self._has_tag(torch.Tag.dynamic_output_shape) and self.kwargs.get("output_size") is None
 
     def _takes_any_values(self) -> bool:
-        """Whether it is one of PyTorch's, and is given nothing that could be an index."""
+        """Whether the operator is one of PyTorch's, and is given nothing that could be an index."""
         if self._has_tag(torch.Tag.pointwise) or self.base in _NEVER_INDEXING:
             return True
         return bool(self.base) and all(t.is_floating_point() or t.is_complex() for t in self.tensors)
 
     def _only_writes(self, recorder: capture.Recorder) -> bool:
-        """Whether its schema alone says what it returns.
+        """Whether the operator's schema alone says what it returns.
 
         Another library's operator still has its fake kernel check it, but not in an update, which precedes each replay.
         """
@@ -156,7 +162,7 @@ class Call:
         return is_in_place or (is_trusted and not returns)
 
     def _with(self, function: Callable[..., Any], stand_in: Callable[[Tensor], Tensor]) -> Any:
-        """Call it on stand-ins. Returns the results, and each tensor with its stand-in."""
+        """Call `function` on stand-ins. Returns the results, and each tensor with its stand-in."""
         pairs = {id(tensor): (tensor, stand_in(tensor)) for tensor in self.tensors}
         args, kwargs = _pytree.tree_map_only(Tensor, lambda tensor: pairs[id(tensor)][1], (self.args, self.kwargs))
         return function(*args, **kwargs), pairs
@@ -204,7 +210,7 @@ class Call:
         return self._adopt(*found, keeps_values=keeps_values)
 
     def _planned(self, recorder: capture.Recorder, function: Callable[..., Any]) -> tuple[Any, bool]:
-        """Its results, and whether they have their values."""
+        """The call's results, and whether they have their values."""
         if self.op is not None and self._only_writes(recorder):
             return self.args[0] if self.op._schema.returns else None, False
         ways: list[Callable[[], Any]] = []
@@ -223,7 +229,10 @@ class Call:
         return self._tried(function, keeps_values=True), not self.written
 
     def _fix_host_tensors(self, recorder: capture.Recorder, waits: bool) -> tuple[Any, Any]:
-        """A CPU tensor without dimensions is a number to any operator but a copy. Others are read at each replay."""
+        """The arguments for later, with a copy of each CPU tensor that counts as a number.
+
+        A CPU tensor without dimensions is a number to any operator but a copy. Others are read at each replay.
+        """
 
         def fixed(tensor: Tensor) -> Tensor:
             if not self._is_on_host(tensor):
@@ -241,7 +250,10 @@ class Call:
             return _pytree.tree_map_only(Tensor, fixed, (self.args, self.kwargs))
 
     def defer(self, recorder: capture.Recorder, function: Callable[..., Any], *, waits: bool, to_host: bool) -> Any:
-        """Returns the results, which have no values yet. `waits` is false for a copy with `non_blocking`."""
+        """Record the call, and return its results, which have no values yet.
+
+        `waits` is false for a copy with `non_blocking`.
+        """
         to_host = to_host and self.base == "_to_copy"
         waits = waits and not (self.base in _COPIES and len(self.args) > 2 and self.args[2])
         on_host = any(self._is_on_host(tensor) and (tensor.ndim or self.base in _COPIES) for tensor in self.tensors)
@@ -283,7 +295,10 @@ class Call:
 
 
 def by_address(name: str, task: Callable[[], None], addresses: Iterable[int]) -> Step:
-    """For a task that knows its memory only by pointers. That of npu tensors is kept alive, and must not move."""
+    """A step for a task that knows its memory only by pointers.
+
+    The memory of npu tensors is kept alive, and must not move.
+    """
     hosts = [(host, host.data_ptr(), host.nbytes()) for host in map(memory.keep, addresses) if host is not None]
 
     def run() -> None:

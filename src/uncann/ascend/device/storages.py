@@ -23,7 +23,7 @@ def _on_host(storage: Any) -> Any:
 
 
 def _format_of(storage: UntypedStorage) -> str | None:
-    """The name that `npu_format_cast` left on it."""
+    """The name of the format that `npu_format_cast` left on a storage."""
     return getattr(_on_host(storage), "_acl_format", None)
 
 
@@ -85,7 +85,7 @@ def _write_file(storage: UntypedStorage, *args: Any) -> None:
 
 
 def _share(storage: UntypedStorage) -> UntypedStorage:
-    """PyTorch takes a device's memory to be shared already."""
+    """`share_memory_`, for an npu storage too. PyTorch takes a device's memory to be shared already."""
     if storage.device.type != "npu":
         return _share_on_host(storage)
     name = _format_of(storage)
@@ -94,14 +94,14 @@ def _share(storage: UntypedStorage) -> UntypedStorage:
 
 
 def _send(storage: UntypedStorage) -> tuple[Any, ...]:
-    """To another process, which gets the same memory."""
+    """Pickle a storage for another process, which gets the same memory."""
     if storage.device.type != "npu":
         return reduce_storage(storage)
     return memory.receive, (memory.share(storage), storage.device)
 
 
 def pinned(tensor: Tensor) -> Tensor:
-    """Nothing needs pinning, so it is a mark on the storage."""
+    """Mark a tensor's storage as pinned. Nothing needs pinning here, so the mark is all."""
     tensor.untyped_storage()._pinned = True  # type: ignore[attr-defined]
     return tensor
 

@@ -34,7 +34,7 @@ def _device_type() -> int:
 
 
 class Stream(HostStream):
-    """Priorities, and `is_sync_launch`, change nothing where all work is done at once."""
+    """`torch.npu.Stream`. Priorities, and `is_sync_launch`, change nothing where all work is done at once."""
 
     queue: queues.Queue
     priority: int
@@ -51,7 +51,7 @@ class Stream(HostStream):
         device_type: int = 0,
         stream_ptr: int = 0,
     ) -> Self:
-        """The three fields of another stream make a second object for it."""
+        """Make a stream or, from the three fields of another stream, a second object for that one."""
         index = state.index_of(None if isinstance(device, int) and device < 0 else device)
         if stream_id or device_index or device_type:
             if device_type != _device_type():
@@ -64,7 +64,7 @@ class Stream(HostStream):
         return cls._over(queues.with_handle(index, stream_ptr) if stream_ptr else queues.Queue(index), priority)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        """`__new__` has done it all."""
+        """Do nothing: `__new__` has done it all."""
 
     @classmethod
     def _over(cls, queue: queues.Queue, priority: int = 0) -> Self:
@@ -98,7 +98,7 @@ class Stream(HostStream):
         return found is not None and (self.queue.recorder is found or self.queue is queues.current(self.queue.index))
 
     def set_data_preprocess_stream(self, is_data_preprocess_stream: bool = False) -> None:
-        """It only tunes the vendor's scheduling."""
+        """Do nothing: this only tunes the vendor's scheduling."""
 
     def __enter__(self) -> Self:
         self._entered.append(StreamContext(self))
@@ -132,7 +132,7 @@ class SyncLaunchStream(Stream):
 
 
 def queue_of(stream: Any) -> queues.Queue:
-    """None is the current stream."""
+    """A stream's queue. None is the current stream."""
     if stream is None:
         return queues.current()
     if isinstance(stream, Stream):
@@ -143,7 +143,7 @@ def queue_of(stream: Any) -> queues.Queue:
 
 
 def own_queue(stream: Any, purpose: str) -> queues.Queue:
-    """For what the vendor does not do with an external stream."""
+    """A stream's queue, for a `purpose` for which the vendor refuses an external stream."""
     if (queue := queue_of(stream)).is_external:
         raise RuntimeError(f"Cannot {purpose}: stream must be one of torch.npu's own, got an ExternalStream")
     return queue
@@ -179,7 +179,7 @@ class _Event(HostEvent):
             ordering.synchronize_event(self._signal)
 
     def recorded_time(self) -> int:
-        """Microseconds, by the host's clock."""
+        """The time of the recording, in microseconds by the host's clock."""
         return self._nanoseconds() // 1000
 
     def _nanoseconds(self) -> int:
@@ -189,7 +189,7 @@ class _Event(HostEvent):
         return self._signal.time
 
     def elapsed_time(self, end_event: Any) -> float:
-        """Milliseconds, by the host's clock."""
+        """The milliseconds from this event to `end_event`, by the host's clock."""
         if not isinstance(end_event, _Event):
             raise TypeError(f"end_event must be a torch.npu.Event, got {type(end_event).__name__}")
         if not all(event._signal and event._timed for event in (self, end_event)):
@@ -213,7 +213,10 @@ class Event(_Event):
         self._signal, self._index = signal, queue.index
 
     def ipc_handle(self) -> bytes:
-        """All are alike, since the work before such an event is done once `record` returns."""
+        """A handle for another process.
+
+        All are alike, since the work before such an event is done once `record` returns.
+        """
         if not self._is_shared:
             raise RuntimeError("the event must have interprocess=True to have an ipc_handle")
         return _IPC_HANDLE
@@ -260,7 +263,7 @@ def current_stream(device: Any = None) -> Stream:
 
 
 def set_stream(stream: Any) -> None:
-    """Its device becomes current too. None changes nothing."""
+    """Make a stream current, and its device too. None changes nothing."""
     if stream is not None:
         queues.select(queue := queue_of(stream))
         queue.stream = queue.stream or (stream if isinstance(stream, Stream) else None)

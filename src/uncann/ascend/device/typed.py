@@ -24,7 +24,7 @@ class _TensorType(type):
 
     @property
     def __name__(cls) -> str:  # type: ignore[override]
-        """The name that C++ sees is the whole path, by which `Tensor.type` knows the device."""
+        """The short name. The one that C++ sees is the whole path, by which `Tensor.type` knows the device."""
         return cls.__qualname__
 
     def __call__(cls, *args: Any, device: Any = None, **kwargs: Any) -> torch.Tensor:

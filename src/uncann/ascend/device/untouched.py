@@ -11,7 +11,7 @@ from torch import Tensor
 from uncann.ascend.device import capture, dispatch, memory, pages
 
 _LARGE = 1 << 24
-"""Elements."""
+"""The number of elements from which a tensor counts as large."""
 
 _zeros: Any = torch.ops.aten.zeros.default
 
@@ -26,7 +26,10 @@ def _lazy_zeros(size: list[int], **options: Any) -> Tensor:
 
 @functools.cache
 def install() -> torch.library.Library:
-    """It costs each `torch.zeros` on the npu a call of Python, so it is for programs that are known to gain."""
+    """Make large `torch.zeros` on the npu lazy.
+
+    It costs each `torch.zeros` on the npu a call of Python, so it is for programs that are known to gain.
+    """
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):  # that this overrides a kernel, which is our own
         library.impl(_zeros, _lazy_zeros, "PrivateUse1", allow_override=True)

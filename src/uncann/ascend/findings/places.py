@@ -25,7 +25,7 @@ _STANDARD_LIBRARY = os.path.dirname(contextlib.__file__)
 
 @functools.lru_cache(4096)
 def _is_users(file: str) -> bool:
-    """Other packages count as the user's, since the cure is then theirs to make."""
+    """Whether a file is the user's. Other packages count as that, since the cure is then theirs to make."""
     if file.startswith("<"):
         return not file.startswith(("<frozen", "<eval_with_key"))
     if file.startswith(_STANDARD_LIBRARY + os.sep) and "-packages" not in file:

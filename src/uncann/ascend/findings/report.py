@@ -17,7 +17,7 @@ _VERSION = 1
 
 
 def merged(entries: Iterable[Entry]) -> list[Entry]:
-    """With one for each rule at a line on a chip, in the order of the program's text."""
+    """The entries, merged to one for each rule at a line on a chip, in the order of the program's text."""
     found: dict[tuple[Any, ...], Entry] = {}
     for entry in entries:
         first = found.setdefault((entry["file"], entry["line"], entry["rule"], entry["chip"]), entry | {"count": 0})
@@ -26,7 +26,7 @@ def merged(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def _printable(text: str) -> str:
-    """A file's name or a line of it may hold what a terminal would obey."""
+    """Text that is safe to print. A file's name or a line of it may hold what a terminal would obey."""
     return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
 
 
@@ -47,7 +47,7 @@ def heading(entries: Sequence[Entry]) -> str:
 
 
 def as_text(entries: Iterable[Entry]) -> str:
-    """Each as a compiler would put it: the place, the kind and the rule; the line; what the chip does; and the cure."""
+    """Findings as a compiler words them: the place, the kind and the rule; the line; what the chip does; the cure."""
     paragraphs = []
     for entry in merged(entries):
         times = f" ({entry['count']} times)" if entry["count"] > 1 else ""
@@ -68,7 +68,7 @@ def _dump(entries: Iterable[Entry]) -> str:
 
 
 def _entries_in(text: bytes) -> list[Entry]:
-    """Raises a ValueError for any other file than a report."""
+    """The entries of a report. Raises a ValueError for any other file."""
     try:
         found = json.loads(text or _dump([]))
         return merged(found["findings"]) if found["version"] == _VERSION else merged(found)
@@ -98,7 +98,7 @@ def start(name: str, path: str | os.PathLike[str], *, afresh: bool) -> str:
 
 
 def add(entries: Sequence[Entry]) -> None:
-    """To the report, if one was asked for."""
+    """Add entries to the report, if one was asked for."""
     if entries and (path := os.environ.get("UNCANN_REPORT")):
         try:
             _update(Path(path), entries)

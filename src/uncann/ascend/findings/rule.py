@@ -19,13 +19,13 @@ class Kind(enum.StrEnum):
 
 class Rule(NamedTuple):
     name: str
-    """It is stable: users pass it to `--allow`."""
+    """The rule's name. It is stable: users pass it to `--allow`."""
     kind: Kind
     says: str
     """What the chip does, as a sentence."""
     cure: str
-    """The usual one, as a sentence."""
+    """The usual cure, as a sentence."""
     source: str
-    """As "repository: path", with the names and commits of `bindings/manual.py`."""
+    """Where the vendor's code shows it, as "repository: path", with the names and commits of `bindings/manual.py`."""
     chips: Collection[str] = BOTH_CHIPS
     status: Status | None = None

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 Skip = Callable[[Path, str], None]
-"""Is told of each path that was left unread, and why."""
+"""A function that is told of each path that was left unread, and why."""
 
 Cells = Sequence[tuple[int, int]]
 """For a notebook, the number of its tree's lines before each cell, and the cell's number."""
@@ -52,7 +52,7 @@ def _is_the_projects(folder: Path) -> bool:
 
 
 def _below(top: Path, given: Sequence[Path], skip: Skip) -> Iterator[Path]:
-    """A link to a folder is not followed: it may lead back, or to a disk of data."""
+    """The files below a folder. A link to a folder is not followed: it may lead back, or to a disk of data."""
     waiting = [top]
     while waiting:
         folder, inner = waiting.pop(), []
@@ -72,7 +72,7 @@ def _below(top: Path, given: Sequence[Path], skip: Skip) -> Iterator[Path]:
 
 
 def find(paths: Sequence[Path], skip: Skip) -> Iterator[Path]:
-    """Each file once. One that is named is taken whatever its ending, and so is a folder that is named."""
+    """The files to read, each once. A file or a folder that is named is taken whatever its name ends in."""
     for path in paths:
         try:
             path.stat()
@@ -99,7 +99,7 @@ def _parse_cell(text: str) -> ast.Module:
 
 
 def _notebook(path: Path, data: bytes, skip: Skip) -> Source:
-    """Its cells of Python, as one module."""
+    """A notebook's cells of Python, as one module."""
     try:
         cells = enumerate(json.loads(data)["cells"], 1)
         texts = {number: "".join(cell["source"]) for number, cell in cells if cell["cell_type"] not in _PROSE}

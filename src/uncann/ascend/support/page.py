@@ -107,7 +107,7 @@ def _described(form: Torch) -> dict[str, Any]:
 
 
 def inventory() -> dict[str, Any]:
-    """It imports the vendor's packages, so the user must have opted in."""
+    """Everything that is emulated. This imports the vendor's packages, so the user must have opted in."""
     owners = [module.PARTS[f"torch.npu{name}"] for name in ("", ".amp", ".memory", ".random", ".utils")]
     listed = [form for form in register() if not (form.private or form.name.startswith("_") or "." in form.name)]
     listed.sort(key=lambda form: (form.namespace != "npu", form.namespace, form.name))

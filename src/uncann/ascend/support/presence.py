@@ -29,7 +29,7 @@ _OPERATORS = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 
 class Answer(NamedTuple):
     name: str
-    """As much of the name as is the vendor's. One that is absent ends with its first part that is."""
+    """As much of the name as is the vendor's. A name that uncann lacks ends with its first absent part."""
     status: str
     note: str = ""
     value: Any = None
@@ -37,7 +37,7 @@ class Answer(NamedTuple):
 
 
 def _only_refuses(value: Any) -> bool:
-    """As `missing.refusal` makes them, and as their annotation says."""
+    """Whether a function only raises, as those from `missing.refusal` do and as their annotation says."""
     function = value.__init__ if inspect.isclass(value) else value
     return inspect.isfunction(function) and function.__annotations__.get("return") is NoReturn
 
@@ -51,7 +51,7 @@ def _root(name: str) -> Any:
 
 
 def _member(owner: Any, path: str, part: str, is_last: bool) -> Any:
-    """Of the object at `path`, or of the module there, which a class may hide."""
+    """A member of the object at `path`, or of the module there, which a class may hide."""
     for candidate in (owner, sys.modules.get(path, owner)):
         if (value := getattr(candidate, part, _ABSENT)) is not _ABSENT:
             return value
@@ -82,7 +82,7 @@ def _follow(root: str, parts: list[str]) -> Answer:
 
 @functools.cache
 def ask(name: str) -> Answer:
-    """`name` is within one of `sites.ROOTS`."""
+    """Whether uncann has a name, which is within one of `sites.ROOTS`."""
     root = str(sites.root_of(name))
     try:
         return _follow(root, name.removeprefix(root).split(".")[1:])
@@ -97,7 +97,7 @@ def _forms(operator: Any) -> list[Torch]:
 
 
 def _may_be_used(value: ast.expr, default: Any) -> bool:
-    """An argument that uncann lacks is let pass if it is None, 0, empty or its default."""
+    """Whether an argument may be in use. One that uncann lacks passes if it is None, 0, empty or its default."""
     try:
         literal = ast.literal_eval(value)
     except (ValueError, TypeError):

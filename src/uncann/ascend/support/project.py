@@ -23,7 +23,7 @@ _FAULTS = {MISSING: "uncann lacks its argument {}", "unknown": "it has no parame
 
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
-    """It would search each syntax tree for cycles again and again as it grew, which doubles the time."""
+    """Pause the garbage collector, which would search each growing syntax tree again and again, doubling the time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -52,7 +52,10 @@ def _sites_in(paths: Sequence[Path], skip: files.Skip) -> Iterator[tuple[Path, f
 
 
 def _is_the_vendors(meaning: sites.Meaning) -> bool:
-    """A variable that nothing binds is taken for a star import's if uncann has it, or if it is an operator's name."""
+    """Whether a name is the vendor's.
+
+    A variable that nothing binds is taken for a star import's if uncann has it, or if it is an operator's name.
+    """
     if not meaning.guessed:
         return True
     variable = ".".join(meaning.name.split(".")[: meaning.guessed])
@@ -93,7 +96,7 @@ def scan(paths: Sequence[Path]) -> dict[str, Any]:
 
 
 def printable(text: str) -> str:
-    """A file's name may hold anything, such as a line break or a terminal's escape sequence."""
+    """Text that is safe to print. A file's name may hold a line break or a terminal's escape sequence."""
     return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
@@ -103,7 +106,7 @@ def _where(place: dict[str, Any]) -> str:
 
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:
-    """What stops the program comes last, where a terminal shows it."""
+    """The report's lines. What stops the program comes last, where a terminal shows it."""
     for status, heading in _HEADINGS.items():
         if entries := [entry for entry in found["names"] if entry["status"] == status]:
             yield f"{heading}:"

@@ -22,7 +22,7 @@ class Binding(NamedTuple):
     value: str | ast.expr | None
     """The dotted name that was imported, the expression that was assigned, or None for anything else."""
     scope: "Scope"
-    """Where it is written."""
+    """The scope in which the binding is written."""
     after: Position
     certain: bool
     """Whether it is under no condition, and so ends the variable's earlier meanings."""
@@ -49,14 +49,14 @@ class Scope:
         owner.bindings[name].append(Binding(value, self, ends, owner is self and by in self.statements))
 
     def _reaching(self, name: str, at: Position | None) -> list[Binding]:
-        """Those that may hold at a position in this scope, or else once it has run."""
+        """The bindings that may hold at a position in this scope, or else once it has run."""
         own = [each for each in self.bindings[name] if each.scope is self and (at is None or each.after <= at)]
         since = max((each.after for each in own if each.certain), default=(0, 0))
         others = [each for each in self.bindings[name] if each.scope is not self]
         return [each for each in own if each.after >= since] + others
 
     def look_up(self, variable: ast.Name) -> list[Binding] | None:
-        """None if nothing in the file binds it."""
+        """The bindings that a variable may have, or None if nothing in the file binds it."""
         name, scope = variable.id, self.declared.get(variable.id, self)
         while True:
             is_class = isinstance(scope.node, ast.ClassDef)
@@ -70,7 +70,7 @@ class Scope:
 
 
 def imported(node: ast.Import | ast.ImportFrom) -> Iterator[tuple[ast.alias, str]]:
-    """With each full name. That of a relative import starts with a dot."""
+    """Each name that a statement imports, with its full name. That of a relative import starts with a dot."""
     prefix = f"{'.' * node.level}{node.module or ''}." if isinstance(node, ast.ImportFrom) else ""
     return ((alias, (prefix + alias.name).removesuffix(".*")) for alias in node.names)
 

@@ -53,7 +53,7 @@ def is_within(name: str, owner: str) -> bool:
 
 
 def canonical(name: str) -> str:
-    """One spelling for each of the vendor's names."""
+    """The one form that is used here for each of the vendor's names."""
     if is_within(name, "torch_npu.npu"):
         return name.replace("torch_npu.npu", "torch.npu", 1)
     return name.replace("torch.ops.npu.", "torch_npu.", 1)
@@ -65,7 +65,7 @@ def may_have_sites(text: bytes) -> bool:
 
 @functools.lru_cache(4096)
 def _may_matter(name: str) -> bool:
-    """Whether it is one of the vendor's, or leads to one."""
+    """Whether a name is one of the vendor's, or leads to one."""
     ways = (*ROOTS, *_TAKEN_AS_IMPORTED, "importlib.import_module")
     return bool(root_of(name)) or any(is_within(way, name) for way in ways)
 
@@ -82,7 +82,10 @@ def _first_variable(node: ast.AST) -> str | None:
 
 
 def _variables_that_may_matter(module: Scope) -> set[str] | None:
-    """Whatever their scope, so that most expressions need no look-up. After a vendor's star import, any may."""
+    """The variables that may lead to a vendor's name, in any scope, so that most expressions need no look-up.
+
+    After a vendor's star import, any may.
+    """
     if any(map(_may_matter, module.stars)):
         return None
     waiting, assigned_from = [*_TAKEN_AS_IMPORTED], defaultdict(list)

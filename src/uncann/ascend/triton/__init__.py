@@ -15,11 +15,11 @@ from typing import Any
 CANN = "triton.language.extra.cann"
 
 _RELEASES = ("3.6.", "3.7.", "3.8.")
-"""The front end's interfaces are private, and change."""
+"""The releases of Triton that are supported. The front end's interfaces are private, and change."""
 
 
 def install(triton: object = None) -> None:
-    """Once Triton is loaded, and the device exists."""
+    """Install the backend, once Triton is loaded and the device exists."""
     if not (version := sys.modules["triton"].__version__).startswith(_RELEASES):
         message = f"kernels on npu tensors need Triton 3.6 to 3.8, as uncann[triton] installs it, got {version}"
         warnings.warn(message, stacklevel=2)
@@ -28,7 +28,10 @@ def install(triton: object = None) -> None:
 
 
 class DialectFinder:
-    """For a program that imports the dialect before torch. Importing torch makes the device, which installs it."""
+    """Finds the dialect for a program that imports it before torch.
+
+    Importing torch makes the device, which installs it.
+    """
 
     @staticmethod
     def find_spec(name: str, *_: Any) -> ModuleSpec | None:

@@ -23,12 +23,12 @@ def kind_of(type: Type) -> str:
 
 
 def integers(numbers: Any) -> Shape:
-    """Each may be wrapped in a `constexpr`."""
+    """Plain ints, from numbers that may each be wrapped in a `constexpr`."""
     return tuple(map(operator.index, numbers))
 
 
 def through_torch(function: Callable[..., torch.Tensor]) -> Callable[..., Array]:
-    """For what NumPy lacks."""
+    """A torch function on arrays, for what NumPy lacks."""
     return lambda *arrays: function(*(torch.from_numpy(np.array(each)) for each in arrays)).numpy()
 
 
@@ -50,7 +50,7 @@ def _on_floats(function: Callable[..., Array], name: str = "") -> Callable[..., 
 
 
 def _on_integers(function: Callable[..., Array], name: str = "", *, on_bits: Any = None) -> Callable[..., Value]:
-    """`on_bits` is the same operation modulo 2, where NumPy's on booleans is another."""
+    """An integer operation. `on_bits` is the same operation modulo 2, where NumPy's on booleans is another."""
 
     def create(self: "Arithmetic", *operands: Value) -> Value:
         result = self.elementwise(on_bits if on_bits and operands[0].kind == "int1" else function, *operands)
@@ -81,7 +81,7 @@ def _divide_toward_zero(a: Array, b: Array) -> Array:
 
 
 def _high_half(a: Array, b: Array) -> Array:
-    """Of the unsigned product, from halves: a b = a1 b1 2^2h + (a1 b0 + a0 b1) 2^h + a0 b0."""
+    """The high half of the unsigned product, from halves: a b = a1 b1 2^2h + (a1 b0 + a0 b1) 2^h + a0 b0."""
     half = a.dtype.type(4 * a.itemsize)
     low = a.dtype.type((1 << int(half)) - 1)
     a1, a0, b1, b0 = a >> half, a & low, b >> half, b & low
@@ -91,7 +91,7 @@ def _high_half(a: Array, b: Array) -> Array:
 
 
 def _fused_multiply_add(a: Array, b: Array, c: Array) -> Array:
-    """The product of two float32 numbers is exact in float64."""
+    """a * b + c. The product of two float32 numbers is exact in float64."""
     return a.astype(np.float64) * b.astype(np.float64) + c.astype(np.float64)
 
 
@@ -153,7 +153,7 @@ class Arithmetic(Program):
         return self.create_si_to_fp(x, type, unsigned)
 
     def create_fp_to_si(self, x: Value, type: Type, sign: str = "i") -> Value:
-        """To 32 or 64 bits it saturates. To fewer it keeps the low bits of the int32."""
+        """Convert a float to an integer. To 32 or 64 bits it saturates. To fewer it keeps the low bits of the int32."""
         dtype = held_as(kind := kind_of(type))
         first = np.dtype(f"{sign}{dtype.itemsize}" if dtype.itemsize >= 4 else "i4")
         return self.elementwise(lambda a: kinds.saturated(a, first).astype(dtype), self.widened(x), kind=kind)

@@ -17,7 +17,7 @@ _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, 
 
 
 def _fold(combine: Combine, arrays: Sequence[Array]) -> list[Array]:
-    """Along the first axis, by neighbours, which keeps the order for a function that does not commute."""
+    """Reduce along the first axis, by neighbours, which keeps the order for a function that does not commute."""
     while (count := len(arrays[0])) > 1:
         paired = combine([x[0 : count - 1 : 2] for x in arrays], [x[1::2] for x in arrays])
         arrays = [np.concatenate([y, x[-1:]]) for x, y in zip(arrays, paired, strict=True)] if count % 2 else paired
@@ -25,7 +25,10 @@ def _fold(combine: Combine, arrays: Sequence[Array]) -> list[Array]:
 
 
 def _accumulate(combine: Combine, arrays: Sequence[Array]) -> list[Array]:
-    """Along the first axis. After the pass with a distance of d, each place holds the 2 d elements that end there."""
+    """Scan along the first axis.
+
+    After the pass with a distance of d, each place holds the 2 d elements that end there.
+    """
     distance = 1
     while distance < len(arrays[0]):
         joined = combine([x[:-distance] for x in arrays], [x[distance:] for x in arrays])
@@ -35,7 +38,7 @@ def _accumulate(combine: Combine, arrays: Sequence[Array]) -> list[Array]:
 
 
 def _check_alike(what: str, first: Sequence[Value], second: Sequence[Value]) -> None:
-    """Triton leaves this to MLIR's verifier."""
+    """Refuse two lists of values whose dtypes differ. Triton leaves this to MLIR's verifier."""
     if (found := [", ".join(each.kind for each in values) for values in (first, second)])[0] != found[1]:
         raise TypeError(f"{what} must have the same dtypes, got {found[0]} against {found[1]}")
 
@@ -73,7 +76,7 @@ class Combination:
         return self._by_steps(shape)
 
     def _by_numpy(self, ufunc: Any, shape: Shape) -> Value:
-        """A narrow float is accumulated in float32, and rounded once."""
+        """Reduce with a ufunc. A narrow float is accumulated in float32, and rounded once."""
         builder, axis, (x,) = self.builder, self.axis, self.operands
         wide = builder.widened(x)
         dtype = held_as(wide.kind)
@@ -85,7 +88,10 @@ class Combination:
         return builder.rounded(builder.on_whole(apply, [wide], wide.kind, shape), x.kind)
 
     def _by_steps(self, shape: Shape) -> list[Value]:
-        """The steps are elementwise, so they combine whole arrays at once, unless they branch."""
+        """Reduce with the combining function's steps.
+
+        They are elementwise, so take whole arrays, unless they branch.
+        """
         builder, axis, reverse, steps = self.builder, self.axis, self.reverse, self.steps
         arguments, combined = ([each.register for each in values] for values in (self.arguments, self.combined))
         operands = [builder.whole(each).register for each in self.operands]
@@ -166,7 +172,10 @@ class Blocks(Arithmetic):
         )
 
     def create_gather(self, x: Value, index: Value, axis: int) -> Value:
-        """Kernels leave any number in the lanes that they mask later, so an index outside the block gives 0."""
+        """Gather from a block.
+
+        Kernels leave any number in the lanes that they mask later, so an index outside gives 0.
+        """
         size, zero = x.shape[axis], held_as(x.kind).type(0)
 
         def gather(a: Array, indices: Array) -> Array:
@@ -182,7 +191,10 @@ class Blocks(Arithmetic):
         return self.on_whole(count, [x] if mask is None else [x, mask], "int32", (bins,))
 
     def create_dot(self, a: Value, b: Value, total: Value, *precision: Any) -> Value:
-        """Narrow floats are multiplied and added in float32. Sums of int8 products are exact in float64."""
+        """A matrix product.
+
+        Narrow floats are multiplied and added in float32. Sums of int8 products are exact in float64.
+        """
         if kinds.is_float(a.kind):
             product = self.on_whole(np.matmul, [a := self.widened(a), self.widened(b)], a.kind, total.shape)
             return self.rounded(self.elementwise(np.add, self.widened(total), product), total.kind)

@@ -60,7 +60,7 @@ class Builder(Blocks):
         return self.compute(lambda launch: np.int32(launch.grid[axis]), [self.launch], "int32", ())
 
     def _mask(self, mask: Value | None) -> Value | None:
-        """None, if it is known to let everything through."""
+        """The mask, or None if it is known to let everything through."""
         if mask is None or (mask.is_constant and self.registers[mask.register].all()):
             return None
         return self.whole(mask if mask.kind == "int1" else self.elementwise(lambda a: a != 0, mask, kind="int1"))
@@ -154,7 +154,10 @@ class Builder(Blocks):
         return self.compute(lambda w, *steps: (*w[:3], w[3] + steps), [window, *offsets], window.kind, ())
 
     def _lanes(self, window: Value, checked: Sequence[int] | None) -> tuple[Value, Value]:
-        """Its pointers, and their mask. `checked` has the axes whose bounds are kept, and None means all."""
+        """A block pointer's pointers, and their mask.
+
+        `checked` has the axes whose bounds are kept, and None means all.
+        """
         kind, block, _ = window.kind.split(" ")
         shape: Shape = tuple(map(int, block.split("x")))
         axes, size = np.indices(shape, np.int64, sparse=True), held_as(kind[1:]).itemsize
@@ -212,7 +215,7 @@ class Builder(Blocks):
         return self.create_assert(condition, "what tl.assume was told is false")
 
     def create_barrier(self) -> None:
-        """The lanes of a program are always in step."""
+        """Do nothing: the lanes of a program are always in step."""
 
     create_inline_asm = _lacking("inline assembly")
     create_extern_elementwise = _lacking("a function of another backend's libdevice")

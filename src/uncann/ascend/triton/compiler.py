@@ -46,7 +46,7 @@ class Backend(BaseBackend):
         return f"uncann-{self.target.arch}"
 
     def parse_options(self, options: dict[str, Any]) -> Any:
-        """Triton refuses a launch with a keyword that is neither a parameter nor an attribute of the result."""
+        """A launch's options. Triton refuses a keyword that is neither a parameter nor an attribute of the result."""
         known = dict.fromkeys([*_TUNING.split(), "instrumentation_mode"]) | _FOR_THE_FRONT_END
         given = {name: options[name] for name in known.keys() & options.keys()}
         return _Options(**known | given | {"arch": self.target.arch})
@@ -55,7 +55,7 @@ class Backend(BaseBackend):
         raise NotImplementedError("uncann runs Triton kernels without compiling them, so it has no stages")
 
     def load_dialects(self, context: Any) -> None:
-        """Nothing is built in MLIR."""
+        """Do nothing: nothing is built in MLIR."""
 
     def get_module_map(self) -> dict[str, Any]:
         from uncann.ascend.triton.cann import libdevice

@@ -16,7 +16,7 @@ from triton.language.semantic import TritonSemantic
 from uncann.ascend.triton import kinds
 
 REPLACED: dict[int, Any] = {}
-"""By the id of one of Triton's functions, what a kernel on the npu calls in its place."""
+"""What a kernel on the npu calls in place of each of Triton's functions, by the id of that function."""
 
 _MOST_ELEMENTS = 1 << 20
 _is_reading = contextvars.ContextVar("is_reading", default=False)
@@ -38,7 +38,7 @@ tl.core.validate_block_shape = _count_elements
 
 @contextlib.contextmanager
 def blocks_of_any_size() -> Iterator[None]:
-    """Triton's must be powers of two, and still must in another thread."""
+    """A context in which this thread's blocks may have any size. Triton's must be powers of two."""
     token = _is_reading.set(True)
     try:
         yield
@@ -60,11 +60,14 @@ class Semantic(TritonSemantic):
         return self.or_(self.cast(a, tl.int1), self.cast(b, tl.int1))
 
     def not_(self, x: Any) -> Any:
-        """Of an integer, it inverts every bit."""
+        """Logical not. Of an integer, it inverts every bit."""
         return self.invert(x)
 
     def dot_scaled(self, a: Any, a_scale: Any, a_format: Any, b: Any, b_scale: Any, *others: Any) -> Any:
-        """A scale in int8 is the exponent itself. One in uint8 is E8M0, which has 127 added."""
+        """A product of MX operands.
+
+        A scale in int8 is the exponent itself. One in uint8 is E8M0, which has 127 added.
+        """
         a_scale, b_scale = (
             self.add(scale, 127, False) if getattr(scale, "dtype", None) == tl.int8 else scale
             for scale in (a_scale, b_scale)
@@ -72,13 +75,13 @@ class Semantic(TritonSemantic):
         return super().dot_scaled(a, a_scale, a_format, b, b_scale, *others)
 
     def cast(self, x: Any, dtype: Any, fp_downcast_rounding: Any = None) -> Any:
-        """FP8 converts to and from integers too."""
+        """Convert to another dtype. FP8 converts to and from integers too."""
         if (x.dtype.is_fp8() and dtype.scalar.is_int()) or (x.dtype.is_int() and dtype.scalar.is_fp8()):
             x = super().cast(x, tl.float32)
         return super().cast(x, dtype, fp_downcast_rounding)
 
     def _signed(self, x: Any) -> Any:
-        """The builder is not told the sign of an index."""
+        """An index as a signed integer, since the builder is not told its sign."""
         return self.cast(x, tl.int64) if x.dtype.is_int_unsigned() else x
 
     def gather(self, x: Any, index: Any, axis: int) -> Any:
@@ -93,7 +96,7 @@ class Semantic(TritonSemantic):
     max_contiguous = max_constancy = multiple_of
 
     def atom_red_typechecking_impl(self, pointer: Any, value: Any, mask: Any, op: str) -> tuple[Any, Any, Any]:
-        """Atomics take every dtype."""
+        """Check an atomic's operands, which may have any dtype."""
         if not pointer.dtype.is_ptr():
             raise TypeError(f"atomic_{op} must be given pointers, got {pointer.type}")
         if pointer.dtype.element_ty.is_bool():
@@ -120,12 +123,12 @@ class Semantic(TritonSemantic):
         return tl.tensor(self.builder.create_atomic_cas(*handles), value.type)
 
     def _str_to_dot_input_precision(self, precision: str) -> None:
-        """Each of them is computed in full float32."""
+        """Accept a product's input precision. Each is computed in full float32."""
         if precision.lower() not in ("ieee", "hf32", "tf32"):
             raise ValueError(f"input_precision must be 'ieee', 'hf32' or 'tf32', got {precision!r}")
 
     def promoted(self, *operands: Any) -> list[Any]:
-        """In one dtype and one shape."""
+        """The operands, in one dtype and one shape."""
         first, *others = map(plain, operands)
         for other in others:
             first, _ = self.binary_op_type_checking_impl(first, other)
@@ -146,7 +149,10 @@ _load = tl.load
 
 @_replaces(tl.load)
 def load(*args: Any, care_padding: bool = True, _semantic: Any = None, **kwargs: Any) -> Any:
-    """Without `other`, the masked lanes are 0. With `care_padding=False` they may be anything, so 0 will do."""
+    """Load a block.
+
+    Without `other`, the masked lanes are 0. With `care_padding=False` they may be anything, so 0 will do.
+    """
     return _load(*args, _semantic=_semantic, **kwargs)
 
 
@@ -177,7 +183,7 @@ def cast(
 
 @_replaces(tl.cdiv)
 def cdiv(x: Any, div: Any, _semantic: Any = None) -> Any:
-    """Of constants it is a constant, and it takes floats."""
+    """Division that rounds up. Of constants it is a constant, and it takes floats."""
     if not isinstance(x := plain(x), tl.tensor) and not isinstance(div := plain(div), tl.tensor):
         return tl.constexpr(int(-(-x // div)))
     x, div = _semantic.promoted(x, div)
@@ -202,7 +208,7 @@ def max(
 
 
 def _on_any_float(name: str, method: str) -> None:
-    """Triton's takes only float32 and float64."""
+    """Extend a function of Triton's, which takes only float32 and float64, to any float."""
 
     @_replaces(getattr(tl.math, name))
     def function(*operands: Any, _semantic: Any = None, **named: Any) -> Any:

@@ -23,7 +23,10 @@ def _npu() -> Any:
 
 
 def _try_once(launch: Callable[[], Any], quantiles: Sequence[float] = (), **_: Any) -> Any:
-    """A time here would say nothing of the chip's. All are equal, so the first configuration that is valid wins."""
+    """Stand in for the autotuner's timing, which here would say nothing of the chip's.
+
+    All times are equal, so the first configuration that is valid wins.
+    """
     token = is_tuning.set(True)
     try:
         launch()
@@ -35,7 +38,10 @@ def _try_once(launch: Callable[[], Any], quantiles: Sequence[float] = (), **_: A
 class _Utils:
     @staticmethod
     def get_device_properties(device: Any = None) -> dict[str, int]:
-        """Triton-Ascend gives 1 for the shared memory. It does not start torch_npu, so a process may still fork."""
+        """A device's properties.
+
+        Triton-Ascend gives 1 for the shared memory. It does not start torch_npu, so a process may still fork.
+        """
         from uncann.ascend.device.properties import CORES_AND_CACHE
 
         cubes, vectors, _ = CORES_AND_CACHE[settings.chip()]
@@ -57,7 +63,10 @@ class Driver(DriverBase):
 
     @staticmethod
     def is_active() -> bool:
-        """Triton wants one active driver. Beside a GPU's, this one serves only the launches on npu tensors."""
+        """Whether this is Triton's active driver.
+
+        Triton wants one active driver. Beside a GPU's, this one serves only the launches on npu tensors.
+        """
         import torch
 
         return torch.device("npu").type == "npu" and not any(
@@ -75,7 +84,7 @@ class Driver(DriverBase):
         _npu().set_device(device)
 
     def get_current_stream(self, device: Any = None) -> int:
-        """A launch finds the current stream itself."""
+        """A placeholder: a launch finds the current stream itself."""
         return 0
 
     def get_active_torch_device(self) -> Any:

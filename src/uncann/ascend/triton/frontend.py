@@ -31,12 +31,15 @@ os.register_at_fork(before=_reading.acquire, after_in_parent=_reading.release, a
 class _Twin(triton.JITFunction):
     @property
     def cache_key(self) -> str:
-        """Triton's comes from the sources of all that the function calls, which must be compiled functions too."""
+        """A function's key.
+
+        Triton's own comes from the sources of all that it calls, which must be compiled functions too.
+        """
         return f"{self.__name__}-{id(self)}"
 
 
 def as_jit_function(function: Any, *, twin: bool = False) -> Any:
-    """Under TRITON_INTERPRET, `triton.jit` makes objects that Triton's front end does not know."""
+    """A function as Triton's front end knows it. Under TRITON_INTERPRET, `triton.jit` makes other objects."""
     if not (twin or isinstance(function, InterpretedFunction)):
         return function
     if "_for_npu" not in vars(function):
@@ -62,7 +65,7 @@ def _check_same_type(what: str, first: Any, second: Any) -> None:
 
 
 def _may_join(first: Any, second: Any) -> bool:
-    """Two constants that differ cannot, since a register would have to choose between them."""
+    """Whether two values may share a register. Two constants that differ cannot."""
     return first is second or bool(_handles([first, second])) or bool(first == second)
 
 
@@ -177,7 +180,7 @@ class Reader(stock.CodeGenerator):
         self._has_returned = True
 
     def _branch(self, condition: Any, then: Sequence[ast.stmt], otherwise: Sequence[ast.stmt]) -> None:
-        """Afterwards, a new name lives on if each arm that does not return defines it."""
+        """Read an `if`. Afterwards, a new name lives on if each arm that does not return defines it."""
         before, blocks, arms = self.lscope, [], []
         self._conditions += 1
         for statements in (then, otherwise):
@@ -283,7 +286,7 @@ class Reader(stock.CodeGenerator):
 
 
 def as_value(argument: Any) -> Any:
-    """As the front end has it in a scope."""
+    """An argument as the front end has it in a scope."""
     if isinstance(argument, tuple):
         values = list(map(as_value, argument))
         return tl.tuple(values, tl.tuple_type([each.type for each in values], getattr(argument, "_fields", None)))

@@ -31,7 +31,7 @@ def _compile(stock: Callable[..., Any], src: Any, target: Any = None, options: A
 
 
 def _with_our_driver(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """For this thread alone."""
+    """Make our driver the active one, for this thread alone."""
     token = _is_our_launch.set(True)
     try:
         return function(*args, **kwargs)
@@ -40,12 +40,15 @@ def _with_our_driver(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
 
 
 def _run_a_twin(stock: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A kernel remembers one backend for each index of a device."""
+    """Launch a copy of the function, since a kernel remembers one backend for each index of a device."""
     return _with_our_driver(stock, as_jit_function(kernel, twin=True), *args, **kwargs)
 
 
 def _interpret(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Triton's interpreter patches the language for each function that a kernel calls, and leaves some of it so."""
+    """Launch through Triton's interpreter, and undo its patches.
+
+    It patches the language for each function that a kernel calls, and leaves some of it so.
+    """
     before = [(owner, dict(vars(owner))) for owner in (tl, tl.core, tl.math)]
     try:
         return stock(*args, **kwargs)
@@ -62,7 +65,7 @@ def _diverting(on_npu: Callable[..., Any], otherwise: Callable[..., Any]) -> Cal
 
 
 def _divert_launches() -> None:
-    """Those on npu tensors come to us, whether a GPU's driver is the active one or TRITON_INTERPRET is set."""
+    """Send launches on npu tensors to our backend, even if a GPU's driver is active or TRITON_INTERPRET is set."""
     ours, active = Driver(), type(_driver).active
     type(_driver).active = property(lambda self: ours if _is_our_launch.get() else active.fget(self))
     compiled, tuned, interpreted = triton.JITFunction, triton.runtime.Autotuner, interpreter.InterpretedFunction
@@ -78,7 +81,10 @@ def _divert_launches() -> None:
 def _autotune(stock: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(stock)
     def autotune(*args: Any, hints: Any = None, auto_prof_dir: Any = None, **kwargs: Any) -> Any:
-        """`hints` guide the search for more configurations, and a profile goes to `auto_prof_dir`. Nothing is timed."""
+        """The vendor's `triton.autotune`.
+
+        `hints` guide the search for more configurations, and a profile goes to `auto_prof_dir`. Nothing is timed.
+        """
         if hints and not inspect.signature(stock).bind(*args, **kwargs).arguments["configs"]:
             raise NotImplementedError("uncann does not derive tilings from hints: configs must have at least one")
         return stock(*args, **kwargs)

@@ -36,7 +36,7 @@ def is_on_npu(arguments: Sequence[Any]) -> bool:
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    """A fake tensor has none, nor has a subclass that wraps others."""
+    """Whether a tensor has memory. A fake tensor has none, nor has a subclass that wraps others."""
     try:
         return (storage := tensor.untyped_storage()).device.type != "meta" and bool(storage.data_ptr())
     except RuntimeError:
@@ -44,12 +44,12 @@ def _has_memory(tensor: Tensor) -> bool:
 
 
 def _unwrapped(argument: Any) -> Any:
-    """`triton.reinterpret` wraps a tensor."""
+    """An argument without the wrapper that `triton.reinterpret` puts round a tensor."""
     return argument.base if isinstance(argument, triton.runtime.jit.TensorWrapper) else argument
 
 
 class Kernel:
-    """It stands for Triton's `CompiledKernel`. The function is read at the first launch, so a warm-up costs nothing."""
+    """Stands in for Triton's `CompiledKernel`. The function is read at the first launch, so a warm-up costs nothing."""
 
     function = packed_metadata = module = None
     n_regs = n_spills = 0
@@ -83,13 +83,13 @@ class Kernel:
         return builder, parameters
 
     def written(self) -> set[str]:
-        """The parameters through which it may write."""
+        """The parameters through which the kernel may write."""
         builder, parameters = self._read
         registers = builder.origins(builder.written)
         return {self.src.fn.arg_names[path[0]] for _, path, value in parameters if value.register in registers}
 
     def _init_handles(self) -> None:
-        """There is no binary to load."""
+        """Do nothing: there is no binary to load."""
 
     def launch_metadata(self, *args: Any) -> None:
         return None
@@ -98,14 +98,17 @@ class Kernel:
         return lambda *args, stream=None: self.launch((*grid, 1, 1)[:3], self._nested(args))
 
     def _nested(self, args: Sequence[Any]) -> Sequence[Any]:
-        """Triton-Ascend's launcher takes the items of a tuple as arguments of their own."""
+        """The arguments, with their tuples.
+
+        Triton-Ascend's launcher takes a tuple's items as arguments of their own.
+        """
         types = tuple(map(self.src.signature.get, self.src.fn.arg_names))
         places, nesting = _pytree.tree_flatten(types)
         is_flat = len(args) == len(places) and not any(isinstance(each, tuple) for each in args)
         return nesting.unflatten(args) if is_flat else args
 
     def run(self, x: int, y: int, z: int, *arguments: Any) -> None:
-        """After the grid come the stream, the function, two kinds of metadata and two hooks."""
+        """Launch the kernel. After the grid come the stream, the function, two kinds of metadata and two hooks."""
         self.launch((x, y, z), arguments[6:])
 
     def _reachable(self, name: str, argument: Any) -> Any:
@@ -153,7 +156,7 @@ class Kernel:
                     accesses.touch(actor, tensor, writes=region.was_written, in_part=True)
 
     def _execute(self, grid: Sequence[int], values: Sequence[Any]) -> Launch:
-        """The programs run one after another, with the first axis changing fastest."""
+        """Run the programs one after another, with the first axis changing fastest."""
         (builder, parameters), launch = self._read, Launch(grid)
         registers = builder.registers.copy()
         registers[builder.launch.register] = launch

@@ -30,7 +30,7 @@ _HELD_AS = {
 _FP8 = {"fp8e4nv": torch.float8_e4m3fn, "fp8e5": torch.float8_e5m2}
 
 NARROW = ("fp16", "bf16", *_FP8)
-"""Arithmetic on these is done in float32, and rounded once."""
+"""The narrow floats, on which arithmetic is done in float32 and rounded once."""
 
 
 def held_as(kind: str) -> np.dtype:
@@ -54,7 +54,7 @@ def _fp8_values(kind: str) -> Array:
 
 
 def widening(kind: str) -> Callable[[Array], Array]:
-    """From a narrow float to float32, which is exact."""
+    """The conversion from a narrow float to float32, which is exact."""
     if kind == "bf16":
         return lambda bits: (bits.astype(np.int32) << _SIXTEEN).view(np.float32)
     if kind == "fp16":
@@ -84,7 +84,7 @@ def _to_bfloat16(toward_zero: bool, x: Array) -> Array:
 
 
 def _to_fp8(kind: str, toward_zero: bool) -> Callable[[Array], Array]:
-    """It saturates, as Triton's conversions to FP8 do, infinities included."""
+    """The conversion to FP8. It saturates, as Triton's does, infinities included."""
     magnitudes = _fp8_values(kind)[:128].astype(np.float64)
     magnitudes = magnitudes[np.isfinite(magnitudes)]
     # A code is the number of thresholds below the magnitude. A tie stays with an even code, and leaves an odd one.
@@ -101,7 +101,7 @@ def _to_fp8(kind: str, toward_zero: bool) -> Callable[[Array], Array]:
 
 @functools.cache
 def rounding(kind: str, toward_zero: bool = False) -> Callable[[Array], Array]:
-    """From float32 or float64 to any float. By default it rounds to nearest, and a tie to even."""
+    """The conversion from float32 or float64 to any float. By default it rounds to nearest, and a tie to even."""
     if kind == "bf16":
         return functools.partial(_to_bfloat16, toward_zero)
     if kind in _FP8:

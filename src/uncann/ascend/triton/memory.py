@@ -34,7 +34,10 @@ class Region:
         self.views: dict[np.dtype, Array] = {}
 
     def view(self, dtype: np.dtype) -> Array:
-        """Element i starts at byte i. So a pointer needs no division, and NumPy checks the upper bound."""
+        """The region as an array whose element i starts at byte i.
+
+        So a pointer needs no division, and NumPy checks the upper bound.
+        """
         if (found := self.views.get(dtype)) is None:
             count = max(self.nbytes - dtype.itemsize + 1, 0)
             layout = {"data": (self.address or 1, False), "shape": (count,), "strides": (1,), "typestr": dtype.str}
@@ -105,7 +108,7 @@ class Memory:
         return values
 
     def write(self, pointers: Array, values: Array, where: str) -> None:
-        """Nothing is written if any pointer is out of bounds."""
+        """Store values. Nothing is written if any pointer is out of bounds."""
         if not pointers.size:
             return
         low = int(pointers.min() if pointers.ndim else pointers)

@@ -42,7 +42,7 @@ def run(steps: Sequence[Step], registers: Registers) -> None:
 
 
 def _step(function: Callable[..., Any], result: int, operands: Sequence[int]) -> Step:
-    """A program's time goes mostly to these calls, so the common numbers of operands are spelt out."""
+    """One call as a step. A program's time goes mostly to these, so the common numbers of operands are written out."""
     if len(operands) == 1:
         (a,) = operands
 
@@ -62,20 +62,20 @@ def _step(function: Callable[..., Any], result: int, operands: Sequence[int]) ->
 
 
 def filled(x: Array, shape: Shape) -> Array:
-    """This takes a third of the time of `np.broadcast_to`."""
+    """`x`, broadcast to a shape, in a third of the time of `np.broadcast_to`."""
     whole = np.empty(shape, x.dtype)
     whole[...] = x
     return whole
 
 
 class Program:
-    """No step changes an array, so registers may share them, and constants serve every launch."""
+    """A kernel's steps. No step changes an array, so registers may share them, and constants serve every launch."""
 
     def __init__(self) -> None:
         self.registers: Registers = []
-        """As a launch starts with them: the constants, and None for the rest."""
+        """The registers that a launch starts with: the constants, and None for the rest."""
         self.steps: list[Step] = []
-        """Of the block that is being built."""
+        """The steps of the block that is being built."""
         self.written: list[Value] = []
         """The pointers that are stored through, or that become integers, after which anything may be."""
         self._sources: dict[int, set[int]] = collections.defaultdict(set)
@@ -85,7 +85,7 @@ class Program:
             self._sources[result.register].update(each.register for each in operands if each.kind[0] == "*")
 
     def origins(self, pointers: Iterable[Value]) -> set[int]:
-        """Their registers, and those of all the pointers that they may have been made from."""
+        """The registers of these pointers, and of all the pointers that they may have been made from."""
         found: set[int] = set()
         new = {each.register for each in pointers}
         while new:
@@ -105,7 +105,10 @@ class Program:
     def compute(
         self, function: Callable[..., Any], operands: Sequence[Value], kind: str, shape: Shape, held: Any = None
     ) -> Value:
-        """If all the operands are constants, `function` is called now. So one with an effect must take a variable."""
+        """Add a step that calls `function`.
+
+        If all the operands are constants, `function` is called now. So one with an effect must take a variable.
+        """
         if all(each.is_constant for each in operands):
             return self.constant(function(*(self.registers[each.register] for each in operands)), kind, shape, held)
         self._derive(result := self.variable(kind, shape, held), operands)
@@ -118,7 +121,7 @@ class Program:
         return self.compute(function, operands, kind or operands[-1].kind, shape, held)
 
     def whole(self, value: Value) -> Value:
-        """With its broadcasts carried out."""
+        """A value with its broadcasts carried out."""
         shape = value.shape
         return value if value.held == shape else self.compute(lambda x: filled(x, shape), [value], value.kind, shape)
 
@@ -127,7 +130,7 @@ class Program:
 
     @contextlib.contextmanager
     def block(self, steps: list[Step] | None = None) -> Iterator[list[Step]]:
-        """Steps go to a list of their own, until a branch or a loop takes it."""
+        """A context whose steps go to a list of their own, for a branch or a loop to take."""
         outer, self.steps = self.steps, [] if steps is None else steps
         try:
             yield self.steps
@@ -138,7 +141,7 @@ class Program:
         return [self.variable(each.kind, each.shape) for each in values]
 
     def assign(self, targets: Sequence[Value], values: Sequence[Value]) -> None:
-        """All at once, since a loop may swap its variables."""
+        """Assign all the values at once, since a loop may swap its variables."""
         for target, value in zip(targets, values, strict=True):
             self._derive(target, [value])
         pairs = [(a.register, self.whole(b).register) for a, b in zip(targets, values, strict=True) if a is not b]
@@ -155,7 +158,7 @@ class Program:
         self.steps.append(lambda registers: run(then if registers[test] else otherwise, registers))
 
     def count(self, counter: Value, bounds: Sequence[Value], body: list[Step], *, down: bool) -> None:
-        """As in compiled Triton, a loop counts down only if its step is a negative constant."""
+        """Add a counting loop. As in compiled Triton, it counts down only if its step is a negative constant."""
         number, target, places = held_as(counter.kind).type, counter.register, [each.register for each in bounds]
 
         def step(registers: Registers) -> None:
@@ -187,7 +190,7 @@ class Program:
         self.steps.append(step)
 
     def call(self, body: list[Step]) -> None:
-        """Of a function that may `leave`."""
+        """Add the call of a function that may `leave`."""
 
         def step(registers: Registers) -> None:
             with contextlib.suppress(Returned):

@@ -17,7 +17,7 @@ from uncann.ascend.triton.kernel import Kernel, is_on_npu
 
 
 def _let_dynamo_know_kernels() -> None:
-    """Only Dynamo is told that Triton has a device. Libraries that ask would go on to choose kernels for a GPU."""
+    """Tell Dynamo alone that Triton has a device. Libraries that ask would go on to choose kernels for a GPU."""
     stock = _triton.has_triton
 
     @functools.wraps(stock)
@@ -29,14 +29,14 @@ def _let_dynamo_know_kernels() -> None:
 
 
 def _example(argument: Any) -> Any:
-    """Of the same type to Triton, which makes a constant of the integer 1."""
+    """An example that has the argument's type for Triton, which makes a constant of the integer 1."""
     if isinstance(argument, torch.Tensor):
         return MockTensor(argument.dtype)
     return {torch.SymInt: 2, torch.SymFloat: 2.0, torch.SymBool: True}.get(type(argument), argument)
 
 
 def _written(function: Any, arguments: dict[str, Any], warm_up: Callable[..., Kernel]) -> set[str]:
-    """By any configuration that is valid."""
+    """The parameters that any valid configuration of a kernel writes."""
     examples = {name: _example(each) for name, each in arguments.items()}
     if not isinstance(function, triton.runtime.Autotuner):
         return warm_up(function, **examples).written()
@@ -48,7 +48,10 @@ def _written(function: Any, arguments: dict[str, Any], warm_up: Callable[..., Ke
 
 
 def _teach_nodes(warm_up: Callable[..., Kernel], nodes: Any) -> None:
-    """PyTorch looks for a kernel's stores in its MLIR, and without that takes every tensor to be written."""
+    """Tell PyTorch which tensors a kernel writes.
+
+    It looks for the stores in the kernel's MLIR, and without that takes every tensor to be written.
+    """
     stock, table = nodes.get_mutated_tensors, nodes.kernel_side_table
 
     def get_mutated_tensors(kernel_idx: int, constant_args_idx: int, kwargs: dict[str, Any], *others: Any) -> list[str]:
@@ -64,7 +67,7 @@ def _teach_nodes(warm_up: Callable[..., Kernel], nodes: Any) -> None:
 
 
 def install(run: Callable[..., Kernel]) -> None:
-    """`run` is `JITFunction.run` under our driver."""
+    """Let `torch.compile` trace launches. `run` is `JITFunction.run` under our driver."""
     _let_dynamo_know_kernels()
     warm_up = functools.partial(run, grid=(1,), warmup=True)
     after_import("torch._higher_order_ops.triton_kernel_wrap", functools.partial(_teach_nodes, warm_up))

@@ -1,4 +1,4 @@
-"""The three calls."""
+"""`obfuscation_initialize`, `obfuscation_calculate` and `obfuscation_finalize`."""
 
 import torch
 from torch import Tensor
@@ -40,7 +40,7 @@ def obfuscation_initialize(
         model_obf_seed_id: The model key's id. If 0 is not registered, it is a key that lasts as long as the service.
         data_obf_seed_id: The data key's id, likewise.
         thread_num: The most threads that the service may use for a call, up to 6. 0 means 4.
-        obf_coefficient: It is checked, but the one given to `obfuscation_calculate` governs.
+        obf_coefficient: Above 0 and at most 1. It is only checked: the one given to `obfuscation_calculate` counts.
     """
     operator = torch.ops.uncann.obfuscation_initialize.default
     # Checked here too: the dispatcher turns a dtype into an int, which may be another dtype's code.
@@ -64,7 +64,9 @@ def obfuscation_initialize(
 
 
 def obfuscation_calculate(fd: Tensor, x: Tensor, param: Tensor, *, obf_coefficient: float | None = 1.0) -> Tensor:
-    """`x[..., p]`, for a permutation `p` that only the key service knows. It is its own inverse and its own gradient.
+    """Shuffle the last dimension: `x[..., p]`, for a permutation `p` that only the key service knows.
+
+    The operator is its own inverse and its own gradient.
 
     Args:
         fd: From `obfuscation_initialize`. It must still be open in the backward pass.
@@ -81,6 +83,13 @@ def obfuscation_calculate(fd: Tensor, x: Tensor, param: Tensor, *, obf_coefficie
 
 
 def obfuscation_finalize(fd_to_close: Tensor) -> Tensor:
-    """Close a connection, and return its number."""
+    """Close a connection to the key service.
+
+    Args:
+        fd_to_close: From `obfuscation_initialize`.
+
+    Returns:
+        The number of the connection that was closed, as a tensor like `fd_to_close`.
+    """
     check_fd("fd_to_close", fd_to_close)
     return torch.ops.uncann.obfuscation_finalize.default(fd_to_close)

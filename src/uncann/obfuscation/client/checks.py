@@ -10,7 +10,7 @@ from uncann.obfuscation.limits import ArgumentError, Settings
 from uncann.runtime.aliasing import extent
 
 DATA_TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 27, torch.int8: 2}
-"""With the vendor's codes."""
+"""The dtypes that the calls take, with the vendor's code for each."""
 RELEASES = (3, 16)
 """The values of `cmd` that close: the first in the vendor's PyTorch docs, and the second in its C docs."""
 
@@ -46,7 +46,7 @@ def check_x(x: Any) -> None:
 
 
 def check_operands(fd: Any, x: Any, param: Any, obf_coefficient: Any = None) -> float:
-    """All that needs no connection. Returns the coefficient."""
+    """Make every check that needs no connection, and return the coefficient."""
     check_fd("fd", fd)
     check_x(x)
     if not (_is_dense(param) and param.dtype in _INTEGERS and param.numel()):
@@ -65,7 +65,7 @@ def check_opening(
     thread_num: Any = None,
     obf_coefficient: Any = None,
 ) -> Settings | None:
-    """None if `cmd` closes."""
+    """Check the arguments of `obfuscation_initialize`, and return them as settings, or None if `cmd` closes."""
     if isinstance(cmd, bool | float | Tensor) or cmd not in (1, 2, *RELEASES):
         raise ArgumentError(f"cmd must be 1 or 2 to open, or 3 or 16 to close, got {cmd!r}")
     if cmd in RELEASES:
@@ -79,7 +79,7 @@ def check_opening(
 
 
 def check_memory(name: str, tensor: Tensor) -> None:
-    """A tensor can outlive its memory, and PyTorch would read it regardless."""
+    """Refuse a tensor that has outlived its memory, which PyTorch would read regardless."""
     end = tensor.storage_offset() * tensor.itemsize + extent(tensor)
     if tensor.numel() and end > tensor.untyped_storage().nbytes():
         raise ArgumentError(f"{name} must lie within its storage, which was freed or shrunk")

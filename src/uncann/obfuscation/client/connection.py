@@ -21,7 +21,7 @@ _MAX_PASSAGES = 256
 
 
 class Connection:
-    """Any thread may use it, one at a time."""
+    """A connection to the key service. Any thread may use it, one at a time."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -37,14 +37,14 @@ class Connection:
         return unpack(self._exchange(pack({"op": "open", "format": derivation.FORMAT, **self.settings._asdict()})))
 
     def _reopen(self) -> None:
-        """After an interruption, such as Ctrl-C, which left a request half made."""
+        """Open the connection again after an interruption, such as Ctrl-C, which left a request half made."""
         if self._lost is None and self._open() != self.checks:
             self.end("the keys have changed since this connection was opened")
         if self._lost is not None:
             raise ServiceError(f"{self._lost}: open a new connection")
 
     def end(self, reason: str | None) -> None:
-        """Without a reason, the next request opens it again."""
+        """Close the connection. Without a `reason`, the next request opens it again."""
         if self._line is not None:
             self._line.channel.close()
         self._line, self._lost, self._buffer, self._passages = None, reason, None, {}
@@ -74,7 +74,10 @@ class Connection:
         raise ServiceError(f"{self._lost}: open a new connection")
 
     def permute(self, x: Tensor, c: float) -> Tensor:
-        """A new contiguous tensor, which records no gradient. `x` is checked the first time that its layout is seen."""
+        """`x` shuffled, as a new contiguous tensor that records no gradient.
+
+        `x` is checked the first time that its layout is seen.
+        """
         try:
             layout = x.shape, x.stride(), x.layout, x.dtype, x.is_cpu or x.device, c
         except RuntimeError:  # a tensor without strides
@@ -161,7 +164,7 @@ def newest() -> int:
 
 
 def _after_fork() -> None:
-    """Two processes would write to one buffer, and read each other's replies."""
+    """Drop the parent's connections: two processes would write to one buffer, and read each other's replies."""
     _inherited.update(_open)
     while _open:
         _open.popitem()[1].end("this connection belongs to the process that this one was forked from")

@@ -22,7 +22,7 @@ _LONGEST_TIMEOUT = 86400
 class Line(NamedTuple):
     channel: Channel
     give_up: Callable[[], None]
-    """For a service that has hung. A private one is killed, so that the next connection starts another."""
+    """Gives up on a service that has hung. A private one is killed, so that the next connection starts another."""
 
 
 def _timeout() -> float:
@@ -116,7 +116,7 @@ def _at_exit() -> None:
 
 
 def _after_fork() -> None:
-    """A copy of the control socket would keep the parent's service alive."""
+    """Drop the control socket, a copy of which would keep the parent's service alive."""
     global _child, _starting
     if _child is not None:
         _child.control.close()

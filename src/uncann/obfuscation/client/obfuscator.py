@@ -54,7 +54,7 @@ class Obfuscator:
         return connection.find("this Obfuscator's fd", self._number)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """`obfuscation_calculate` on `x`, `[..., slices * hidden_size]`."""
+        """Shuffle the last dimension of `x`, `[..., slices * hidden_size]`, as `obfuscation_calculate` does."""
         if calls.is_unobserved(x):
             return self._connection().permute(x, self._coefficient)
         return calls.obfuscation_calculate(self.fd, x, self._param, obf_coefficient=self._coefficient)
@@ -64,7 +64,7 @@ class Obfuscator:
         return self._connection().translate("encode", ids, size, keep)
 
     def decode(self, ids: Iterable[int], size: int, keep: Iterable[int] = ()) -> list[int]:
-        """The inverse of `encode`."""
+        """Map token ids back with the data key: the inverse of `encode`, for the same `size` and `keep`."""
         return self._connection().translate("decode", ids, size, keep)
 
     def close(self) -> None:

@@ -74,7 +74,7 @@ KERNELS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
 
 
 def define(library: torch.library.Library, name: str, real: Callable[..., Tensor], fake: Callable[..., Tensor]) -> None:
-    """As an ordered effect: the compiler would drop a pure call whose result is unused, or move it past a close."""
+    """Register an operator as an ordered effect: the compiler would drop an unused call, or move it past a close."""
     qualified = f"{library.ns}::{name}"
     library.define(name + SCHEMAS[name], tags=[torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe])
     library.impl(name, real, "CompositeExplicitAutograd")

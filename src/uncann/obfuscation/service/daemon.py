@@ -35,7 +35,11 @@ def _clear(path: Path) -> None:
 
 
 def _remove(path: Path, bound: os.stat_result) -> None:
-    """Only while the listener is open. It holds its inode until then, so no other file can have that number."""
+    """Remove our socket.
+
+    Call this while the listener is open: it holds the inode, so no other file has that number. It holds its inode until
+    then, so no other file can have that number.
+    """
     with contextlib.suppress(OSError):  # it is gone, or stays for the next daemon to clear
         if os.path.samestat(path.lstat(), bound):
             path.unlink()

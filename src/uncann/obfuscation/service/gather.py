@@ -27,7 +27,7 @@ class Gather:
         self._offsets: dict[int, np.ndarray] = {}
 
     def prepare(self, matrix: np.ndarray, threads: int) -> Callable[[], None]:
-        """`matrix` is contiguous, of unsigned integers of 1, 2 or 4 bytes."""
+        """A function that shuffles `matrix`, which is contiguous, and of unsigned integers of 1, 2 or 4 bytes."""
         plain = partial(_take, matrix, self._permutation)
         if matrix.size < _LEAST_ELEMENTS_FOR_TILES:
             return plain

@@ -33,7 +33,7 @@ def _key(kind: keys.Kind, id: int, store: Path) -> bytes:
 
 
 def _mapped(descriptor: int) -> mmap.mmap:
-    """A file that shrank under its mapping would kill the service with SIGBUS, so it must be sealed."""
+    """Map a client's file, which must be sealed: one that shrank meanwhile would kill the service with SIGBUS."""
     try:
         if hasattr(os, "memfd_create") and not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
             raise FrameError("the buffer must be sealed against shrinking")
@@ -60,7 +60,10 @@ class Session:
         self._tables: dict[str, derivation.Permutation] = {}
 
     def answer(self, frame: bytes, descriptor: int | None) -> bytes:
-        """Decoding repeats one `calc` for every token, so each is parsed and checked once, and then known by sight."""
+        """The reply to a frame.
+
+        Decoding repeats one `calc` for every token, so each is parsed and checked only once.
+        """
         if descriptor is not None:
             self._prepared.clear()
             self._buffer = _mapped(descriptor)

@@ -38,7 +38,7 @@ def offsets(permutation: Permutation, itemsize: int) -> np.ndarray:
 
 @contextlib.contextmanager
 def _loop(builder: ir.IRBuilder, count: ir.Value) -> Iterator[ir.Value]:
-    """`count` is at least 1."""
+    """Emit a loop of `count` rounds, at least 1, and give its counter."""
     before, body, after = builder.block, builder.append_basic_block(), builder.append_basic_block()
     builder.branch(body)
     builder.position_at_end(body)
@@ -73,7 +73,10 @@ def _module(itemsize: int) -> ir.Module:
         return shuffle(low, high, list(range(len(parts) * height)))
 
     def transposed(vectors: list[ir.Value]) -> list[ir.Value]:
-        """Within each lane. A round of interleaving rotates the bits of (vector, element) by one place."""
+        """Transpose the vectors within each lane.
+
+        A round of interleaving rotates the bits of (vector, element) by one place.
+        """
         half = height // 2
         low = [lane + i // 2 + i % 2 * block for lane in range(0, block, height) for i in range(height)]
         for _ in range(height.bit_length() - 1):
@@ -120,7 +123,10 @@ def _compiled(itemsize: int) -> tuple[binding.ExecutionEngine, Callable[..., Non
 
 
 def prepare(matrix: np.ndarray, table: np.ndarray) -> Callable[[], None]:
-    """For a contiguous matrix of one or more whole tiles, at least a vector wide. The function releases the GIL."""
+    """A function that shuffles a contiguous matrix of one or more whole tiles, at least a vector wide.
+
+    It releases the GIL.
+    """
     with _compiling:
         _, kernel = _compiled(matrix.itemsize)
     tiles, row_bytes = len(matrix) * matrix.itemsize // COLUMN_BYTES, matrix[0].nbytes

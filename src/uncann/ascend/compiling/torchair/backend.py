@@ -1,4 +1,7 @@
-"""torchair's backends. They are ours, unless the program asks for the graph as it was traced."""
+"""torchair's backends.
+
+They compile as `backend="uncann"` does, unless the program asks for the graph as it was traced.
+"""
 
 import functools
 from collections.abc import Callable, Iterable, Mapping
@@ -34,7 +37,7 @@ def _replace(module: GraphModule, inputs: Any) -> None:
 
 
 def _run_pass(custom: Any, module: GraphModule, inputs: Any, config: CompilerConfig) -> None:
-    """The nodes that it adds have no fake values, which what follows needs."""
+    """Run a user's pass, and give the nodes that it adds the fake values that later steps need."""
     if callable(custom):
         custom(module, inputs, config)
         module.graph.lint()
@@ -117,7 +120,10 @@ def register_replacement(
     skip_duplicates: bool = False,
     **options: Any,
 ) -> None:
-    """A rule for these backends, in the compilations that follow. `options` are those of Inductor's function."""
+    """Register a rule for these backends, in the compilations that follow.
+
+    `options` are those of Inductor's function.
+    """
     options |= {"search_fn_pattern": search_fn_pattern, "scalar_workaround": scalar_workaround}
     options["skip_duplicates"] = skip_duplicates
     pattern_matcher.register_replacement(

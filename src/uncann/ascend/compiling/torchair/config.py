@@ -61,7 +61,7 @@ class _Group:
 
 
 def _with_plain(group: _Group, **attributes: Any) -> _Group:
-    """These are read without `value`."""
+    """Add options to a group that are read directly, without `value`."""
     vars(group).update(attributes)
     return group
 
@@ -108,7 +108,10 @@ def _experimental() -> _Group:
 
 
 class CompilerConfig(_Group):
-    """The two custom passes, `debug.run_eagerly` and `experimental_config.pattern_fusion_pass` have an effect."""
+    """torchair's settings.
+
+    Only the two custom passes, `debug.run_eagerly` and `experimental_config.pattern_fusion_pass` have an effect.
+    """
 
     def __init__(self) -> None:
         here = f"{os.curdir}/"

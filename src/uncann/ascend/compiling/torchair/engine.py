@@ -38,14 +38,14 @@ def refusing(name: str) -> Callable[..., NoReturn]:
 
 
 class Tensor:
-    """For a converter's annotations."""
+    """A name for a converter's annotations."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         _refuse("torchair.ge.Tensor")
 
 
 class TensorSpec:
-    """For a converter's annotations."""
+    """A name for a converter's annotations."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         _refuse("torchair.ge.TensorSpec")

@@ -9,7 +9,7 @@ _NATIVE = {"cpu": "gloo", "cuda": "nccl"}
 
 
 def rename_backends(names: dict[str, str]) -> None:
-    """Every backend's name passes through `Backend`, alone or in a list such as "cpu:gloo,npu:hccl"."""
+    """Translate the names of backends, which all pass through `Backend`, alone or as in "cpu:gloo,npu:hccl"."""
     parse = dist.Backend.__new__
 
     def renamed(cls: type, name: Any) -> Any:

@@ -15,7 +15,7 @@ Tensors = list[Tensor]
 @dataclasses.dataclass(frozen=True, eq=False)
 class Call:
     name: str
-    """As in `torch.distributed`."""
+    """The function's name in `torch.distributed`."""
     written: Tensors
     read: Tensors
     op: Any = None
@@ -25,7 +25,7 @@ class Call:
 
 
 def on_host(call: Call) -> tuple[Tensors, Tensors]:
-    """The host views of what it writes, and of what it reads."""
+    """The host views of what a call writes, and of what it reads."""
     views = [memory.host_view(tensor).detach() for tensor in (*call.written, *call.read)]
     return views[: len(call.written)], views[len(call.written) :]
 

@@ -15,7 +15,10 @@ _BITWISE = (ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR)
 
 
 def plain(call: str, tensor: Tensor) -> Tensor:
-    """The tensor, which must have memory of its own. A functional collective's result has, once it is waited for."""
+    """Return the tensor, which must have memory of its own.
+
+    A functional collective's result has that, once it is waited for.
+    """
     if hasattr(tensor, "trigger_wait"):
         tensor = tensor.trigger_wait()
     if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__ or tensor.layout != torch.strided:
@@ -65,7 +68,7 @@ def splits(call: str, name: str, sizes: Sequence[int], tensor: Tensor, size: int
 
 
 def reduction(call: str, op: Any, dtype: torch.dtype) -> Any:
-    """Returns the kind of `ReduceOp`."""
+    """Check a `ReduceOp` against the dtype, and return its kind."""
     if dtype == torch.float4_e2m1fn_x2 or dtype.is_complex:
         raise TypeError(f"{call}: hccl cannot reduce {dtype}")
     known: tuple[Any, ...] = _ARITHMETIC + (() if dtype.is_floating_point else _BITWISE)

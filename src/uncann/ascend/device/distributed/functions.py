@@ -31,7 +31,7 @@ def reinit_process_group(group: Any = None, rebuild_link: bool = True) -> Any:
 
 
 def _takes_part(call: str, group: Any, *tensors: Tensor) -> bool:
-    """The vendor skips these calls with a warning."""
+    """Whether this rank makes the call. The vendor skips it with a warning outside the group, and for other devices."""
     if group == dist.GroupMember.NON_GROUP_MEMBER:
         warnings.warn(f"{call} does nothing on a rank that is not in the group", stacklevel=3)
     elif any(tensor.device.type != torch.device("npu").type for tensor in tensors):

@@ -33,7 +33,7 @@ Job = Callable[[Tensors, Tensors], None]
 def _called_by_name() -> bool:
     """Whether the call came through `torch.distributed`'s functions.
 
-    A compiled graph comes from C++, with the host views that it runs on.
+    A compiled graph's call comes from C++, with the host views that it runs on.
     """
     frame: Any = sys._getframe(1)
     while frame.f_globals is globals():
@@ -63,7 +63,7 @@ class ProcessGroupHCCL(_ProcessGroup):
     def __init__(
         self, store: dist.Store, rank: int, size: int, timeout: timedelta | Options = dist.default_pg_timeout
     ) -> None:
-        """As in the vendor's constructor, options may stand in the timeout's place."""
+        """Connect the ranks. As in the vendor's constructor, options may stand in the timeout's place."""
         super().__init__(rank, size)
         if isinstance(timeout, timedelta):
             self.options = self.Options()
@@ -86,7 +86,10 @@ class ProcessGroupHCCL(_ProcessGroup):
     # The vendor's additions.
 
     def get_hccl_comm_name(self, rankid: int, /, *, init_comm: bool = True) -> str:
-        """The same on every rank. The vendor makes a communicator on first use, and until then it has no name."""
+        """The group's name, which is the same on every rank.
+
+        The vendor makes a communicator on first use, and until then it has no name.
+        """
         if isinstance(rankid, bool) or not isinstance(rankid, int):
             raise TypeError(f"get_hccl_comm_name: the rank must be an int, got {type(rankid).__name__}")
         if rankid < 0:
@@ -106,7 +109,7 @@ class ProcessGroupHCCL(_ProcessGroup):
         self._comm_name = name
 
     def line(self) -> lines.Line:
-        """For a fused operator, which comes after the collectives that are under way."""
+        """The group's links for a fused operator, once the collectives that are under way have ended."""
         if self._idle is not None:
             self._idle.wait()
         return lines.Line(self.rank(), self.size(), self._wire.trade, torch.device("cpu"))
@@ -121,18 +124,21 @@ class ProcessGroupHCCL(_ProcessGroup):
 
     @property
     def _device_types(self) -> list[torch.device]:
-        """PyTorch lets this group stand for all of "cpu:gloo,npu:hccl". With no backend named, it serves both too."""
+        """The kinds of device that this group serves.
+
+        PyTorch lets this group stand for all of "cpu:gloo,npu:hccl". With no backend named, it serves both too.
+        """
         backend = c10d._world.pg_map[self][0] if self in c10d._world.pg_map else "hccl"
         return [torch.device(kind) for kind in (["npu"] if backend in ("hccl", "npu:hccl") else ["cpu", "npu"])]
 
     def _get_backend(self, device: torch.device) -> Any:
-        """For the npu, the group is its own backend."""
+        """The backend for a device. For the npu, the group is its own backend."""
         if (kind := torch.device(device.type)) not in self._device_types:
             return super()._get_backend(device)
         return self if kind.type == "npu" else self._wire.gloo
 
     def __getattr__(self, name: str) -> Any:
-        """Gloo answers what only a backend is asked, such as `supports_splitting`."""
+        """Pass to gloo what only a backend is asked, such as `supports_splitting`."""
         if "_wire" not in vars(self) or not hasattr(self._wire.gloo, name):
             raise AttributeError(missing.explain(f"ProcessGroupHCCL.{name}"))
         return getattr(self._wire.gloo, name)
@@ -148,7 +154,7 @@ class ProcessGroupHCCL(_ProcessGroup):
         super().shutdown()
 
     def _start_coalescing(self, device: torch.device) -> None:
-        """Each call starts as it is made."""
+        """Do nothing: each call starts as it is made."""
 
     def _end_coalescing(self, device: torch.device) -> Work:
         return Work(work.wait_for_writes, []).start(False)
@@ -156,7 +162,10 @@ class ProcessGroupHCCL(_ProcessGroup):
     # How a call runs.
 
     def _submit(self, call: Call, begin: Callable[[Call], Work]) -> Work:
-        """Every collective, send and receive passes through here once, on the caller's thread."""
+        """Check and start a call.
+
+        Every collective, send and receive passes through here once, on the caller's thread.
+        """
         written, read = ([checks.plain(call.name, tensor) for tensor in each] for each in (call.written, call.read))
         call = dataclasses.replace(call, written=written, read=read)
         for device in {torch.device(tensor.device.type) for tensor in written + read}:
@@ -189,7 +198,7 @@ class ProcessGroupHCCL(_ProcessGroup):
         return started.start(in_background)
 
     def _at(self, rank: int, tensors: Tensors) -> list[Tensor | None]:
-        """The one tensor, if there is one, for this rank alone."""
+        """A part for each rank: the one tensor, if there is one, for `rank`, and None for the others."""
         return [tensors[0] if tensors and other == rank else None for other in range(self.size())]
 
     def _root(self, call: str, name: str, options: Any) -> int:
@@ -281,7 +290,7 @@ class ProcessGroupHCCL(_ProcessGroup):
     # Those that reduce.
 
     def _reduce(self, call: Call, opts: Any, share: Callable[..., Any]) -> Work:
-        """All ranks reduce all of the inputs, and `share` picks what fills this rank's outputs."""
+        """Start a reduction. All ranks reduce all of the inputs, and `share` picks what fills this rank's outputs."""
         given = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)  # or the op itself
         op = checks.reduction(call.name, given, call.read[0].dtype)
         described = call.name if call.peer is None else f"{call.name} to {call.peer}"

@@ -15,7 +15,7 @@ ALONE = "alone"
 """The name of a group of one rank, which every process has without starting it. It is uncann's own."""
 
 named: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-"""Each `ProcessGroupHCCL` that has told its name."""
+"""Each `ProcessGroupHCCL` that has been asked for its name, by that name."""
 
 _backing: list[torch.device] = []
 """The device that "npu" is another name for, if there is one."""
@@ -27,11 +27,11 @@ class Line(NamedTuple):
     trade: Callable[[Parts, Parts], None]
     """Sends a dense tensor to each other rank, and fills one from each. It skips None and what is empty."""
     device: torch.device
-    """Where those tensors must be."""
+    """The device that the tensors of `trade` must be on."""
 
 
 def unused_name(stem: str) -> str:
-    """Groups that a program constructs by itself all have one id."""
+    """A name that no group has. Groups that a program constructs by itself all have one id."""
     names = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(1)))
     return next(name for name in names if name not in named)
 

@@ -18,7 +18,9 @@ from uncann.ascend.device.distributed.wire import Parts
 
 
 class Meeting:
-    """A context. An error within it is raised on every rank, and the group stays usable.
+    """A context for one call of a fused operator.
+
+    An error within it is raised on every rank, and the group stays usable.
 
     Each exchange, and the end, begins with a roll call. A rank that has failed answers the next one with its error.
 
@@ -33,7 +35,7 @@ class Meeting:
         self.rank, self.size = self.members.index(line.rank), len(self.members)
         self._is_over = self.size == 1
         self.seconds = 0.0
-        """Spent with the other ranks."""
+        """The time that this rank has spent on exchanges with the others."""
 
     def __enter__(self) -> "Meeting":
         if self.size > 1 and capture.is_planning():  # a trial run, which the other ranks may not make
@@ -51,14 +53,14 @@ class Meeting:
 
     @contextlib.contextmanager
     def _in_step(self) -> Iterator[None]:
-        """What is raised here, the other ranks raise too, unless the links are broken."""
+        """A context for a step that all ranks take: what one raises here, all raise, unless the links are broken."""
         self._is_over, start = True, time.perf_counter()
         yield
         self._is_over = False
         self.seconds += time.perf_counter() - start
 
     def _trade(self, sent: Parts, received: Parts) -> None:
-        """Both have a part for each rank of the whole group."""
+        """Send and receive. Both lists have a part for each rank of the whole group."""
         device, others = self._line.device, set(self.members) - {self._line.rank}
         outgoing, incoming = (
             [part.to(device) if rank in others and part is not None else None for rank, part in enumerate(parts)]
@@ -85,7 +87,7 @@ class Meeting:
         return [row[self._line.rank] for row in table]
 
     def _discord(self, note: bytes, lengths: Sequence[int]) -> str:
-        """The ranks trade their notes, and all find the same fault in them."""
+        """Say why the ranks' notes differ. They trade the notes, and so all find the same fault."""
         own = torch.frombuffer(bytearray(note), dtype=torch.uint8)
         texts = [own if rank == self.rank else own.new_empty(length) for rank, length in enumerate(lengths)]
         self._trade([own] * self._line.size, self._by_group_rank(texts))
@@ -123,7 +125,7 @@ class Meeting:
         return self._exchange([tensor.split(list(counts)) for tensor in tensors])
 
     def all_gather(self, *tensors: Tensor) -> list[Tensor]:
-        """Of each tensor, the rows of all ranks in turn. The tensors have equally many."""
+        """Gather each tensor's rows from all ranks, in the ranks' order. The tensors have equally many."""
         if self.size == 1:
             return list(tensors)
         dense = (wire.bytes_of(tensor).view(tensor.dtype).view(tensor.shape) for tensor in tensors)

@@ -20,7 +20,10 @@ Tell = Callable[[str, str], list[str]]
 
 
 def machine() -> str:
-    """What is equal where the loopback is the same. Containers and cloned machines may share a host name."""
+    """An identity that is equal for processes that share a loopback.
+
+    Containers and cloned machines may share a host name.
+    """
     try:
         boot, namespace = Path("/proc/sys/kernel/random/boot_id").read_text().strip(), os.readlink("/proc/self/ns/net")
     except OSError:
@@ -88,7 +91,7 @@ def _chosen_device(guess: str) -> Any:
 
 
 def device(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
-    """Gloo's device for this rank. Every rank of the group calls this, and if one has none, all raise."""
+    """Gloo's network device for this rank. Every rank of the group calls this, and if one has none, all raise."""
 
     def tell(topic: str, text: str) -> list[str]:
         keys = [f"{topic}/{other}" for other in range(size)]

@@ -12,7 +12,10 @@ _handing_over = threading.Lock()
 
 
 def _swap_owners(first: UntypedStorage, second: UntypedStorage) -> None:
-    """Of two storages over the same bytes. A `DataPtr` is the address, and then two words that free it."""
+    """Swap which of two storages over the same bytes owns them.
+
+    A `DataPtr` is the address, and then two words that free it.
+    """
     fields = _storage_fields()
     assert fields is not None
     ours, theirs = (_StorageWords.from_address(storage._cdata) for storage in (first, second))
@@ -34,5 +37,5 @@ def owner_of_bytes(host: Any) -> UntypedStorage:
 
 
 def factor_of(op: Any) -> float | Tensor:
-    """That of a `PREMUL_SUM`. Older PyTorches show it only to pickle."""
+    """The factor of a `PREMUL_SUM`. Older PyTorches show it only to pickle."""
     return op.__getstate__()[1]

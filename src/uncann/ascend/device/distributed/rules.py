@@ -59,7 +59,10 @@ def _is_contiguous(tensor: Tensor) -> bool:
 
 
 def _misfits(call: Call) -> list[Tensor]:
-    """The side that is a list, or is coalesced, has a weaker rule or none."""
+    """A call's tensors whose strides HCCL refuses.
+
+    The side that is a list, or is coalesced, has a weaker rule or none.
+    """
     contiguous, dense = {
         "all_gather": (call.read, call.written),
         "reduce_scatter": (call.written, call.read),
@@ -79,7 +82,7 @@ def _reduces(call: Call, dtype: torch.dtype) -> bool:
 
 
 def check(call: Call) -> None:
-    """CPU tensors go through gloo on the chip too."""
+    """Report what HCCL would refuse of a call. CPU tensors go through gloo on the chip too."""
     tensors = call.written + call.read
     if not tensors or tensors[0].device.type != "npu":
         return

@@ -24,7 +24,7 @@ _REDUCED_AS_THEY_ARE |= {torch.int8, torch.uint8, torch.int32, torch.int64}
 _COLLECTIVE, _ENVELOPE, _CONTENTS = range(3)
 
 Parts = Sequence[Tensor | None]
-"""One for each rank."""
+"""A tensor, or None, for each rank."""
 
 
 def _tag(kind: int, number: int = 0) -> int:
@@ -36,7 +36,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def bytes_of(tensor: Tensor) -> Tensor:
-    """A view where it is dense, or else a copy."""
+    """A tensor's bytes: a view where it is dense, or else a copy."""
     dense = as_bits(tensor.resolve_conj().resolve_neg()).contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
 
@@ -52,7 +52,9 @@ def _fill(tensor: Tensor, data: Tensor) -> None:
 
 
 def compare(trade: Callable[[Parts, Parts], None], rank: int, call: str, numbers: Sequence[int]) -> Tensor:
-    """How every collective begins. Returns a row of each rank's numbers, of which there are two for each rank.
+    """Compare the ranks' calls, as every collective does first.
+
+    Returns a row of each rank's numbers, of which there are two for each rank.
 
     Every rank raises if their calls differ.
     """
@@ -78,7 +80,7 @@ class Wire:
         self._reduction: Any = None
 
     def trade(self, sent: Parts, received: Parts) -> None:
-        """Dense tensors, with every other rank."""
+        """Send dense tensors to every other rank, and receive theirs."""
         works = [
             post([part], rank, _tag(_COLLECTIVE))
             for post, parts in ((self.gloo.recv, received), (self.gloo.send, sent))
@@ -99,7 +101,7 @@ class Wire:
             )
 
     def exchange(self, call: str, sent: Parts, received: Parts) -> None:
-        """Every collective that only moves data: `sent[r]` goes to rank r, and `received[r]` comes from it."""
+        """Run a collective that only moves data: `sent[r]` goes to rank r, and `received[r]` comes from it."""
         self.agree(call, sent, received)
         written = {part.untyped_storage().data_ptr() for part in received if part is not None}
         data = {
@@ -115,7 +117,7 @@ class Wire:
                 _fill(part, arrived)
 
     def gather_into(self, call: str, output: Tensor, part: Tensor) -> None:
-        """The ranks' parts follow one another in `output`, whatever its shape."""
+        """Gather the ranks' parts into `output`, where they follow one another whatever its shape."""
         data = _room_for(output)
         self.exchange(call, [part] * self.size, data.tensor_split(self.size))
         _fill(output, data)
@@ -141,7 +143,10 @@ class Wire:
         return [flat.view(part.shape) for flat, part in zip(total.split(counts), parts, strict=True)]
 
     def send(self, tensor: Tensor, target: int, tag: int) -> Callable[[], None]:
-        """Posts it, and returns what waits for it. An envelope goes first, with the size and tag of the contents."""
+        """Start a send, and return a function that waits for it.
+
+        An envelope goes first, with the size and tag of the contents.
+        """
         data, number = bytes_of(tensor), next(self._messages)
         envelope = data.new_tensor([len(data), number], dtype=torch.int64)
         works = [self.gloo.send([envelope], target, _tag(_ENVELOPE, tag))]
@@ -155,7 +160,7 @@ class Wire:
         return finish
 
     def receive(self, tensor: Tensor, source: int | None, tag: int) -> Callable[[], int]:
-        """The counterpart of `send`. What it returns gives the rank that sent."""
+        """Start a receive, and return a function that waits for it and gives the rank that sent."""
         envelope, tag = tensor.new_empty(2, dtype=torch.int64), _tag(_ENVELOPE, tag)
         work = self.gloo.recv_anysource([envelope], tag) if source is None else self.gloo.recv([envelope], source, tag)
 

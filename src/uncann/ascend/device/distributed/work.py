@@ -20,7 +20,7 @@ _unfinished: dict["Work", bool] = {}
 
 
 class Work(dist.Work):
-    """`job` returns the rank that it received from, or None. It starts once `after` is set."""
+    """The handle of a job. `job` returns the rank that it received from, or None. It starts once `after` is set."""
 
     def __init__(
         self, job: Callable[[], int | None], results: list[Tensor], after: threading.Event | None = None
@@ -57,7 +57,7 @@ class Work(dist.Work):
             self.ended.set()
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        """As in PyTorch, a timeout of zero leaves only the group's."""
+        """Wait for the job. As in PyTorch, a timeout of zero leaves only the group's."""
         collectives.waited(self)
         self._join(timeout)
         return True
@@ -88,7 +88,10 @@ class Work(dist.Work):
         return self._results
 
     def get_future(self) -> torch.futures.Future[list[Tensor]]:
-        """It waits, so that callbacks run on the caller's thread, and start collectives in one order on every rank."""
+        """A future that is already complete.
+
+        This waits, so that callbacks run on the caller's thread, and start collectives in one order on every rank.
+        """
         future: torch.futures.Future[list[Tensor]] = torch.futures.Future()
         collectives.completed(self)
         future.set_result(self.result())
@@ -104,7 +107,7 @@ class Work(dist.Work):
 
 
 def wait_for_writes() -> None:
-    """What synchronising the device means to its collectives and receives."""
+    """Wait for the collectives and receives that write a tensor, as synchronising the device does."""
     for work, writes in _unfinished.copy().items():
         if writes:
             work._join()
@@ -112,7 +115,10 @@ def wait_for_writes() -> None:
 
 @atexit.register
 def settle() -> None:
-    """Other ranks may need what nobody here waited for. But a rank that has failed must not hang on them."""
+    """Give unfinished work a few seconds, since other ranks may need it.
+
+    But a rank that has failed must not hang on them.
+    """
     deadline = time.monotonic() + _SECONDS_AT_EXIT
     for work in _unfinished.copy():
         work.ended.wait(max(deadline - time.monotonic(), 0))

@@ -31,7 +31,7 @@ class Finding(NamedTuple):
 
 
 class Watch(NamedTuple):
-    """When an argument is worth a closer look, on either chip. Most calls need none."""
+    """The values and ranks with which an argument may exceed a limit, on either chip. Most calls need none."""
 
     place: int
     name: str
@@ -60,7 +60,7 @@ class Plan(NamedTuple):
         return self.falls_back_as is not None
 
     def for_fast_path(self, name: str, argument: native.Argument) -> native.Argument:
-        """The argument's description, narrowed so that the fast path leaves a doubtful call to Python."""
+        """The argument's description, narrowed so that a call that may exceed a limit is left to Python."""
         for watch in self.watches:
             if watch.name == name:
                 doubtful = sum(1 << number for dtype, number in table.DTYPES.values() if dtype in watch.values)
@@ -95,7 +95,10 @@ def _items(value: Any) -> list[Any]:
 
 
 def _on_npu(value: Any) -> list[Tensor]:
-    """A CPU tensor beside them reaches the vendor's operator as a number, or as a copy of another dtype."""
+    """The npu tensors of an argument.
+
+    A CPU tensor beside them reaches the vendor's operator as a number, or as a copy of another dtype.
+    """
     return [item for item in _items(value) if isinstance(item, Tensor) and item.device.type == "npu"]
 
 
@@ -138,7 +141,10 @@ def _of_tensors(plan: Plan, given: Mapping[str, Any]) -> Iterator[Finding]:
 
 
 def _of_a_copy(plan: Plan, given: Mapping[str, Any]) -> Iterator[Finding]:
-    """A copy within a device is an operator. One to or from the host needs that only for a strided npu tensor."""
+    """The findings of a copy.
+
+    A copy within a device is an operator. One to or from the host needs that only for a strided npu tensor.
+    """
     tensor = given["self"]
     if plan.overload == "contiguous" and tensor.is_contiguous():
         return
@@ -169,7 +175,7 @@ def _of_a_cast(given: Mapping[str, Any]) -> Iterator[Finding]:
 
 
 def _of_a_float8_cast(given: Mapping[str, Any]) -> Iterator[Finding]:
-    """Only within a device. A copy to or from the host casts on the CPU."""
+    """The findings of a cast to or from float8 within a device. A copy to or from the host casts on the CPU."""
     source = given.get("src", given["self"])
     target = {"device": given["self"].device, "dtype": given["self"].dtype} if "src" in given else given
     device, dtype = target.get("device") or source.device, target.get("dtype") or source.dtype
@@ -195,7 +201,7 @@ def _of_a_draw(plan: Plan, filler: str, given: Mapping[str, Any]) -> Iterator[Fi
 
 
 def judge(plan: Plan, args: Any, kwargs: Mapping[str, Any]) -> list[Finding]:
-    """On the chosen chip, with at most one finding for each rule."""
+    """A call's findings on the chosen chip, with at most one for each rule."""
     given = {**dict(zip(plan.arguments, args, strict=False)), **kwargs}
     found = list(_of_tensors(plan, given))
     if plan.overload in _REFUSING_FORMATS:

@@ -1,4 +1,4 @@
-"""The kernels that judge a call, and then have it made."""
+"""The kernels that check a call against the chip's limits, and then make it."""
 
 import functools
 import os
@@ -41,7 +41,7 @@ _HARMLESS = ("_tensor_str.py", "grad_scaler.py")
 
 class _Thread(threading.local):
     is_judged = False
-    """Whether it is inside a call that has been judged."""
+    """Whether this thread is inside a call that has been checked."""
 
 
 _thread = _Thread()
@@ -82,7 +82,10 @@ def _unjudged(call: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, An
 
 
 def judged(call: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A call that fails here too gives its own error and no finding. But a refused call must write nothing."""
+    """Make a call, and report its findings.
+
+    A call that fails here too gives its own error and no finding. But a call that is refused must write nothing.
+    """
     later = []
     for finding in calls.judge(calls.plan_of(op), args, kwargs):
         if finding.rule is rules.FLOAT64_CAST:
@@ -101,7 +104,7 @@ def judged(call: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any])
 
 
 def _run_own(op: Any, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """For an operator that this device makes of others. The chip sees the one, and not the others."""
+    """Run an operator that this device makes of others. The chip sees it whole, so its parts are not checked."""
     if not private.is_plain(args[0]):  # its parts are judged, if they ever reach a real tensor
         return kernel(*args, **kwargs)
     run = judged if is_doubtful(op, args, kwargs) else _unjudged
@@ -123,7 +126,7 @@ def _under_autocast(*args: Any) -> Tensor:
 
 
 def register(library: torch.library.Library, kernels: Kernels, in_other_operators: Kernels) -> None:
-    """This wraps the device's own `kernels`, and takes any of `WHOLE` out of `in_other_operators`."""
+    """Put the checks in front of the device's own `kernels`, and take any of `WHOLE` out of `in_other_operators`."""
     kernels |= {op: functools.partial(_run_own, op, kernel) for op, kernel in kernels.items()}
     for name, _, overload in (name.partition(".") for name in WHOLE.split()):
         op = getattr(getattr(aten, name), overload or "default")

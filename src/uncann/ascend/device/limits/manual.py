@@ -16,7 +16,7 @@ def _table(heads: Iterable[str], rows: Iterable[Iterable[str]]) -> Iterator[str]
 
 
 def _dtypes(limits: list[tuple[str, table.Limit]], chip: str) -> str:
-    """Arguments and overloads are named only where their lists differ."""
+    """The dtypes that an operator takes, as a cell. Arguments and overloads are named only where their lists differ."""
     groups: dict[str, dict[str, dict[str, None]]] = {}
     for overload, limit in limits:
         if limit.doubtful:
@@ -47,7 +47,7 @@ def _operators() -> Iterator[list[str]]:
 
 
 def lines() -> Iterator[str]:
-    """As Markdown, under headings of the third level."""
+    """The tables as Markdown, under headings of the third level."""
     yield from ("### Rules for many operators", "")
     rows = ([f"`{rule.name}`", rule.kind.value, rule.says, rule.cure, rule.source] for rule in rules.GENERAL)
     yield from _table(("Rule", "Kind", "On the chip", "Cure", "Source"), rows)

@@ -111,7 +111,7 @@ def _dtype_rule(operator: str, source: str) -> Rule:
 
 
 def for_dtype(overload: str, limit: table.Limit, argument: str, dtype: torch.dtype) -> Rule:
-    """The operator's rule, worded for what came."""
+    """An operator's rule on dtypes, worded for the argument and the dtype that came."""
     takes = limit.takes(settings.chip())
     says = f"{argument} must be {_either(takes)}."
     says += "".join(f" The {chip} takes {name_of(dtype)}." for chip in limit.refused if dtype in limit.takes(chip))

@@ -38,7 +38,10 @@ DTYPES = {
     "c64": (torch.complex64, 9),
     "c128": (torch.complex128, 10),
 }
-"""By the data's names, each with its number as a `c10::ScalarType`. No other dtype is ever refused."""
+"""The dtypes by their names in the data, each with its number as a `c10::ScalarType`.
+
+No other dtype is ever refused.
+"""
 
 JUDGED = tuple(dtype for dtype, _ in DTYPES.values())
 
@@ -48,7 +51,7 @@ class Limit(NamedTuple):
 
     arguments: tuple[str, ...]
     refused: Mapping[str, frozenset[torch.dtype]]
-    """By chip."""
+    """The dtypes that each chip refuses."""
     promotes: bool
     """Whether another operand may promote a refused dtype to one that is taken."""
     max_rank: int | None
@@ -90,7 +93,7 @@ def _refused(taken: str) -> frozenset[torch.dtype]:
 
 
 def overloads() -> list[str]:
-    """Those with a limit, such as "abs" and "abs.out"."""
+    """The overloads that have a limit, such as "abs" and "abs.out"."""
     return sorted(_columns(), key=lambda overload: (operator_of(overload).strip("_"), overload))
 
 

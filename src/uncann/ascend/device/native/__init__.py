@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from uncann.ascend.device.races import roles
 
 PYTHON_KEY = "PrivateUse3"
-"""The dispatch key to which it hands any other call."""
+"""The dispatch key to which the fast path hands the calls that it does not make."""
 
 WRITTEN, MAY_BE_ON_HOST, SIZES, _UNSTAMPED, OF_FIRST_DTYPE = 1, 2, 4, 8, 16
 ANY = 2**64 - 1
@@ -37,9 +37,9 @@ _FUNCTIONS = {
 }
 
 library: Any = None
-"""Once `load` has succeeded."""
+"""The C++ library, once `load` has succeeded."""
 operators: list[str] = []
-"""The names of those that it has been allowed, by the number that a stamp has."""
+"""The names of the operators that the fast path may call, by the number that a `Stamp` has."""
 
 
 class Stamp(Structure):
@@ -52,7 +52,7 @@ class Stamp(Structure):
 
 
 class Argument(NamedTuple):
-    """When an argument leaves a call common."""
+    """The conditions on one argument under which the fast path makes a call."""
 
     flags: int = 0
     values: int = ANY
@@ -79,7 +79,7 @@ def load() -> None:
 
 
 def allow(op: Any, arguments: Sequence[Argument], *, keeps_requires_grad: bool, counts_writes: bool) -> None:
-    """From now on, the library makes those calls of this operator whose arguments fit."""
+    """Let the fast path make those calls of this operator whose arguments fit."""
     role, names = roles.of(op), [argument.name for argument in op._schema.arguments]
     unstamped = role.untouched | role.in_part | {"running_mean", "running_var"}  # the last are written only in training
     arguments = [
@@ -100,6 +100,6 @@ def take_stamps(storage: Any) -> list[tuple[bool, Stamp]]:
 
 
 def divert(on: bool) -> None:
-    """While more calls have turned it on than off, Python sees every call, of every thread."""
+    """Turn the fast path off, for every thread, while this has been called more often with True than with False."""
     if library:
         library.divert(1 if on else -1)

@@ -21,7 +21,7 @@ _TORCH = Path(torch.__file__).parent
 
 
 class Unavailable(Exception):
-    """Says why, in a clause."""
+    """The fast path cannot be had. The message says why, in a clause."""
 
 
 def _compiler() -> list[str]:
@@ -32,7 +32,7 @@ def _compiler() -> list[str]:
 
 
 def _compile(compiler: list[str], log: Path) -> bytes:
-    """A failure leaves `log`, so that later processes do not wait for the same one."""
+    """Compile the library. A failure leaves `log`, so that later processes do not wait for the same one."""
     if log.exists():
         raise Unavailable(f"its build failed (see {log}, and delete that to try again)")
     with tempfile.TemporaryDirectory() as folder:
@@ -51,7 +51,7 @@ def _compile(compiler: list[str], log: Path) -> bytes:
 
 @contextlib.contextmanager
 def _alone(path: Path) -> Iterator[None]:
-    """Of the processes that start at once, one builds and the others wait, unless the cache cannot be written."""
+    """A lock, so that one process builds and the others wait, unless the cache cannot be written."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -64,7 +64,10 @@ def _digest(*parts: object) -> str:
 
 
 def load() -> ctypes.PyDLL:
-    """Its functions keep the GIL, so a storage that Python holds cannot go while one runs."""
+    """Load the library, and build it first if it is not cached.
+
+    Its functions keep the GIL, so a storage that Python holds cannot go while one runs.
+    """
     sources = _SOURCE.read_bytes(), _SOURCE.with_name("stamps.h").read_bytes()
     key = _digest(sources, str(torch.__version__), torch.version.git_version, os.uname().machine)
 

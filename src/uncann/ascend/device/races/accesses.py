@@ -59,7 +59,7 @@ def extent_of(tensor: Tensor) -> Extent:
 
 
 class Actor(NamedTuple):
-    """A call, and where it runs. The host has no line."""
+    """A call, and where it runs. The host has no timeline."""
 
     operator: str
     line: clocks.Line | None
@@ -146,7 +146,10 @@ _files: list[str] = [places.NOWHERE.file]
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object)
 def file_number(code: CodeType) -> int:
-    """The fast path asks once for each code object."""
+    """The number of a code object's file, or 0 if it is not the user's.
+
+    The fast path asks once for each code object.
+    """
     if not places._is_users(file := code.co_filename):
         return 0
     if file not in _files:
@@ -155,7 +158,7 @@ def file_number(code: CodeType) -> int:
 
 
 def history_of(storage: Any) -> list[Access]:
-    """With the fast path's stamps, which it takes."""
+    """A storage's accesses, to which this first adds the fast path's stamps."""
     history: list[Access] = vars(storage).setdefault("_accesses", [])
     if native.library and (device := storage.device).type == "npu":
         for writes, stamp in native.take_stamps(storage):
@@ -167,7 +170,7 @@ def history_of(storage: Any) -> list[Access]:
 
 
 def forget(storage: Any) -> None:
-    """For one that gets other memory."""
+    """Forget the accesses of a storage that gets other memory."""
     history_of(storage).clear()
 
 

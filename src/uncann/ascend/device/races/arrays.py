@@ -15,7 +15,7 @@ from uncann.ascend.device.races import accesses, clocks
 
 
 def _used(value: Any, name: str, *, writes: bool = False, in_part: bool = False) -> Any:
-    """As a plain array, once this use is known not to race."""
+    """Check a use of an array for races, and return it as a plain array."""
     if not isinstance(value, InFlightArray):
         return value
     if clocks.on and value.tensor is not None:
@@ -29,7 +29,7 @@ def _method(name: str, **access: bool) -> Callable[..., Any]:
 
 
 class InFlightArray(np.ndarray):
-    """What comes of one is a plain array."""
+    """An array over a tensor that a copy under way may touch. Whatever is computed from it is a plain array."""
 
     tensor: Tensor | None = None
 

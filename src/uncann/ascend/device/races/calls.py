@@ -19,7 +19,7 @@ differentiated: set[clocks.Line] = set()
 
 class _Thread(threading.local):
     unplaced = 0
-    """The backward passes that it is in, of those whose streams are not known."""
+    """How many backward passes this thread is in whose streams are not known."""
 
 
 thread = _Thread()
@@ -34,7 +34,10 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 
 def _copies_later(host: Tensor, other: Tensor, *, is_new: bool) -> bool:
-    """For a copy with `non_blocking`. One that has to go through pageable memory waits for its stream after all."""
+    """Whether a copy with `non_blocking` returns before it is done.
+
+    One that has to go through pageable memory waits for its stream after all.
+    """
     is_pinned = is_new or bool(getattr(host.untyped_storage(), "_was_pinned", False)) or host.is_pinned()
     odd = any(t.dtype == torch.complex32 or (t.is_floating_point() and t.itemsize == 1) for t in (host, other))
     plain = not (odd and host.dtype != other.dtype) and not (host.is_conj() or other.is_conj())
@@ -42,7 +45,10 @@ def _copies_later(host: Tensor, other: Tensor, *, is_new: bool) -> bool:
 
 
 class Call:
-    """Made before the operator runs, which a race prevents."""
+    """An operator's call, as the race detector follows it.
+
+    It is made first, so a race keeps the operator from running.
+    """
 
     def __init__(self, signature: Signature, args: Any, kwargs: dict[str, Any]) -> None:
         self.name, op = signature.name, signature.op
@@ -71,7 +77,7 @@ class Call:
         return self.actors[index]
 
     def _meet(self) -> None:
-        """A copy between devices makes their current streams wait for each other."""
+        """Make the current streams of the call's devices wait for each other, as a copy between devices does."""
         if len(self.actors) > 1:
             clocks.meet(actor.line for actor in self.actors.values() if actor.line)
 

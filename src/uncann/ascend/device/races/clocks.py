@@ -34,7 +34,7 @@ class Line:
         self.seen: Clock = {}
 
     def mark(self) -> Clock:
-        """What is done once its work so far is."""
+        """The clock of all that is done once this timeline's work so far is."""
         with lock:
             clock = self.seen | {self: self.tick}
             self.tick += 1
@@ -78,7 +78,7 @@ def every(kind: str | None = None) -> list[Line]:
 
 
 def meet(lines: Iterable[Line]) -> None:
-    """Each waits for all the others."""
+    """Make each timeline wait for all the others."""
     clock = marks(lines := list(lines))
     for each in lines:
         merge(each.seen, clock)
@@ -94,7 +94,7 @@ def synchronize(queue: queues.Queue) -> None:
 
 
 def synchronize_device(index: int | None = None) -> None:
-    """With the lines that belong to no one device. None is all devices."""
+    """Let the host wait for a device's streams, and for the timelines of no one device. None means all devices."""
     if index is not None:
         line("stream", index, 0)  # which the fast path may have used alone
     host_waits(marks(each for each in every() if index in (None, each.index) or each.kind != "stream"))

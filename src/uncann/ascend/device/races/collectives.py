@@ -13,7 +13,7 @@ _groups = itertools.count()
 
 
 def submit(group: Any, call: Any, begin: Callable[[Any], Any]) -> Any:
-    """Returns the work that `begin` starts."""
+    """Check a collective for races, and return the work that `begin` starts."""
     if not clocks.on:
         return begin(call)
     if "_line" not in vars(group):
@@ -41,12 +41,12 @@ def submit(group: Any, call: Any, begin: Callable[[Any], Any]) -> Any:
 
 
 def so_far() -> clocks.Clock | None:
-    """For a handle that stands for several collectives."""
+    """The clock of all collectives so far, for a handle that stands for several."""
     return clocks.marks(clocks.every("hccl")) if clocks.on else None
 
 
 def waited(work: Any) -> None:
-    """The current stream now comes after it. A barrier synchronises the device."""
+    """Order the current stream after a collective that was waited for. A barrier synchronises the device."""
     if not clocks.on or threading.current_thread().name == "hccl":
         return
     for index in range(state.count):
@@ -57,6 +57,6 @@ def waited(work: Any) -> None:
 
 
 def completed(work: Any) -> None:
-    """The host has seen it end, or has its future, whose waits cannot be seen."""
+    """Order the host after a collective that it has seen end, or whose future it has: waits on that cannot be seen."""
     if clocks.on:
         clocks.host_waits(work.clock)

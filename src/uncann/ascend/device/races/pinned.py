@@ -38,7 +38,7 @@ def watch(tensor: Any) -> None:
 
 
 def release() -> None:
-    """Those whose copies the host has waited for become plain tensors again."""
+    """Make plain tensors again of those whose copies the host has waited for."""
     for reference in _watched.valuerefs() if _watched else ():
         with torch._C.DisableTorchFunction():
             if (tensor := reference()) is not None and not _is_in_flight(tensor):

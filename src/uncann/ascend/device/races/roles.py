@@ -23,7 +23,7 @@ class Roles(NamedTuple):
     untouched: frozenset[str] = frozenset()
     """The arguments of which only the layout counts."""
     in_part: frozenset[str] = frozenset()
-    """Those of which it may touch only some elements, as an index or a block table chooses."""
+    """The arguments of which the operator may touch only some elements, as an index or a block table chooses."""
     fills_results: bool = True
     waits: bool = False
     """Whether the host may wait for the stream, to learn a value or a shape."""

@@ -19,9 +19,10 @@ def _set_unplaced(change: int) -> None:
 
 
 def _backward(engine: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """The chip runs each node on its forward's stream, with waits of the engine's. Here all run on the current one.
+    """Run a backward pass, and order the streams around it.
 
-    So unless the two must be the same, the pass is not followed, and the streams that it may use meet around it.
+    The chip runs each node on its forward's stream, with waits of the engine's. Here all run on the current one. So
+    unless the two must be the same, the pass is not followed, and the streams that it may use meet around it.
     """
     if not clocks.on:
         return engine(*args, **kwargs)
@@ -65,7 +66,7 @@ def _intercept() -> None:
 
 
 def update() -> None:
-    """What came before a change counts as done."""
+    """Turn the detector on or off, as the settings say. What came before a change counts as done."""
     if (wanted := rules.are_looked_for()) == clocks.on:
         return
     if wanted:

@@ -26,4 +26,4 @@ dynamo_export = _refusing(f"{__name__}.dynamo_export")
 
 
 def patch_for_hcom() -> None:
-    """Dynamo traces collectives without a patch, here as on the vendor's stack since torch 2.3.1."""
+    """Do nothing: Dynamo traces collectives without a patch, here as on the vendor's stack since torch 2.3.1."""

@@ -75,7 +75,10 @@ def _on_slice(name: str, semantic: Any, block: Any, offsets: Any, sizes: Sequenc
 
 @builtin
 def extract_slice(ful: Any, offsets: Any, sizes: Any, strides: Any, _semantic: Any = None) -> Any:
-    """Kernels take a last slice that hangs over the block's end, and mask those lanes later. They are 0."""
+    """Take a slice of a block.
+
+    Kernels take a last slice that hangs over the block's end, and mask those lanes later. They are 0.
+    """
     index = _on_slice("extract_slice", _semantic, ful, offsets, sizes := integers(sizes), integers(strides))
 
     def extract(a: Array, part: Any) -> Array:
@@ -111,7 +114,7 @@ def get_element(src: Any, indice: Any, _semantic: Any = None) -> Any:
 
 @builtin
 def sort(ptr: Any, dim: Any = -1, descending: Any = False, _semantic: Any = None) -> Any:
-    """NaN counts as the largest."""
+    """Sort a block. NaN counts as the largest."""
     builder, x, way = on_npu(_semantic).builder, ptr.handle, -1 if plain(descending) else 1
     if plain(dim) not in (-1, len(x.shape) - 1):
         raise ValueError(f"sort's dim must be the last of {len(x.shape)}, got {plain(dim)}")
@@ -138,7 +141,7 @@ def int64(value: Any, _semantic: Any = None) -> Any:
 
 @builtin
 def compile_hint(ptr: Any, hint_name: Any, hint_val: Any = None, _semantic: Any = None) -> None:
-    """Hints only guide the vendor's compiler, but for this one, which changes a cast that has been made."""
+    """Ignore a hint for the vendor's compiler, but refuse the one that would change a cast that has been made."""
     if (plain(hint_name), plain(hint_val)) == ("overflow_mode", "saturate"):
         raise NotImplementedError("uncann takes overflow_mode as an argument of the cast, and not as a hint after it")
 
@@ -151,7 +154,7 @@ def multibuffer(src: Any, size: Any, _semantic: Any = None) -> None:
 
 @builtin
 def debug_barrier(sync_mode: Any, _semantic: Any = None) -> None:
-    """The lanes of a program are always in step."""
+    """Do nothing: the lanes of a program are always in step."""
 
 
 class parallel(tl.range):

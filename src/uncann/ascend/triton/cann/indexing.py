@@ -26,7 +26,7 @@ class _Tile:
         return self.semantic.reshape(vector, [size if i == axis else 1 for i, size in enumerate(self.shape)], False)
 
     def move(self, places: Any, start: Any, stride: Any, below: Any = None) -> None:
-        """By `(start + places) * stride`, for the lanes with `0 <= places < below`."""
+        """Move the pointers by `(start + places) * stride`, for the lanes with `0 <= places < below`."""
         semantic, places = self.semantic, self.wide(places)
         offsets = semantic.mul(semantic.add(places, self.wide(start), False), self.wide(stride), False)
         self.pointers = semantic.add(self.pointers, offsets, False)
@@ -45,7 +45,7 @@ class _Tile:
 
 
 def _by_element(semantic: Any, pointer: Any, index: Any, boundary: Any, dim: Any, *region: Any) -> _Tile:
-    """`region` has the strides, the ends and the starts."""
+    """A tile with an index for each element. `region` has the strides, the ends and the starts."""
     tile = _Tile(semantic, pointer, index.shape)
     for axis, (stride, end, start) in enumerate(zip(*region, strict=True)):
         tile.move_within(axis, start, end, 0 if axis == plain(dim) else stride)
@@ -108,7 +108,10 @@ def index_put(
 def index_select_simd(
     src: Any, dim: Any, index: Any, src_shape: Any, src_offset: Any, read_shape: Any, _semantic: Any = None
 ) -> Any:
-    """The source is contiguous. What lies past its end on another axis than `dim` reads as 0."""
+    """Select from a contiguous source by an index along `dim`.
+
+    What lies past its end on another axis than `dim` reads as 0.
+    """
     shape = [index.shape[0] if axis == plain(dim) else size for axis, size in enumerate(read_shape)]
     tile = _Tile(_semantic, src, shape)
     stride = tile.wide(1)

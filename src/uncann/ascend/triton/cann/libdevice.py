@@ -15,7 +15,7 @@ from uncann.ascend.triton.kinds import Array
 
 
 def _elementwise(function: Any, result: Any = None, *, takes_float64: bool = True) -> Any:
-    """`result` is its dtype, if that is not the operands'."""
+    """An elementwise function for kernels. `result` is its dtype, if that is not the operands'."""
 
     def call(*operands: Any, _semantic: Any = None) -> Any:
         tensors = on_npu(_semantic).promoted(*operands)
@@ -38,7 +38,10 @@ def _round_half_away(x: Array) -> Array:
 
 
 def _gamma(x: torch.Tensor) -> torch.Tensor:
-    """It is negative where `floor(x)` is negative and odd, and undefined at the negative integers."""
+    """The gamma function.
+
+    It is negative where `floor(x)` is negative and odd, and undefined at the negative integers.
+    """
     sign = torch.where((x < 0) & (x.floor() % 2 == 1), -1, 1)
     value = (x.double().lgamma().exp() * sign).to(x.dtype)
     return value.masked_fill((x < 0) & (x == x.floor()), torch.nan)
@@ -69,7 +72,7 @@ float_as_int = _elementwise(lambda x: x.view(np.int32), tl.int32, takes_float64=
 
 @builtin
 def nextafter(x: Any, toward: Any, _semantic: Any = None) -> Any:
-    """In the operands' own dtype."""
+    """The next float after `x`, in the operands' own dtype."""
     x, toward = on_npu(_semantic).promoted(x, toward)
     if not x.dtype.is_standard_floating():
         raise TypeError(f"nextafter must be given floats of 16 bits or more, got {x.dtype}")

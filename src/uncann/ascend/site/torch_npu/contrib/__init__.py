@@ -1,4 +1,4 @@
-"""Of the vendor's extras, there is only `transfer_to_npu`, which acts when it is imported."""
+"""The vendor's extras, of which there is only `transfer_to_npu`. It acts when it is imported."""
 
 from uncann.ascend.missing import attribute_hook as _attribute_hook
 

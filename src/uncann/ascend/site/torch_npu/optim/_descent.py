@@ -26,7 +26,7 @@ class NpuFusedSGD(Fused):
         super().__init__(params, dict(lr=lr, weight_decay=weight_decay, **inertia))
 
     def _start(self, state: dict[str, Any]) -> None:
-        """It saves no step."""
+        """Do nothing: this optimiser saves no step count."""
 
     def _buffers(self, group: Group) -> dict[str, float]:
         return {"momentum_buffer": 0} if group["momentum"] else {}
@@ -97,7 +97,10 @@ class NpuFusedRMSprop(Fused):
 
 
 class NpuFusedRMSpropTF(Fused):
-    """The mean square starts at 1, and `eps` is under the root. A decoupled decay is not multiplied by the rate."""
+    """RMSprop as TensorFlow has it.
+
+    The mean square starts at 1, and `eps` is under the root. A decoupled decay is not multiplied by the rate.
+    """
 
     def __init__(
         self,

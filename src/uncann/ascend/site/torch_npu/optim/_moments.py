@@ -119,7 +119,7 @@ class NpuFusedAdamP(_WithMoments):
 
 
 class NpuFusedLamb(_WithMoments):
-    """Its moments are not corrected for their bias, and a weight's norm counts as 10 at most."""
+    """LAMB. Its moments are not corrected for their bias, and a weight's norm counts as 10 at most."""
 
     _closure_may_run_backward = True
 
@@ -169,7 +169,10 @@ def _share_of_rate(schedule: str, progress: float, warmup: float) -> float:
 
 
 class NpuFusedBertAdam(_WithMoments):
-    """Its moments are not corrected for their bias. The `step` that it saves stays 0, so resuming warms up again."""
+    """BERT's Adam.
+
+    Its moments are not corrected for their bias. The `step` that it saves stays 0, so resuming warms up again.
+    """
 
     _saves_step = False
 

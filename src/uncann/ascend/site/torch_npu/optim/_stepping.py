@@ -18,7 +18,7 @@ class Batch(NamedTuple):
     param: Tensor
     grad: Tensor
     state: dict[str, Any]
-    """Its `step` counts the one being taken."""
+    """The batch's state, whose `step` counts the one being taken."""
     members: list[Tensor]
 
     def split(self, flat: Tensor) -> Iterator[Tensor]:

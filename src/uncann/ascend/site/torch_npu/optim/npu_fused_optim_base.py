@@ -24,7 +24,7 @@ def _parts(buffers: list[Tensor | None], groups: list[list[list[Tensor]]]) -> li
 
 
 def clip_(grads: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
-    """Returns the norm that they had."""
+    """Clip gradients by their norm, and return the norm that they had."""
     sizes = [grad.float().abs() for grad in grads]
     if norm_type == torch.inf:
         norm = torch.stack([size.max() for size in sizes]).max()
@@ -37,7 +37,10 @@ def clip_(grads: list[Tensor], max_norm: float, norm_type: float) -> Tensor:
 
 
 class NpuFusedOptimizerBase(torch.optim.Optimizer):
-    """A subclass has `_maybe_init_combined_states` and `_group_step`. Lists by dtype hold float32's, then float16's."""
+    """The base of the fused optimisers.
+
+    A subclass has `_maybe_init_combined_states` and `_group_step`. Lists by dtype hold float32's, then float16's.
+    """
 
     def __init__(self, params: Any, default: dict[str, Any]) -> None:
         super().__init__(params, default)

@@ -72,7 +72,7 @@ class profile(torch.profiler.profile):
         super().stop()
 
     def export_chrome_trace(self, output_path: Any = None, *args: Any, path: Any = None, **kwargs: Any) -> Any:  # type: ignore[override]
-        """The vendor's keyword is `output_path`, and PyTorch's `path`."""
+        """Write the trace. The vendor's keyword is `output_path`, and PyTorch's `path`."""
         return super().export_chrome_trace(os.fspath(output_path or path), *args, **kwargs)
 
     def export_stacks(self, output_path: Any = None, metric: str = "self_cpu_time_total", *, path: Any = None) -> Any:  # type: ignore[override]

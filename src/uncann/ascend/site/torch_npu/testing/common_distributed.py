@@ -40,7 +40,10 @@ def init_pg(backend: str = "hccl", world_size: int = 1, rank: int = 0, file_name
 
 
 def with_comms(func: _Test) -> _Test:
-    """For a test of a class with `world_size`, `rank`, `file_name` and `destroy_pg`. Too few devices mean gloo."""
+    """Decorates a test of a class with `world_size`, `rank`, `file_name` and `destroy_pg`.
+
+    Too few devices mean gloo.
+    """
 
     @functools.wraps(func)
     def in_a_group(self: Any, *args: Any, **kwargs: Any) -> None:

@@ -49,7 +49,7 @@ class _Skipping:
 
 
 class SupportedDevices(_Skipping):
-    """The names are whole ones: "Ascend910" is not the 910B."""
+    """Decorates a test that runs only on these chips. The names are whole ones: "Ascend910" is not the 910B."""
 
     def __init__(self, supported_devices: Sequence[str]) -> None:
         self.supported_devices = supported_devices
@@ -75,7 +75,7 @@ class SkipIfNoLapack(_Skipping):
 
 @contextlib.contextmanager
 def freeze_rng_state() -> Iterator[None]:
-    """It restores the CPU's generator, and no device's."""
+    """A context that restores the CPU's generator, and no device's."""
     before = torch.get_rng_state()
     try:
         yield
@@ -134,7 +134,7 @@ def create_dtype_tensor(
     no_zero: bool = False,
     device: Any = None,
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """As on an NPU, any dtype but bool, float16 and float32 gives int32."""
+    """Random values on the CPU, and on the npu. As on an NPU, any dtype but bool, float16 and float32 gives int32."""
     floats = {torch.float16: np.float16, torch.float32: np.float32}
     if dtype in floats:
         values = np.random.uniform(min_value, max_value, shape).astype(floats[dtype])

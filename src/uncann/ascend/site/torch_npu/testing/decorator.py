@@ -37,7 +37,7 @@ class Dtypes(Formats):
 
 
 def _instance(test: Callable[..., Any], name: str, values: dict[str, Any]) -> Callable[..., Any]:
-    """A value goes to the one parameter whose name contains "dtype" or "format"."""
+    """One instance of a test. A value goes to the one parameter whose name contains "dtype" or "format"."""
     parameters = inspect.signature(test).parameters
     arguments = {"device": "npu"} if "device" in parameters else {}
     for kind, value in values.items():

@@ -76,8 +76,10 @@ class TestCase(unittest.TestCase):
         auto_trans_dtype: bool = False,
         message: str | None = None,
     ) -> None:
-        """With p = `prec16` for float16 and else `prec`: fails if more than the share p of the elements miss a relative
-        error of p, and more than that share miss an absolute error of p. bfloat16 must be `allclose` at `prec16`.
+        """Compare two results within a tolerance p, which is `prec16` for float16 and otherwise `prec`.
+
+        It fails if more than the share p of the elements miss a relative error of p, and more than that share miss an
+        absolute error of p. bfloat16 must be `allclose` at `prec16`.
         """
         if isinstance(x, list | tuple) and isinstance(y, list | tuple):
             self._require(len(x) == len(y), f"the lengths differ, {len(x)} and {len(y)}", message)
@@ -114,7 +116,9 @@ class TestCase(unittest.TestCase):
         *,
         msg: Any = None,
     ) -> None:
-        """Also for tensors and arrays, whose dtypes may differ unless `exact_dtype`. Numbers may be `prec` apart.
+        """Compare values, also tensors and arrays, whose dtypes may differ unless `exact_dtype`.
+
+        Numbers may be `prec` apart.
 
         Equal infinities pass, unless `allow_inf` is given as False.
         """
@@ -170,7 +174,7 @@ class TestCase(unittest.TestCase):
         self.assertEqual(x, y, prec, message, exact_dtype=True)
 
     def assertExpectedInline(self, actual: str, expect: str, skip: int = 0) -> None:
-        """It compares, and never rewrites the test's source, so `skip` has no frames to count."""
+        """Compare two strings. The test's source is never rewritten, so `skip` has no frames to count."""
         self.assertMultiLineEqual(expect, actual)
 
     def assertObjectIn(self, obj: Any, iterable: Iterable[Any]) -> None:
@@ -182,7 +186,7 @@ class TestCase(unittest.TestCase):
         self._require(not caught, f"it warned: {[str(warning.message) for warning in caught]}", msg)
 
     def assertWarns(self, call_fn: Any, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        """The vendor's takes a function and a message. With a kind of warning, it is unittest's."""
+        """The vendor's assertion, which takes a function and a message. With a kind of warning, it is unittest's."""
         if isinstance(call_fn, tuple) or (isinstance(call_fn, type) and issubclass(call_fn, Warning)):
             return super().assertWarns(call_fn, *args, **kwargs)
         with super().assertWarns(Warning, msg=args[0] if args else kwargs.get("msg")):

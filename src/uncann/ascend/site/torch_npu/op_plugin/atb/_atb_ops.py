@@ -6,4 +6,4 @@ __getattr__ = _attribute_hook(__name__)
 
 
 def _register_atb_extensions() -> None:
-    """Every operator that uncann has is registered already."""
+    """Do nothing: every operator that uncann has is registered already."""
