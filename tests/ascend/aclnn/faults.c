@@ -57,7 +57,7 @@ static void* work(void* device) {
     for (int round = 0; round < 50; ++round) {
         void* memory = NULL;
         EXPECT(aclrtMalloc(&memory, 64, ACL_MEM_MALLOC_NORMAL_ONLY) == ACL_SUCCESS && aclrtFree(memory) == ACL_SUCCESS);
-        EXPECT(!aclGetRecentErrMsg());
+        EXPECT(!*aclGetRecentErrMsg());
         EXPECT(aclrtFree(memory) == ACL_ERROR_RT_PARAM_INVALID);
         SAYS("has been freed");
     }

@@ -95,6 +95,14 @@ def test_ctypes_in_a_running_python(home):
     assert_same_bits(given["out"].read(), mhc.post(*(arguments[name] for name in ("x", "hRes", "hOut", "hPost"))))
 
 
+def test_no_message_is_an_empty_string_and_only_under_strict_the_vendors_null(home, monkeypatch):
+    message = ctypes.CFUNCTYPE(ctypes.c_char_p)(("aclGetRecentErrMsg", ctypes.CDLL(home / "lib64" / "libascendcl.so")))
+    message()
+    assert message() == b""
+    monkeypatch.setenv("UNCANN_STRICT", "1")
+    assert message() is None
+
+
 def test_the_librarys_float16_is_pythons(home):
     library = ctypes.CDLL(home / "lib64" / "libascendcl.so")
     narrow = ctypes.CFUNCTYPE(ctypes.c_uint16, ctypes.c_float)(("aclFloatToFloat16", library))

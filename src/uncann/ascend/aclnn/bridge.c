@@ -36,6 +36,12 @@ static void start_python(void) {
     PyEval_SaveThread();
 }
 
+/* With nothing to say, the vendor gives a null pointer. A program that does not check for one meets it under --strict. */
+static const char* or_null_if_strict(const char* text) {
+    const char* strict = getenv("UNCANN_STRICT");
+    return !*text && strict && *strict == '1' ? NULL : text;
+}
+
 /* Returns the function's status or handle, or `failure`. A function that returns text fills `text`. */
 static unsigned long long forward(unsigned long long failure, char* text, const char* format, ...) {
     pthread_once(&started, start_python);

@@ -106,7 +106,7 @@ def _stub(entry: Entry) -> str:
     )
     if entry.returns == "const char*":
         body = f"static __thread char text[TEXT_BYTES];\n    forward(0, text, {arguments});\n"
-        body += "    return *text ? text : NULL;"
+        body += "    return or_null_if_strict(text);"
     else:
         failure = "RUNTIME_ERROR" if entry.returns_status else "0"
         body = f"return ({entry.returns})(uintptr_t)forward({failure}, NULL, {arguments});"
