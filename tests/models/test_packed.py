@@ -14,6 +14,7 @@ from tests.models.obfuscated import BOTH, edit_json, greedy, make_store, save_pl
 from tests.models.quantised import DOWN, IDS, LAYOUTS, MOE, edit_tensor, logits, read, rounded, same_bits, save_even
 from tests.models.test_patching import simulated
 from tests.models.tiny import tiny_model
+from tests.release import decoded_digest, recorded
 from uncann.models import Recipe, load, patch
 from uncann.models.modules import MXLinear
 from uncann.models.obfuscating import obfuscate
@@ -135,6 +136,7 @@ def test_checkpoints_of_the_first_release_open(layout, recipe):
     layer = model.model.layers[0].mlp.up_proj
     assert layer.recipe == recipe and decoded(layer)[0].tolist() == expected["row"]
     assert same_bits(layer.scales, tensors(folder)["model.layers.0.mlp.up_proj.weight_scale"])
+    assert decoded_digest(model) == recorded("decoded")[folder.name]
     assert greedy(model, tokenizer) == expected["tokens"]
 
 
