@@ -26,7 +26,7 @@ SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # for sm_80, that
 
 
 def compiled(architecture, *selections, **environment):
-    code = "import sys; from tests.gpu import offline; offline.main(*sys.argv[1:])"
+    code = "import sys; from tests.gpu import offline; offline.main(*sys.argv[1:], '--json')"
     found = json.loads(run_python(code, architecture, ",".join(selections), TRITON_INTERPRET="0", **environment))
     for kernel in (kernel for kernels in found.values() for kernel in kernels):
         assert kernel["shared"] <= SHARED_MEMORY[architecture] and not kernel["inexact"], kernel
@@ -49,7 +49,7 @@ def test_the_benchmarks_kernels_compile_and_none_spills(architecture):
 def test_every_kernel_compiles(architecture):
     found = compiled(architecture, "benchmark", "linear", "rotating", "other_kernels")
     # Whatever launches a kernel has been seen to.
-    launchers = [path for path in SOURCE.glob("m*/gpu/*.py") if " launch(" in path.read_text(encoding="utf-8")]
+    launchers = [path for path in SOURCE.glob("m*/gpu/*.py") if "launch(" in path.read_text(encoding="utf-8")]
     modules = {kernel["name"].rpartition(".")[0] for kernels in found.values() for kernel in kernels}
     assert modules == {".".join(path.relative_to(SOURCE).with_suffix("").parts) for path in launchers}
 
