@@ -8,28 +8,43 @@ ON_NPU := --ascend tests/ascend/on_npu
 TWO_NPUS := UNCANN_DEVICES=2
 PROJECTS_VENV ?= .venv-projects
 VLLM_VENV ?= .venv-vllm
+DOCS_VENV ?= .venv-docs
 
 # Container images often set this. `install` compiles nothing ahead, so every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo manual bench-llama-cpp test lint test-npu test-ci test-model test-slow test-mutants test-sweep test-stress test-package $(OTHER_TORCHES)
+.PHONY: demo docs manual bench-llama-cpp test lint test-npu test-ci test-model test-slow test-mutants test-sweep test-stress test-package $(OTHER_TORCHES)
 .PHONY: test-projects vllm test-vllm gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
 
-# Without the hub, `eval` says so and exits with 2, and the rest of the demo goes on.
+# Without the hub, the last part says so and exits with 2, which does not fail the demo.
 demo: .venv/installed
-	@$(BIN)/uncann eval $(MODEL) || [ $$? -eq 2 ]
-	@echo
+	@printf '1. Code that runs on CUDA, but that an Ascend chip would refuse (examples/spread.py)\n\n'
+	@$(BIN)/uncann run python examples/spread.py
+	@printf '\n2. A fused kernel beside torch.compile and eager PyTorch\n\n'
 	@$(BIN)/uncann bench --only "add_rms_norm_mx_quant e4m3 4096x7168" --rounds 15
+	@printf '\n3. transformers, unpatched, runs a real model on the npu (examples/generate.py)\n\n'
+	@KINETO_LOG_LEVEL=6 $(BIN)/uncann run python examples/generate.py || [ $$? -eq 2 ]
+
+# The site is built from a copy with the repository's layout, so the same links work in both.
+docs: $(DOCS_VENV)/installed
+	rm -rf build/manual build/site
+	mkdir -p build/manual/examples
+	cp -R *.md docs build/manual
+	cp examples/*.py build/manual/examples
+	$(DOCS_VENV)/bin/zensical build --clean --strict
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
 
 # pip builds llama.cpp for this CPU, which takes minutes and a C++ compiler. Ready-made builds may lack its vector code.
 bench-llama-cpp: .venv/installed
 	$(BIN)/pip install --quiet --no-binary llama-cpp-python llama-cpp-python gguf
 	$(BIN)/uncann bench --only Llama-1B
 
+# Writes the pages of docs/ that come from the code. The tests fail while one of them is out of date.
 manual: .venv/installed
 	$(BIN)/uncann supported > docs/ascend-support.md.new
 	mv docs/ascend-support.md.new docs/ascend-support.md
 	$(BIN)/python -m tests.ascend.manual
+	$(BIN)/python -m tests.manual
 
 test: lint
 	$(BIN)/pytest $(WORKERS)
@@ -135,6 +150,12 @@ endef
 
 .venv-torch-%/installed: pyproject.toml
 	$(call install,$*.*)
+
+# The generated pages are committed, so the site needs neither uncann nor torch.
+$(DOCS_VENV)/installed: Makefile
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile zensical==0.1.6
+	touch $@
 
 # DeepSpeed goes before torch, so that its build looks for no accelerator. LLaMA-Factory imports torchaudio and uses none
 # of it, and torchaudio's libraries load only beside the torch that they were built for.

@@ -25,17 +25,17 @@ def _ours(value):
     return value.__module__.partition(".")[0] == "uncann"
 
 
-def _result_fields(annotation):
+def result_fields(annotation):
     """Those of each named tuple in a return type. Users unpack them, so even one more is a break."""
     if hasattr(annotation, "_fields"):
         return [f"({', '.join(annotation._fields)})"]
-    return [fields for part in typing.get_args(annotation) for fields in _result_fields(part)]
+    return [fields for part in typing.get_args(annotation) for fields in result_fields(part)]
 
 
 def _callable(name, value):
     signature = inspect.signature(value)
     parameters = [p.replace(annotation=p.empty) for p in signature.parameters.values() if p.name != "self"]
-    results = " | ".join(_result_fields(signature.return_annotation))
+    results = " | ".join(result_fields(signature.return_annotation))
     yield f"{name}{inspect.Signature(parameters)}" + f" -> {results}" * bool(results)
     if inspect.isclass(value):
         yield from _members(name, value)

@@ -1,51 +1,100 @@
-"""Each page's Python examples run, in order, as one script."""
+"""The manual is true: its examples run, it shows what commands print, and its generated pages are current.
 
+A `python` block runs with the others of its page, in order, as one script. A `py` block with a title is a file of that
+name, for the commands of the page's `console` blocks. In their output, `...` stands for any text.
+"""
+
+import contextlib
+import doctest
 import re
+import runpy
+import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from tests import manual
 from tests.support import run_python
+from uncann.cli import main
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-GENERATED = sorted(ROOT.glob("docs/ascend/*.md"))  # whose examples tests/ascend/on_npu runs
+DOCS, README = ROOT / "docs", ROOT / "README.md"
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(DOCS.glob("*.md"))]
+VENDOR_PAGES = sorted(DOCS.glob("ascend/*.md"))
+RUN_ON_NPU = [*VENDOR_PAGES, DOCS / "ascend-graphs.md"]  # tests/ascend/on_npu runs their examples
+IN_CI = [pytest.mark.slow, pytest.mark.ci]
 
 
-def examples(page):
-    return re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+def files(page):
+    return dict(blocks(page, 'py title="(.*?)"'))
+
+
+def name(page):
+    return page.name
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") and p not in RUN_ON_NPU], ids=name)
 @pytest.mark.slow
 @pytest.mark.ci
 def test_examples_run(page):
-    run_python("\n".join(examples(page)))
+    run_python("\n".join(blocks(page, "python")))
 
 
-@pytest.mark.parametrize("page", PAGES + GENERATED, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    prose = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    links = re.findall(r"\]\(([^)#]+)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+@pytest.mark.parametrize(
+    "page",
+    [README, *(pytest.param(DOCS / page, marks=IN_CI) for page in ("start-ascend.md", "ascend-triton.md"))],
+    ids=name,
+)
+def test_commands_print_what_the_page_shows(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")  # for the order that a terminal shows
+    for file, program in files(page).items():
+        (tmp_path / file).write_text(program, encoding="utf-8")
+    assert blocks(page, "console")
+    for session in blocks(page, "console"):
+        line, _, shown = session.partition("\n")
+        words = [sys.executable if word == "python" else word for word in shlex.split(line.removeprefix("$ "))]
+        both = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+        printed = subprocess.run([sys.executable, "-m", *words], cwd=tmp_path, text=True, **both).stdout
+        printed = printed.replace(f"{tmp_path}/", "").lstrip()
+        assert doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS), printed
 
 
-def test_the_readmes_finding_is_the_one_that_is_printed(tmp_path):
-    text = PAGES[0].read_text(encoding="utf-8")
-    program, shown = re.search(r"```py\n(.*?)```\s+```console\n.*?\n(.*?)```", text, re.DOTALL).groups()
-    (tmp_path / "spread.py").write_text(program, encoding="utf-8")
-    command = [sys.executable, "-m", "uncann", "run", sys.executable, "spread.py"]
-    assert subprocess.run(command, cwd=tmp_path, check=True, capture_output=True, text=True).stderr.endswith(shown)
+@pytest.mark.parametrize("model", [pytest.param("tiny", marks=IN_CI), pytest.param("real", marks=pytest.mark.hub)])
+def test_the_path_to_a_quantised_model_works(model, tmp_path, capsys):
+    from tests.models.tiny import byte_tokenizer, tiny_model
+
+    page = DOCS / "start-quantize.md"
+    with contextlib.chdir(tmp_path):
+        if model == "tiny":  # a folder goes before the hub's model of the same name
+            for part in (tiny_model(intermediate_size=64, num_hidden_layers=1), byte_tokenizer()):
+                part.save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        for line in "".join(blocks(page, "sh")).splitlines():
+            assert main(shlex.split(line)[1:]) == 0, line
+        Path("ask.py").write_text(files(page)["ask.py"], encoding="utf-8")
+        capsys.readouterr()
+        runpy.run_path("ask.py")
+    assert ("Paris" if model == "real" else "F r a n c e") in capsys.readouterr().out
 
 
-@pytest.mark.slow
-@pytest.mark.ci
-def test_the_triton_pages_error_is_the_one_that_is_printed(tmp_path):
-    text = (ROOT / "docs" / "ascend-triton.md").read_text(encoding="utf-8")
-    program, shown = re.search(r"```py\n(.*?)```\s+```console\n.*?\.\.\.\n(.*?)```", text, re.DOTALL).groups()
-    (tmp_path / "largest.py").write_text(program, encoding="utf-8")
-    command = [sys.executable, "-m", "uncann", "run", sys.executable, "largest.py"]
-    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
-    assert printed.replace(f"{tmp_path}/", "").endswith(shown)
+def test_the_demo_runs_the_readmes_program():
+    assert files(README)["spread.py"] == (ROOT / "examples" / "spread.py").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("file", manual.PAGES)
+def test_the_reference_is_current(file):
+    """If it is not, run `make manual`."""
+    assert (DOCS / file).read_text(encoding="utf-8") == manual.PAGES[file]()
+
+
+def test_the_site_lists_every_page():
+    """`make docs` checks the links and anchors, but would pass over a page that nothing leads to."""
+    navigation = tomllib.loads((ROOT / "zensical.toml").read_text(encoding="utf-8"))["project"]["nav"]
+    listed = re.findall(r"'([^']+\.md)'", str(navigation))
+    assert sorted(listed) == sorted(page.relative_to(ROOT).as_posix() for page in PAGES + VENDOR_PAGES)
