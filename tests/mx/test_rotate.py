@@ -71,6 +71,13 @@ def test_fused_calls_give_the_bytes_of_separate_ones():
     assert_same_bits(mx_quantize(stacked, axis=1, rotate=True), mx_quantize(mx_rotate(stacked.mT).mT, axis=1))
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [1, 6, 20])  # alone, in groups, and too many to stream
+def test_linear_rotates_as_the_separate_operator_does(dtype, tokens):
+    x = inputs.normal(tokens, 384, dtype=dtype)[:, 32:]
+    assert_same_bits(mx_linear(x, WEIGHT, rotate=True), mx_linear(*reference.mx_rotate(x), WEIGHT))
+
+
 def test_linear_and_its_gradients(backend):
     x, bias, grad = X.clone().requires_grad_(), torch.randn(7, requires_grad=True), torch.randn(5, 7).bfloat16()
     results = [mx_linear(x, WEIGHT, bias, rotate=True), mx_linear(mx_rotate(x), WEIGHT, bias)]

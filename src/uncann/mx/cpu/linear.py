@@ -32,9 +32,21 @@ def _or_absent(bias: Tensor | None) -> Tensor | Absent:
 
 
 def of_floats(
-    x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor, fmt: str, *, route: str, pairs: bool
+    x: Tensor,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    y: Tensor,
+    fmt: str,
+    *,
+    route: str,
+    pairs: bool,
+    rotate: bool = False,
 ) -> Run:
-    """The route is "streamed", "tiled" or "amx". For the last, and for `pairs`, bfloat16 must hold the values of x."""
+    """The route is "streamed", "tiled" or "amx". For the last, and for `pairs`, bfloat16 must hold the values of x.
+
+    Only the streamed route can `rotate`.
+    """
 
     def prepare(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor) -> Run:
         shape, decoder = _shape(x, y, x.shape[-1]), decoder_of(fmt, pairs=pairs)
@@ -42,7 +54,7 @@ def of_floats(
             return linear_amx.prepare(shape, decoder, codes, scales, bias is not None)
         operands = (x, codes, scales, _or_absent(bias), y)
         if route == "streamed":
-            return linear_streamed.prepare(shape, decoder, *operands)
+            return linear_streamed.prepare(shape, decoder, *operands, rotate=rotate)
         if not 0 < (rest := shape.tokens % target.REGISTER_LANES) <= linear_wide.GROUP:
             return linear_tiled.prepare(shape, decoder, *operands)
         # One group that is left over streams in half the time of half a panel.
@@ -81,8 +93,6 @@ def mx_linear(
     dtype: torch.dtype,
     rotate: bool = False,
 ) -> Run:
-    if rotate:  # once, since every row of the weight meets the same x
-        return on_rotated(mx_rotate, lambda x: mx_linear(x, None, codes, scales, bias, y, None, fmt, dtype), x)
     tokens, is_narrow = x.shape[:-1].numel(), x_fmt is not None or x.dtype == torch.bfloat16
     pairs = is_narrow and target.BFLOAT16_DOTS
     route = "tiled" if tokens > _most_streamed(fmt, pairs=pairs) else "streamed"
@@ -92,7 +102,9 @@ def mx_linear(
         route = "amx"
     elif x_fmt and x_scales is not None and in_bytes and route == "tiled":
         return of_integers(x, x_scales, codes, scales, bias, y, x_fmt, fmt)
-    launcher = partial(of_floats, route=route, pairs=pairs and route != "amx")
+    if rotate and route != "streamed":  # in a pass of its own, or each panel of the weight would rotate x again
+        return on_rotated(mx_rotate, lambda x: mx_linear(x, None, codes, scales, bias, y, None, fmt, dtype), x)
+    launcher = partial(of_floats, route=route, pairs=pairs and route != "amx", rotate=rotate)
     return linear_slabs.on_decoded_activations(torch.float32, launcher)(
         x, x_scales, codes, scales, bias, y, x_fmt, fmt, dtype
     )

@@ -1,6 +1,7 @@
 """`mx_linear` for a few tokens: the weights stream from memory, and are decoded and used in registers.
 
-The dot products run along the vector lanes. x is copied once, into the type and the order of decoded weights.
+The dot products run along the vector lanes. x is copied once, into the type and the order of decoded weights, and
+is rotated on the way if the weight was.
 """
 
 from collections.abc import Callable
@@ -27,13 +28,14 @@ from uncann.mx.cpu.linear_operands import (
     load_factor,
     store_sums,
 )
+from uncann.mx.cpu.rotate import rotate_block
 from uncann.runtime.cpu.arrays import Vecs, as_vectors, vectors
 from uncann.runtime.cpu.blocks import LANES, Block, Weights, block_at, register, zeros
 from uncann.runtime.cpu.inlining import inline, keep_order, keep_out_of_line, unrolled
 from uncann.runtime.cpu.job import Absent, Scratch
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.lanes import reduce_sum
-from uncann.runtime.cpu.pointer import Ptr, itemsize, prefetch, prefetch_once
+from uncann.runtime.cpu.pointer import Ptr, itemsize, prefetch, prefetch_once, retype, stack
 from uncann.runtime.cpu.products import accumulate_products
 from uncann.runtime.cpu.target import REGISTER_LANES, REGISTERS
 from uncann.runtime.definition import Run
@@ -113,18 +115,25 @@ def _streamed(
     y: Weights,
     scratch: Ptr,
     shape: Shape,
+    rotate: int,
 ) -> None:
     """An item is 32 rows of the weight."""
     weight, totals = PackedWeight(codes, scales, decoder), vectors(zeros(), _GROUP)
     template = decode(weight, 0, Block(0, 0))
     values, first = as_vectors(scratch, template), 0
+    rotated = Weights(retype(stack("float32", LANES), x.data), x.kind)  # one block, rounded to the dtype of x
     while first < shape.tokens:
         # With AVX2, two tokens alone take no longer than a group does. A smaller group repeats its last.
         tokens = min(shape.tokens - first, _GROUP) if shape.tokens - first > _MOST_ALONE else 1
         for token in range(_GROUP if tokens > 1 else 1):
             totals[token], source = zeros(), (first + min(token, tokens - 1)) * shape.x_stride
             for column in range(0, shape.width, LANES):
-                values[(column >> 5) * _GROUP + token] = load_factor(x, source, block_at(column, shape.width), template)
+                place = (column >> 5) * _GROUP + token
+                if rotate:
+                    rotate_block(x, source + column, rotated)
+                    values[place] = load_factor(rotated, 0, Block(0, LANES), template)
+                else:
+                    values[place] = load_factor(x, source, block_at(column, shape.width), template)
         if tokens == 1:
             linear_wide.arrange(decoder, scratch, shape.width)
         for item in range(start, stop):
@@ -138,10 +147,11 @@ def _streamed(
         first += tokens
 
 
-def prepare(shape: Shape, decoder: Decoder, *operands: Tensor | Absent) -> Run:
-    """The operands are x, codes, scales, bias and y."""
+def prepare(shape: Shape, decoder: Decoder, *operands: Tensor | Absent, rotate: bool = False) -> Run:
+    """The operands are x, codes, scales, bias and y. To `rotate` x, its width must be whole blocks."""
     scratch, flops = Scratch(_GROUP * (shape.width + LANES)), 2 * (shape.tokens + 2) * shape.rows * shape.width
     # Each part starts with nothing fetched, and ends fetching another thread's rows.
     parts = min(max(shape.rows * shape.width // (_LEAST_PART * torch.get_num_threads()), 2), 8)
-    run = _streamed.prepare(-(-shape.rows // LANES), decoder, *operands, scratch, shape, flops=flops, parts=parts)
+    items = -(-shape.rows // LANES)
+    run = _streamed.prepare(items, decoder, *operands, scratch, shape, int(rotate), flops=flops, parts=parts)
     return partial(run, decoder.tables)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uncann.mx.formats import BLOCK, ROTATION_GAIN
 from uncann.runtime.cpu import target
-from uncann.runtime.cpu.blocks import LANES, Block, by_element
+from uncann.runtime.cpu.blocks import LANES, Block, Weights, by_element, load_weights, store_weights, zeros
 from uncann.runtime.cpu.floats import from_bfloat16, from_float16, to_bfloat16, to_float16
 from uncann.runtime.cpu.inlining import inline, keep_out_of_line
 from uncann.runtime.cpu.kernel import Kernel
@@ -79,6 +79,13 @@ def rotate_blocks(size: int, x: Ptr, y: Ptr, upcoming: Ptr | None) -> None:
     while start < size:
         y[Block(start, LANES)] = _butterflies(x[Block(start, LANES)]) * ROTATION_GAIN
         start += LANES
+
+
+@inline
+def rotate_block(x: Weights, start: int, y: Weights) -> None:
+    """Rotate the block at `start` of x into the first of y, for a kernel that learns their dtype as it runs."""
+    whole = Block(0, LANES)
+    store_weights(y, 0, whole, _butterflies(load_weights(x, start, whole, zeros())) * ROTATION_GAIN)
 
 
 @Kernel
