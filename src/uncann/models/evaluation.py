@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uncann.models import matrices
+from uncann.models.calibration.smoothing import Smoothing, recover_smoothing
 from uncann.models.modules import MXLinear
 from uncann.models.patching import linear_layers, patch
 from uncann.models.ranks import ALONE, Ranks
@@ -44,6 +45,7 @@ class _Candidate:
         self.key, self.model = key, model
         self.totals = torch.zeros(4, dtype=torch.float64)  # tokens, negative log-likelihood, divergence, agreements
         self.squares: dict[str, Tensor] = {}  # of each layer's error and of its output, and its calls
+        self.smoothing = Smoothing({}, {})
 
     def add_window(self, logits: Tensor, baseline: Tensor, targets: Tensor) -> None:
         self.totals[0] += len(targets)
@@ -67,7 +69,7 @@ class _Candidate:
 
     def add_layer(self, name: str, _: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
         """A forward hook for the baseline's layer `name`."""
-        exact, quantised = output.float(), self.model.get_submodule(name)(*inputs).float()
+        exact, quantised = output.float(), self.smoothing.run(name, self.model.get_submodule(name), *inputs)
         self.squares[name][:2] += torch.stack([(quantised - exact).square().sum(), exact.square().sum()]).cpu()
         self.squares[name][2] += 1
 
@@ -119,7 +121,10 @@ def compare(
     candidates |= {key: _Candidate(key, other) for key, other in others.items()}
     first = next(iter(candidates.values()))
     linears = linear_layers(first.model)
-    for candidate, name in itertools.product(candidates.values(), linears if by_layer and model is not None else ()):
+    compared = [candidates[key] for key in others] if by_layer and model is not None else []
+    for candidate in compared:
+        candidate.smoothing = recover_smoothing(candidate.model, model)
+    for candidate, name in itertools.product(compared, linears):
         if isinstance(candidate.model.get_submodule(name), MXLinear):
             candidate.squares[name] = torch.zeros(3, dtype=torch.float64)
             first.model.get_submodule(name).register_forward_hook(partial(candidate.add_layer, name))

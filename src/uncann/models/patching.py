@@ -118,8 +118,10 @@ def apply_recipe(model: nn.Module, recipe: Recipe, calibrator: Calibrator) -> li
     """`pack`, by the recipe's method."""
     if recipe.method == "rtn" or any(isinstance(module, MXLinear) for module in model.modules()):  # which is refused
         return pack(model, recipe, lambda _, weight: quantize_weight(weight, recipe))
-    weights, fallbacks = calibrator.quantise(model, chosen_layers(model, recipe), recipe)
-    return pack(model, recipe, lambda name, _: weights[name]) + fallbacks
+    weights, smoothing, fallbacks = calibrator.quantise(model, chosen_layers(model, recipe), recipe)
+    left = pack(model, recipe, lambda name, _: weights[name])
+    smoothing.apply_to_norms(model)
+    return left + fallbacks
 
 
 def patch(model: _Model, recipe: Recipe | None = None, *, calibration: Tensor | None = None) -> _Model:
@@ -134,7 +136,8 @@ def patch(model: _Model, recipe: Recipe | None = None, *, calibration: Tensor | 
     hyper-connections, residual mix and norms. Other architectures keep their own norms.
 
     With the method "gptq", it calibrates on the token ids in `calibration`, [tokens] or [samples, tokens], or else on
-    text that the model writes. It warns of layers that it had to round to nearest.
+    text that the model writes. It warns of layers that it had to round to nearest. With FP4 activations it also
+    smooths, which gives the norms new weights.
 
     It returns the model, which on any error is left as it was.
     """

@@ -67,6 +67,7 @@ class _Job(NamedTuple):
             yield from self.layout.tensors(layer, weight, choice.recipe)
         else:
             widen = self.layout.float32_biases and layer in choice.quantised and part == "bias"
+            tensor = self.calibrated.other(name, tensor) if self.calibrated else tensor
             yield name, tensor.float() if widen else tensor
 
     def tensors(self, file: str) -> Iterator[tuple[str, Tensor]]:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from uncann.models.calibration.smoothing import Smoothing, recover_smoothing
 from uncann.models.loading import Checkpoint
 from uncann.models.matrices import twin, unfold
 from uncann.models.modules import MXLinear
@@ -124,15 +125,18 @@ def _is_quantised_from(layer: MXLinear, weight: Tensor) -> bool:
 
 
 def baseline_warnings(model: Any, baseline: Any, *, same_order: bool) -> Iterator[str]:
-    """Smoothing and fine-tuning make differences that a user may want measured, so these are not refused."""
+    """Warn of a baseline that is another model. It is not refused, as a user may want a fine-tuning measured too."""
     differences = [name for name in _BEHAVIOUR if getattr(model.config, name, 0) != getattr(baseline.config, name, 0)]
     theirs = dict(unfold(twin(baseline)).named_parameters(remove_duplicate=False)) if same_order else {}
+    smoothing = recover_smoothing(model, baseline) if same_order else Smoothing({}, {})
+    theirs |= smoothing.parameters(baseline)
     differences += [
         name for name, ours in unfold(twin(model)).named_parameters() if not _is_close(ours, theirs.get(name, ours))
     ]
     for name, layer in model.named_modules():
         weight = theirs.get(f"{name}.weight")
-        if isinstance(layer, MXLinear) and weight is not None and not _is_quantised_from(layer, weight):
+        is_compared = isinstance(layer, MXLinear) and weight is not None
+        if is_compared and not _is_quantised_from(layer, smoothing.weight(name, weight)):
             differences.append(f"{name}.weight")
     if differences:
         yield f"--baseline has another {differences[0]}, so the figures show more than what quantising costs"

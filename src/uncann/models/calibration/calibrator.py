@@ -1,13 +1,15 @@
 """`Calibrator`: what `patch`, `eval` and `quantize` calibrate through."""
 
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from uncann.models.calibration.forward import ForwardPass
 from uncann.models.calibration.samples import Progress, from_text, silently, written_by
+from uncann.models.calibration.smoothing import Smoothing, choose_smoothing, is_smoothed
 from uncann.models.calibration.twin import make_twin
 from uncann.models.ranks import ALONE, Ranks
 from uncann.models.recipe import Recipe
@@ -25,6 +27,13 @@ def fallback_warnings(fallbacks: Mapping[str, str]) -> list[str]:
     ]
 
 
+class Calibrated(NamedTuple):
+    weights: dict[str, MXTensor]
+    """By the layers' names. They are right only once the model's norms have the smoothing."""
+    smoothing: Smoothing
+    warnings: list[str]
+
+
 class Calibrator:
     """It serves one model, whose recipes share one text: `samples`, or else what the model writes for the first."""
 
@@ -38,10 +47,11 @@ class Calibrator:
             return []
         return [f"--calibration gives only {count} tokens, where {recipe.calibration_tokens} would be used"]
 
-    def quantise(self, model: Any, layers: Mapping[str, Any], recipe: Recipe) -> tuple[dict[str, MXTensor], list[str]]:
-        """The weights of these linear layers, by name, and warnings. The model is not changed."""
+    def quantise(self, model: Any, layers: Mapping[str, Any], recipe: Recipe) -> Calibrated:
+        """Calibrate these linear layers of the model, which is not changed."""
+        smoothing = Smoothing({}, {})
         if not layers:
-            return {}, []
+            return Calibrated({}, smoothing, [])
         for name, layer in layers.items():
             if not all(bound.isfinite() for bound in layer.weight.aminmax()):
                 raise ValueError(f"cannot calibrate the model: {name}.weight holds a NaN or an Inf")
@@ -49,7 +59,13 @@ class Calibrator:
         with torch.autocast(twin.device.type, enabled=False), torch.inference_mode(False), torch.no_grad():
             if self.samples is None:
                 self.samples = written_by(twin, recipe, self.ranks, self.progress)
-            forward = ForwardPass(twin, [part for names in parts.values() for part in names], recipe, self.ranks)
+            if is_smoothed(recipe):
+                whole = [name for name in layers if parts[name] == [name]]
+                choose = partial(choose_smoothing, twin, whole, self.samples)
+                smoothing = self.ranks.gather(lambda: choose() if self.ranks.leads else smoothing)[0]
+                smoothing.apply_to_norms(twin)
+            names = [part for names in parts.values() for part in names]
+            forward = ForwardPass(twin, names, recipe, self.ranks, smoothing)
             forward.run(self.samples, self.progress)
         weights = {name: MXTensor.cat([forward.weights.pop(part) for part in parts[name]]) for name in layers}
-        return weights, fallback_warnings(forward.fallbacks)
+        return Calibrated(weights, smoothing, fallback_warnings(forward.fallbacks))

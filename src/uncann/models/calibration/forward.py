@@ -8,7 +8,6 @@ be known of the architecture, and nothing is run twice.
 import re
 import weakref
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,9 +16,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uncann.models.calibration.samples import Progress
-from uncann.models.calibration.solving import Factors, Hessian, factorise, solve
-from uncann.models.calibration.twin import working_dtype
-from uncann.models.experts import Apart
+from uncann.models.calibration.smoothing import Smoothing
+from uncann.models.calibration.solving import ROWS, Factors, Hessian, factorise, solve, token_shares
+from uncann.models.calibration.twin import routed, run_decoder, working_dtype
 from uncann.models.modules import activation_options
 from uncann.models.ranks import Ranks
 from uncann.models.recipe import Recipe, quantize_weight, rotated
@@ -29,29 +28,10 @@ from uncann.mx.tensor import MXTensor, wrap
 
 UNREACHED, SINGULAR = "no token reached it", "its Hessian is singular"
 
-_ROWS = 2048  # tokens at a time
-_HEAVIEST = 3
-"""A token counts as if its input were at most this many medians long. A text's first may be a thousand."""
-
-
-class _Finished(Exception):
-    """The head is reached. Its logits would take more memory than all the rest."""
-
-
-def _stop(*_: Any) -> None:
-    raise _Finished
-
 
 def block_of(name: str) -> str:
     """The decoder layer that holds a linear layer."""
     return re.sub(r"(\.\d+)\..*", r"\1", name)
-
-
-def _routed(model: nn.Module) -> set[str]:
-    """The names of all that lies within an expert, and so is given only some of the tokens."""
-    modules = dict(model.named_modules())
-    lists = (name for name, module in modules.items() if isinstance(module, Apart) or name.endswith(".experts"))
-    return {part for name in lists for part, _ in modules[name].named_modules(prefix=name)}
 
 
 class _Input(NamedTuple):
@@ -65,14 +45,16 @@ class _Input(NamedTuple):
 class ForwardPass:
     """After `run`, `weights` has every layer's codes, and `fallbacks` says why some were rounded plainly."""
 
-    def __init__(self, twin: Any, names: Sequence[str], recipe: Recipe, ranks: Ranks) -> None:
+    def __init__(self, twin: Any, names: Sequence[str], recipe: Recipe, ranks: Ranks, smoothing: Smoothing) -> None:
+        """The twin's norms must have the smoothing already. The weights get it as they are quantised."""
+        self.smoothing = smoothing
         self.twin, self.recipe, self.ranks, self.dtype = twin, recipe, ranks, working_dtype(twin.device)
         self.layers: Mapping[str, nn.Linear] = {name: twin.get_submodule(name) for name in names}
         self.weights: dict[str, MXTensor] = {}
         self.fallbacks: dict[str, str] = {}
         self._waiting: dict[str, list[Tensor]] = {}
         self._last: _Input | None = None
-        self._routed = _routed(twin)
+        self._routed = routed(twin)
         self._blocks = set(map(block_of, names))
 
     def run(self, samples: Tensor, progress: Progress) -> None:
@@ -81,10 +63,7 @@ class ForwardPass:
         self._ticks = iter(progress(range(len(self._blocks)), "Calibrating"))
         for name, layer in self.layers.items():
             layer.forward = partial(self._forward, name)  # type: ignore[method-assign]
-        if (head := self.twin.get_output_embeddings()) is not None:
-            head.register_forward_pre_hook(_stop)
-        with suppress(_Finished):
-            self.twin(own.to(self.twin.device), use_cache=False)
+        run_decoder(self.twin, own)
         self._finish_waiting(None)
         for name, layer in self.layers.items():
             del layer.forward  # a cycle, which would keep the twin in memory
@@ -107,10 +86,8 @@ class ForwardPass:
         """
         hessian = Hessian(x)
         if tokens := len(x) * self._has_text:
-            lengths = torch.cat([rows.float().norm(dim=1) for rows in x.split(_ROWS)])
-            limit = _HEAVIEST * lengths.masked_fill(lengths == 0, torch.nan).nanmedian()
-            shares = torch.where(lengths > limit, limit / lengths, 1).to(self.dtype)[:, None]
-            for rows, share in zip(x.split(_ROWS), shares.split(_ROWS), strict=True):
+            shares = token_shares(x).to(self.dtype)
+            for rows, share in zip(x.split(ROWS), shares.split(ROWS), strict=True):
                 hessian.add(self._as_given(rows) * share)
         if not (tokens := int(self.ranks.total(torch.tensor(tokens)))):
             return UNREACHED
@@ -118,7 +95,7 @@ class ForwardPass:
 
     def _quantise(self, name: str, factors: Factors | str) -> None:
         """The ranks share out the rows."""
-        weight = self.layers[name].weight.detach()
+        weight = self.smoothing.weight(name, self.layers[name].weight.detach())
         if not isinstance(factors, str):
             rows = weight.tensor_split(self.ranks.size)[self.ranks.rank]
             found = solve(rows, factors, self.recipe)
@@ -162,6 +139,6 @@ class ForwardPass:
         decoded = self.weights[name].dequantize()
         weight = (rotated(decoded) if self.recipe.rotate else decoded).to(self.dtype)
         y = rows.new_empty(len(rows), len(weight))
-        for part, out in zip(rows.split(_ROWS), y.split(_ROWS), strict=True):
+        for part, out in zip(rows.split(ROWS), y.split(ROWS), strict=True):
             out.copy_(F.linear(self._as_given(part), weight, bias))
         return y.view(*x.shape[:-1], len(weight))

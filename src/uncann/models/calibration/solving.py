@@ -19,12 +19,22 @@ from uncann.mx.formats import BLOCK, FORMATS, Format
 _DAMPING, _DAMPING_PER_WIDTH = 0.01, 0.1
 """Shares of H's mean diagonal that are added to it. The second is times width / tokens, as H's own noise is."""
 _RETRY = 10
+ROWS = 2048  # tokens at a time
 _HEADROOM = 1.6
 """Two scales are tried: the floor rule's for this times a block's largest value, and half of that.
 
 In e2m1 the largest value is then from 2.5 to 5 under the first, and from 5 to 10, clipped to 6, under the second.
 """
+_HEAVIEST = 3
+"""A token counts as if its input were at most this many medians long. A text's first may be a thousand."""
 _EXPONENT_BITS = 0x7F800000  # of a float32
+
+
+def token_shares(x: Tensor) -> Tensor:
+    """The weight of each row of x, [tokens, width], in a layer's statistics, as float32 [tokens, 1]."""
+    lengths = torch.cat([rows.float().norm(dim=1, keepdim=True) for rows in x.split(ROWS)])
+    limit = _HEAVIEST * lengths.masked_fill(lengths == 0, torch.nan).nanmedian()
+    return torch.where(lengths > limit, limit / lengths, 1)
 
 
 class Hessian:

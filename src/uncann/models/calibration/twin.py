@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Collection
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -35,6 +36,31 @@ class _Groups(nn.ModuleList):
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.stack([layer(part) for layer, part in zip(self, x.unbind(-2), strict=True)], -2)
+
+
+def routed(model: nn.Module) -> set[str]:
+    """The names of all that lies within an expert, and so is given only some of the tokens."""
+    modules = dict(model.named_modules())
+    lists = (name for name, part in modules.items() if isinstance(part, experts.Apart) or name.endswith(".experts"))
+    return {part for name in lists for part, _ in modules[name].named_modules(prefix=name)}
+
+
+class _Finished(Exception):
+    """The head is reached. Its logits would take more memory than all the rest."""
+
+
+def run_decoder(twin: Any, ids: Tensor) -> Tensor:
+    """The head's input for these samples, or the model's first output if it has no head."""
+    found = []
+
+    def stop(_: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+        found.append(inputs[0])
+        raise _Finished
+
+    head = twin.get_output_embeddings()
+    with head.register_forward_pre_hook(stop) if head is not None else nullcontext(), suppress(_Finished):
+        found.append(twin(ids.to(twin.device), use_cache=False)[0])
+    return found[0]
 
 
 def make_twin(model: Any, names: Collection[str]) -> tuple[Any, dict[str, list[str]]]:
