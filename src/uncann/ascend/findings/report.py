@@ -1,19 +1,29 @@
 """Findings as text, and the JSON file that gathers those of all processes."""
 
+import contextlib
+import errno
 import fcntl
 import json
 import os
+import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, BinaryIO, TypeAlias
 
 from uncann.ascend import settings
 
 Entry: TypeAlias = dict[str, Any]
 
 _VERSION = 1
+
+_IRREPLACEABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.EBUSY, errno.ENAMETOOLONG)
+"""A file that can only be written in place: its folder is closed, or it is mounted into a container on its own."""
+
+_writing = threading.RLock()  # the lock on the file is the whole process's
+os.register_at_fork(after_in_child=_writing._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 def merged(entries: Iterable[Entry]) -> list[Entry]:
@@ -36,7 +46,9 @@ def _explanation(entry: Entry) -> list[str]:
 
 
 def _place(entry: Entry) -> str:
-    file = os.path.relpath(entry["file"]) if entry["file"].startswith(os.getcwd() + os.sep) else entry["file"]
+    file = entry["file"]
+    with contextlib.suppress(FileNotFoundError):  # the working directory has been deleted
+        file = file.removeprefix(os.getcwd() + os.sep)
     return file.replace("\n", "\\n") + (f":{entry['line']}" if entry["line"] else "")
 
 
@@ -63,28 +75,58 @@ def as_error(entry: Entry) -> str:
     return _printable("\n".join([f"{entry['message']}.", *_explanation(entry), last]))
 
 
-def _dump(entries: Iterable[Entry]) -> str:
-    return json.dumps({"version": _VERSION, "findings": merged(entries)}, indent=2) + "\n"
+def _dump(entries: Iterable[Entry]) -> bytes:
+    """A report with a line for each entry. `indent` would take JSON's slow encoder, for every entry that is added."""
+    lines = ",".join(f"\n  {json.dumps(entry)}" for entry in merged(entries))
+    return f'{{"version": {_VERSION}, "findings": [{lines}\n]}}\n'.encode()
 
 
-def _entries_in(text: bytes) -> list[Entry]:
-    """The entries of a report. Raises a ValueError for any other file."""
+def _extended(text: bytes, entries: Sequence[Entry], *, afresh: bool) -> bytes:
+    """A report with these entries too, or if `afresh` with these alone. Raises a ValueError for any other file."""
+    with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):
+        if (found := json.loads(text or _dump([])))["version"] == _VERSION:
+            earlier = merged(found["findings"])
+            return _dump(entries if afresh else [*earlier, *entries])
+    raise ValueError("it holds something other than a report of findings")
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[BinaryIO]:
+    """The report, once no other process is writing it. Unlike `flock`'s, this lock does not pass to a forked child."""
+    while True:
+        with path.open("a+b") as file:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+            if os.path.samestat(os.fstat(file.fileno()), path.stat()):  # or the last holder has replaced it
+                file.seek(0)
+                yield file
+                return
+
+
+def _replace(path: Path, text: bytes) -> None:
+    """Replace a file in one step, so that a kill or a full disk leaves the earlier one whole."""
+    (draft := path.with_name(f".{path.name}.partial")).unlink(missing_ok=True)
     try:
-        found = json.loads(text or _dump([]))
-        return merged(found["findings"]) if found["version"] == _VERSION else merged(found)
-    except (ValueError, TypeError, KeyError):
-        raise ValueError("it holds something other than a report of findings") from None
+        with draft.open("xb") as file:
+            shutil.copymode(path, draft)
+            file.write(text)
+        draft.replace(path)
+    except OSError:
+        draft.unlink(missing_ok=True)
+        raise
 
 
 def _update(path: Path, entries: Sequence[Entry], *, afresh: bool = False) -> None:
     if path.exists() and not path.is_file():
         raise ValueError("it is not a plain file")
-    with path.open("a+b") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        file.seek(0)
-        earlier = _entries_in(file.read(64 << 20))
-        file.truncate(0)
-        file.write(_dump([*([] if afresh else earlier), *entries]).encode())
+    with _writing, _locked(path := Path(os.path.realpath(path))) as file:
+        text = _extended(file.read(64 << 20), entries, afresh=afresh)
+        try:
+            _replace(path, text)
+        except OSError as error:
+            if error.errno not in _IRREPLACEABLE:
+                raise
+            file.truncate(0)
+            file.write(text)
 
 
 def start(name: str, path: str | os.PathLike[str], *, afresh: bool) -> str:
