@@ -98,12 +98,15 @@ def pooled(fresh: Callable[[], Tensor], like: Tensor) -> Callable[[], Tensor]:
 
     def allocate() -> Tensor:
         pool = _pool
-        if not pool.lock.acquire(blocking=False):  # another thread has it, or a finaliser has interrupted this one
-            return fresh()
         try:
-            return reinterpret(pool.take(kind, fresh), shape, strides, 0)
-        finally:
+            if not pool.lock.acquire(blocking=False):  # another thread has it, or a finaliser has interrupted this one
+                return fresh()
+            tensor = reinterpret(pool.take(kind, fresh), shape, strides, 0)
             pool.lock.release()
+        except BaseException:  # Ctrl-C may leave its books half written, and if memory ran out, this frees some
+            empty_pool()
+            raise
+        return tensor
 
     return allocate
 
