@@ -8,7 +8,9 @@ import os
 import shlex
 import shutil
 import subprocess
+import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -19,13 +21,19 @@ from uncann.runtime.cpu import cache
 _SOURCE = Path(__file__).with_name("fast_path.cpp")
 _TORCH = Path(torch.__file__).parent
 
+RETRY_SECONDS = 3600
+"""How long a failed build is remembered. Its cause may pass, as a full disk does."""
+
 
 class Unavailable(Exception):
     """The fast path cannot be had. The message says why, in a clause."""
 
 
 def _compiler() -> list[str]:
-    command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    try:
+        command = shlex.split(os.environ.get("CXX", "")) or ["c++"]
+    except ValueError as error:
+        raise Unavailable(f"CXX is no command line ({error})") from None
     if not (found := shutil.which(command[0])):
         raise Unavailable(f"there is no C++ compiler {command[0]!r} (install one, or set CXX)")
     return [found, *command[1:]]
@@ -33,8 +41,13 @@ def _compiler() -> list[str]:
 
 def _compile(compiler: list[str], log: Path) -> bytes:
     """Compile the library. A failure leaves `log`, so that later processes do not wait for the same one."""
-    if log.exists():
-        raise Unavailable(f"its build failed (see {log}, and delete that to try again)")
+    failed = Unavailable(f"its build failed (see {log}, and delete that to try again)")
+    with contextlib.suppress(OSError):
+        if time.time() - log.stat().st_mtime < RETRY_SECONDS:
+            raise failed
+        log.unlink()
+    if sys.stderr is not None and sys.stderr.isatty():
+        print("uncann: building the npu's fast path, once for this version of torch", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder, "fast_path.so")
         options = ["-std=c++20", "-O2", "-shared", "-fPIC", "-isystem", str(_TORCH / "include"), f"-L{_TORCH / 'lib'}"]
@@ -45,8 +58,11 @@ def _compile(compiler: list[str], log: Path) -> bytes:
             return target.read_bytes()
     if done.returncode < 0:
         raise Unavailable("its build was interrupted")
-    log.write_bytes(done.stdout)
-    raise Unavailable(f"its build failed (see {log}, and delete that to try again)")
+    try:
+        log.write_bytes(done.stdout)
+    except OSError:
+        raise Unavailable(f"its build failed ({done.stdout.decode(errors='replace').strip()[-200:]!r})") from None
+    raise failed
 
 
 @contextlib.contextmanager
