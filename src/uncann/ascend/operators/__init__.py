@@ -9,7 +9,10 @@ from uncann.ascend.contract.definition import DEFINED, VendorOperator
 
 @functools.cache
 def definitions() -> list[type[VendorOperator]]:
-    """All of them, in the order of their files. The kernels in a family's `cpu/` load when they are first needed."""
+    """Every operator's definition, in the order of their files.
+
+    The kernels in a family's `cpu/` load when they are first needed.
+    """
     for family in pkgutil.iter_modules(__path__, f"{__name__}."):
         package = importlib.import_module(family.name)
         for module in pkgutil.iter_modules(getattr(package, "__path__", []), f"{family.name}."):

@@ -19,7 +19,7 @@ _C_OPTIONS = "groupIndexOptional, int64_t dim, double alpha, double limit, doubl
 
 
 class _Clipped(VendorOperator):
-    """What both directions share."""
+    """What the forward and the backward pass share."""
 
     x: Tensor
     group_index: Tensor | None = None

@@ -25,7 +25,7 @@ def _gate_and_factor(whole: Tensor, dim: int, left: bool) -> Sequence[Tensor]:
 
 
 def _differentiate(grad: Tensor, x: Tensor, gelu: Tensor, dim: int, approximate: str, left: bool, dx: Tensor) -> None:
-    """The product of `grad` and the factor is rounded to their dtype."""
+    """GeGLU's gradient in plain PyTorch. The product of `grad` and the factor is rounded to their dtype."""
     (gate, factor), (grad_gate, grad_factor) = _gate_and_factor(x, dim, left), _gate_and_factor(dx, dim, left)
     torch.mul(grad, gelu, out=grad_factor)
     grad_gate.copy_(torch.ops.aten.gelu_backward(grad * factor, gate, approximate=approximate))
@@ -33,7 +33,7 @@ def _differentiate(grad: Tensor, x: Tensor, gelu: Tensor, dim: int, approximate:
 
 @cpu_kernel_in("geglu")
 def geglu(x: Tensor, dim: int, approximate: str, left: bool, y: Tensor, gelu: Tensor) -> None:
-    """In float32 throughout."""
+    """GeGLU, in float32 throughout."""
     gate, factor = _gate_and_factor(x, dim, left)
     gelu.copy_(activated := F.gelu(gate.float(), approximate=approximate))
     y.copy_(activated.mul_(factor))
@@ -41,7 +41,7 @@ def geglu(x: Tensor, dim: int, approximate: str, left: bool, y: Tensor, gelu: Te
 
 @cpu_kernel_in("geglu")
 def geglu_backward(grad: Tensor, x: Tensor, gelu: Tensor, dim: int, approximate: str, left: bool, dx: Tensor) -> None:
-    """In float32 throughout."""
+    """GeGLU's gradient, in float32 throughout."""
     _differentiate(grad.float(), x.float(), gelu, dim, approximate, left, dx)
 
 

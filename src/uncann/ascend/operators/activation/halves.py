@@ -4,7 +4,7 @@ from uncann.ascend.contract import FLOATS, MAX_RANK, Operands, Spec
 
 
 def plan_half(given: Operands) -> Spec:
-    """Either half of `x` along `dim`."""
+    """The spec of either half of `x` along `dim`."""
     x, dim = given["x"], given["dim"]
     given.check_dtype(FLOATS, "x")
     given.check_rank((1, MAX_RANK), "x")

@@ -16,19 +16,22 @@ from uncann.ascend.operators.attention.problem import Problem, Segment
 from uncann.ascend.operators.cache import layouts
 
 NAMES: dict[str, Any] = {"heads": "num_heads", "key_heads": "num_kv_heads", "scale": "scale_value", "namespace": "atb"}
-"""For a form."""
+"""The parameters that ATB's forms have for these roles."""
 
 _WIDE_MASK = 2**22
 """The elements of a mask that are held as float32 at once."""
 
 
 def _by_head(x: Tensor, heads: int) -> Tensor:
-    """[T, N, D], from that, [T, N * D] or [B, S, N, D]."""
+    """`x` as [T, N, D], from that shape, [T, N * D] or [B, S, N, D]."""
     return x.unflatten(1, (heads, -1)) if x.ndim == 2 else x.flatten(0, -3)
 
 
 def _parts(segment: Segment, mask: Tensor | None) -> Iterator[tuple[Segment, Tensor | None]]:
-    """A sequence that has a mask, and so no band, is cut into runs of queries. Each comes with its rows of the mask."""
+    """Cut a sequence that has a mask, and so no band, into runs of queries, each with its rows of the mask.
+
+
+    """
     if mask is None:
         yield segment, None
         return
@@ -49,7 +52,7 @@ class PackedAttention(VendorOperator):
     scale: float
 
     def check_heads(self, given: Operands) -> None:
-        """A `key_heads` of 0 becomes what it stands for."""
+        """Check the counts of heads. A `key_heads` of 0 becomes what it stands for."""
         given.check_dtype(HALVES, "query")
         given.check_dtype((self.query.dtype,), "key", "value")
         given.check_dtype(layouts.INDICES, "query_lengths", "key_lengths")
@@ -76,7 +79,10 @@ class PackedAttention(VendorOperator):
         return {"out": like(given["out"])}
 
     def plan_paged(self, given: Operands, sequences: int | None = None) -> Outputs:
-        """Without `sequences`, each token is one. A form that has no `value` must have checked its width in `out`."""
+        """Plan attention over a paged cache.
+
+        Without `sequences`, each token is a sequence. A form that has no `value` must have checked its width in `out`.
+        """
         self.check_heads(given)
         tokens, width = self.sizes_of(given, "query", self.heads)
         value_width = self.sizes_of(given, "out", self.heads)[1]
@@ -98,20 +104,20 @@ class PackedAttention(VendorOperator):
         return self.plan_out(given, tokens, value_width)
 
     def check_triangle(self, given: Operands, *sides: int) -> None:
-        """A compressed mask, which stands for a causal one of any size. Its values are not read."""
+        """Check the shape of a compressed mask, which stands for a causal one of any size. Its values are not read."""
         given.check_dtype(HALVES, "mask")
         given.check_shape(
             "mask", *(shape for n in sides for shape in ((n, n), (1, n, n), (1, 1, n, n), (1, n // 16, n, 16)))
         )
 
     def starts(self, role: str, lengths: list[int], tokens: int) -> list[int]:
-        """Of packed sequences, whose `lengths` came in `role`."""
+        """The first token of each packed sequence, whose `lengths` came in `role`."""
         if min(lengths, default=0) < 0 or sum(lengths) > tokens:
             raise self.given.refusal(role, f"must be 0 or more, and add up to at most the {tokens} tokens", lengths)
         return [0, *itertools.accumulate(lengths)][:-1]
 
     def paged_lengths(self, sequences: int) -> list[int]:
-        """Of the keys. They and the entries of the table that they reach are checked."""
+        """The number of keys in each sequence. These and the entries of the block table that they reach are checked."""
         given, table = self.given, self.given["block_table"]
         blocks, block_size = layouts.pages_of(self.key, layouts.chosen(self.layouts, self.key)).shape[:2]
         lengths, most = given["key_lengths"].tolist()[:sequences], table.shape[1] * block_size
@@ -123,7 +129,7 @@ class PackedAttention(VendorOperator):
         return lengths
 
     def segments(self, queries: list[int], keys: list[int], *, is_causal: bool = False) -> list[Segment]:
-        """In a causal one, the last query sees the last key."""
+        """A segment for each sequence. In a causal one, the last query sees the last key."""
         first_queries = self.starts("query_lengths", queries, len(_by_head(self.query, self.heads)))
         first_keys = [0] * len(keys)
         if not self.given.has("block_table"):
@@ -136,7 +142,10 @@ class PackedAttention(VendorOperator):
     def fill(
         self, out: Tensor, value: Tensor | None, segments: list[Segment], masks: list[Tensor] | None = None
     ) -> None:
-        """`masks` has one for each sequence. Without `value`, the values are the start of each key."""
+        """Attend, and fill `out`.
+
+        `masks` has one for each sequence. Without `value`, the values are the start of each key.
+        """
         is_direct = out.is_contiguous() and out.data_ptr() != self.query.data_ptr()
         target = _by_head(out if is_direct else out.new_empty(out.shape), self.heads)
         query, table = _by_head(self.query, self.heads), self.given["block_table"]
@@ -176,7 +185,7 @@ class PackedAttention(VendorOperator):
         return mask
 
     def _attended(self, query: Tensor, key: Tensor, value: Tensor, segment: Segment, mask: Tensor | None) -> Tensor:
-        """In float32, since a `Problem` has its bias in the query's dtype, and scales it with the scores."""
+        """Attention in float32, since a `Problem` has its bias in the query's dtype, and scales it with the scores."""
         bias = None if mask is None else self.added(mask).float().expand(1, self.heads, -1, -1)
         out = query.new_empty(*query.shape[:2], value.shape[2])
         query, key, value = (as_bnsd(x, "TND", 0, 1) for x in (query * self.scale, key, value))
@@ -185,7 +194,7 @@ class PackedAttention(VendorOperator):
 
 
 def sample_paged() -> Mapping[str, Any]:
-    """Two queries, whose sequences have 3 and 2 keys."""
+    """A sample's arguments: two queries, whose sequences have 3 and 2 keys."""
     caches = {"key": normal(3, 2, 2, 8), "block_table": torch.tensor([[2, 0], [1, 9]]).int()}
     common = {"heads": 4, "key_heads": 2, "scale": 0.3, "key_lengths": torch.tensor([3, 2]).int()}
     return {"query": normal(2, 4, 8), "out": normal(2, 4, 4), **caches, **common}

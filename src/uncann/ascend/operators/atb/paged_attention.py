@@ -96,7 +96,7 @@ class PagedAttentionWorkspace(_Decoding):
         return {"workspace": Spec((0,), torch.uint8)}
 
     def compute(self, workspace: Tensor) -> None:
-        """An empty tensor has nothing to fill."""
+        """Do nothing: the workspace is empty."""
 
     @staticmethod
     def samples() -> Iterator[Sample]:

@@ -25,7 +25,7 @@ def _signed(number: int) -> int:
 
 
 def stream(seed: int, offset: int) -> int:
-    """One number for both, which differs widely between neighbouring seeds or offsets."""
+    """One number from a seed and an offset, which differs widely between neighbouring values of either."""
     for multiplier, term in ((_FIRST, 0), (_SECOND, offset), (_FIRST, 0)):
         seed = (seed + term + _STEP) * multiplier % 2**64
         seed ^= seed >> 31
@@ -42,7 +42,7 @@ def drawn(starts: Tensor, count: int, key: int, keep: float) -> Tensor:
 
 
 def stored(starts: Tensor, count: int, bits: Tensor) -> Tensor:
-    """As `drawn`, from bytes whose lowest bit comes first."""
+    """Like `drawn`, but read from a stored mask, whose bytes have their lowest bit first."""
     index = starts[..., None] + torch.arange(count, device=starts.device)
     return bits.take(index >> 3).bitwise_right_shift_((index & 7).to(torch.uint8)).bitwise_and_(1).view(torch.bool)
 

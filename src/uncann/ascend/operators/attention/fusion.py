@@ -107,12 +107,15 @@ class FlashAttentionScore(TrainingAttention):
         return {"attention_out": out, "softmax_max": statistic, "softmax_sum": statistic, "softmax_out": unused}
 
     def _refuse_capture(self) -> None:
-        """The seed is returned as an int, which a replay could not change."""
+        """Refuse dropout in a graph's capture: the seed is returned as an int, which a replay could not change."""
         if self.draws_a_seed and capture.is_planning():
             capture.refuse_to_wait("npu_fusion_attention, to draw a seed for keep_prob below 1,")
 
     def _numels(self) -> int:
-        """For TND, the vendor multiplies the steps between the totals, including a step down to an unused slot."""
+        """The result `numels`.
+
+        For TND, the vendor multiplies the steps between the totals, including a step down to an unused slot.
+        """
         if self.layout != "TND":
             query = self.geometry.query
             return query.batch * query.heads * query.tokens * self.geometry.key.tokens
@@ -266,7 +269,7 @@ class FlashAttentionScoreGrad(TrainingAttention):
             torch.neg((weights * through_sum).sum((0, 2, 3)), out=dsink)
 
     def _split(self, joined: Tensor, *outputs: Tensor | None) -> None:
-        """Into the gradient of an operand, and that of its rope part."""
+        """Split a joined gradient into that of an operand and that of its rope part."""
         whole = joined[:1] if self.layout == "TND" else joined
         for out, part in zip(outputs, whole.split([whole.shape[3] - self.rope_width, self.rope_width], 3), strict=True):
             if out is not None:

@@ -1,4 +1,4 @@
-"""How PyTorch and C spell the training operator and its backward pass."""
+"""The forms of the training operator and its backward pass, in PyTorch and in C."""
 
 import re
 from collections.abc import Collection
@@ -60,7 +60,10 @@ _GRADS, _ROPED_GRADS = "dqOut, dkOut, dvOut, dpseOut?", "dqOut, dqRopeOut?, dkOu
 
 
 def _from_c(call: Any, given: Operands) -> None:
-    """The VarLen and Unpadding forms are for TND, V4 is for any layout, and the others have no lengths."""
+    """Adapt a C form.
+
+    The VarLen and Unpadding forms are for TND, V4 is for any layout, and the others have no lengths.
+    """
     is_packed = call.input_layout.upper() == "TND"
     if not is_packed and given.has("packed_prefix"):
         raise given.refusal("input_layout", "must be TND", repr(call.input_layout))

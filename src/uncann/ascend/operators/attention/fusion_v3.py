@@ -24,7 +24,7 @@ _GRADS = ("dq", "dk", "dv", "dpse", "dsink")
 
 
 def _with_lists(name: str, *args: Any, **kwargs: Any) -> Any:
-    """The lengths are on the host, and the seed may be, whatever the device of the rest."""
+    """Call the form that takes lists. The lengths are on the host, and the seed may be, whatever the other tensors."""
     inner = getattr(torch.ops.npu, f"_{name}_of_lists").default
     given = dict(zip((argument.name for argument in inner._schema.arguments), args, strict=False)) | kwargs
     for key in _LENGTHS:
@@ -40,7 +40,7 @@ def _with_lists(name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def _into(name: str, outputs: tuple[str, ...], inputs: int, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-    """The workspace, which follows the `inputs`, is not used."""
+    """The overload `.out`. The workspace, which follows the `inputs`, is not used."""
     brought = {key: kwargs.pop(key) for key in outputs}
     kwargs.pop("workspace", None)
     results = zip(brought.items(), _with_lists(name, *args[:inputs], **kwargs), strict=True)
@@ -59,7 +59,7 @@ def _into(name: str, outputs: tuple[str, ...], inputs: int, *args: Any, **kwargs
 
 
 def _forms(name: str, arguments: str, outputs: dict[str, str], **renamed: str) -> list[Torch]:
-    """`outputs` gives each result's name in the overload `.out`, by role."""
+    """An operator's overloads. `outputs` gives each result's name in the overload `.out`, by role."""
     public = arguments.replace("SymInt[]? actual", "Tensor? actual")
     results, kinds = ", ".join(["Tensor"] * len(outputs)), [f"Tensor({letter}!)" for letter in "abcdef"[: len(outputs)]]
     brought = "*, " * ("*" not in arguments) + ", ".join(map(" ".join, zip(kinds, outputs.values(), strict=True)))

@@ -331,7 +331,7 @@ class FusedInferAttentionScoreWorkspace(InferenceAttention):
         return {"workspace": Spec((0,), self.query.dtype)}
 
     def compute(self, workspace: Tensor) -> None:
-        """An empty tensor has nothing to fill."""
+        """Do nothing: the workspace is empty."""
 
     @staticmethod
     def samples() -> Iterator[Sample]:

@@ -1,4 +1,4 @@
-"""How PyTorch and C spell the inference operator."""
+"""The forms of the inference operator, in PyTorch and in C."""
 
 import functools
 import re
@@ -98,7 +98,7 @@ _V4_OPTIONS = f"{_V2_OPTIONS}, int64_t queryQuantMode"
 def _out(
     name: str, *args: Tensor, out: Sequence[Tensor], workspace: Tensor | None = None, **kwargs: Any
 ) -> tuple[Tensor, Tensor]:
-    """It returns the tensors of `out` themselves, which a kernel cannot declare for the members of a list."""
+    """The overload `.out`. It returns the tensors of `out`, which a kernel cannot declare for the members of a list."""
     if len(out) != 2:
         raise Refusal(INVALID, f"out must hold two tensors, for the output and the log-sum-exp, got {len(out)}")
     getattr(torch.ops.npu, f"_{name}_into")(*args, **kwargs, attention_out=out[0], softmax_lse=out[1])
@@ -120,7 +120,7 @@ def _joined(given: Operands, role: str, dim: int, lengths: Sequence[int]) -> Ten
 
 
 def join_lists(call: Any, given: Operands) -> None:
-    """Key and value are lists: of one tensor, or of one for each sequence."""
+    """Adapt a form whose key and value are lists: of one tensor, or of one for each sequence."""
     for role in ("key", "value"):
         if not given[role]:
             raise given.refusal(role, "must hold at least one tensor", "an empty list")

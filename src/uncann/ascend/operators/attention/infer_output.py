@@ -94,7 +94,7 @@ class FusedInferAttentionScoreOutput(VendorOperator):
         return torch.float16 if self.query_rope is None else self.query_rope.dtype
 
     def compute(self, attention_out: None, softmax_lse: None) -> None:
-        """Neither result is computed."""
+        """Do nothing: neither result is computed."""
 
     @staticmethod
     def samples() -> Iterator[Sample]:

@@ -101,14 +101,14 @@ class InferenceAttention(QuantisedAttention):
                 given.check_dtype((self.query.dtype,), "key")
 
     def _refuse_with(self, given: Operands, role: str, *others: str) -> None:
-        """Neither chip takes it in a packed layout, or with any of the others."""
+        """Refuse a role in a packed layout, or beside any of the others, as both chips do."""
         if self.is_packed:
             raise given.refusal(role, f"must be None in the layout {self.input_layout}", "a tensor", TILING)
         for name, _ in given.tensors(others):
             raise given.refusal(role, f"must be None with {name}", "a tensor", TILING)
 
     def _check_prefix(self, given: Operands) -> int:
-        """Returns the number of keys that all sequences share."""
+        """Check the shared prefix, and return the number of keys that it has."""
         roles = "key_shared_prefix", "value_shared_prefix"
         if not (found := [role for role in roles if given[role] is not None]):
             return 0
@@ -125,7 +125,10 @@ class InferenceAttention(QuantisedAttention):
         return lengths[0]
 
     def _check_padding(self, given: Operands) -> bool:
-        """Returns whether any is on the left. `reach` becomes the queries and keys that a mask or a bias must cover."""
+        """Check the padding, and return whether any is on the left.
+
+        `reach` becomes the queries and keys that a mask or a bias must cover.
+        """
         g = self.geometry
         if not self.query_lengths or g.query.tokens == 1 or not g.extents:
             self.query_padding_size = None
@@ -157,7 +160,7 @@ class InferenceAttention(QuantisedAttention):
             raise given.refusal("pse_shift", expected, list(self.pse_shift.shape))
 
     def _check_paging(self, given: Operands) -> str:
-        """Returns the cache's layout."""
+        """Check a paged cache, and return its layout."""
         given.check_dtype((torch.int32,), "block_table")
         given.check_rank((2,), "block_table")
         is_flat_only = self.chip == ASCEND_910B and self.layout in ("BSH", "BSND") and self.key.ndim != len(NZ)
@@ -199,7 +202,10 @@ class InferenceAttention(QuantisedAttention):
         return [Extent(*own, 0, length) for own, length in zip(queries, keys, strict=True)]
 
     def _check_mask(self, given: Operands, is_padded: bool) -> int:
-        """Returns the sparse mode that takes effect. `mask_dims` becomes those of the 4 that a whole mask lacks."""
+        """Check the mask, and return the sparse mode that takes effect.
+
+        `mask_dims` becomes those of the 4 that a whole mask lacks.
+        """
         self.mask_dims: tuple[int, ...] | None = None
         if self.sparse_mode == TREE and not self.is_decoding_on_910b:
             self._check_tree(given)

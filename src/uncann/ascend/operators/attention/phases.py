@@ -17,7 +17,7 @@ from uncann.ascend.status import INVALID, TILING
 _ADAPTER = "op-plugin: op_plugin/ops/opapi/FlashAttentionKernelNpuOpApi.cpp"
 _PAGES = "op-plugin: docs/zh/custom_APIs/torch_npu/torch_npu-"
 _HIGH_PRECISION = 10
-"""torch_npu's `sparse_mode` for the prompt may have this added."""
+"""What torch_npu's `sparse_mode` for the prompt may have added to it, to ask for high precision."""
 
 _TENSORS = (
     "Tensor query, Tensor key, Tensor value, *, Tensor? padding_mask=None, Tensor? atten_mask=None, "
@@ -48,7 +48,7 @@ _C_STEP_PAGING = "int64_t blockSize, int64_t innerPrecise"
 
 
 def _c(stem: str, *parameters: str) -> C:
-    """The first two versions take `pseShift`, and do not read it."""
+    """A C form. The first two versions take `pseShift`, and do not read it."""
     text, is_prompt = ", ".join(parameters), stem.startswith("Prompt")
     roles = {role: name for name, role in _ROLES_IN_C.items() if name in re.findall(r"\w+", text)}
     roles["query_lengths" if is_prompt else "key_lengths"] = "actualSeqLengths"

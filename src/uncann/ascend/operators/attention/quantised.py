@@ -27,7 +27,7 @@ _CHANNEL, _TOKEN, _HEAD, _TOKEN_AND_HEAD, _SLOT, _SLOT_AND_HEAD, _CHANNEL_GROUP 
 _TOKEN_GROUP = 8
 _GROUP, _TILE = 32, 16
 MX_PAIR = 2 * _GROUP
-"""MXFP8's scales come two at a time."""
+"""The values that a pair of MXFP8 scales covers. The scales come two at a time."""
 
 _PER_TENSOR = ("dequant_scale1", "quant_scale1", "dequant_scale2")
 _OF_CACHES = tuple(f"{side}antiquant_{part}" for side in ("", "key_", "value_") for part in ("scale", "offset"))
@@ -35,7 +35,7 @@ SCALES = (*_PER_TENSOR, *_OF_CACHES, "dequant_scale_query", "quant_scale2", "qua
 
 
 def _number(scale: Tensor) -> Tensor:
-    """A float32, or the word that the chip's matrix unit takes."""
+    """A scale as a number, from a float32 or from the word that the chip's matrix unit takes."""
     return (scale if scale.is_floating_point() else unpack_scales(scale)).reshape(())
 
 
@@ -82,7 +82,7 @@ class QuantisedAttention(Attention):
         return 2 * self.key.itemsize if self.cache_kind in codes.NIBBLES else 1
 
     def _kind(self, given: Operands, role: str, choices: Sequence[str]) -> str:
-        """A dtype argument renames bytes. int32 holds int4."""
+        """What a role's elements are. A dtype argument renames bytes, and int32 holds int4."""
         is_renamed = given[role].itemsize == 1 and given[f"{role}_dtype"] is not None
         kind = given.dtype_name(f"{role}_dtype") if is_renamed else given.element_type(role)
         if (found := "int4" if kind == "int32" else kind) is None or found not in choices:
@@ -90,7 +90,7 @@ class QuantisedAttention(Attention):
         return found
 
     def check_scales(self, given: Operands, g: Geometry, layout: str, columns: int) -> None:
-        """A scale for each token must cover `columns` of them."""
+        """Check the scales. One for each token must cover `columns` tokens."""
         is_per_tensor = self.query_kind == "int8" and self.dequant_scale_query is None and given.has("dequant_scale1")
         unused = [
             *(_OF_CACHES if self.has_plain_cache or is_per_tensor else ()),
@@ -127,7 +127,7 @@ class QuantisedAttention(Attention):
             given.check_shape(role, (tokens, heads, *pairs), (shared, tokens, heads // shared, *pairs))
 
     def _check_cache_scales(self, given: Operands, g: Geometry, columns: int) -> None:
-        """The separate scales take precedence over the one that holds both."""
+        """Check the cache's scales. The separate ones take precedence over the one that holds both."""
         is_joint = self.key_antiquant_scale is None and given.has("antiquant_scale")
         is_joint &= self.antiquant_scale is not None or not given.has("key_antiquant_scale")
         for side, sizes in (("key", g.key), ("value", g.value)):
@@ -177,7 +177,7 @@ class QuantisedAttention(Attention):
         return blocks, heads, across // _TILE, along // MX_PAIR, _TILE, 2
 
     def plan_output(self, given: Operands, g: Geometry, layout: str) -> Spec | Packed:
-        """Where the caller brings the output, its dtype may stand for `out_dtype`."""
+        """The output's spec. Where the caller passes the output in, its dtype may stand for `out_dtype`."""
         if self.quant_scale2 is not None:
             choices = _BYTES[self.chip]
             given.check_dtype((torch.float32, *[torch.bfloat16] * (self.query_kind == "bfloat16")), "quant_scale2")
@@ -198,7 +198,7 @@ class QuantisedAttention(Attention):
         return codes.described(given, g.output_shape(layout), self.out_kind)
 
     def dequantised_query(self, query: Tensor, rope: Tensor | None, layout: str) -> Tensor:
-        """With its rope part. Both are `[B, N, S, D]`, or `[1, N, T, D]` if they are packed."""
+        """The query's values, with its rope part. Both are `[B, N, S, D]`, or `[1, N, T, D]` if they are packed."""
         values = query if self.has_plain_query else codes.decode(query, self.query_kind)
         scale = self.dequant_scale_query
         if scale is not None and self.query_quant_mode == _CHANNEL_GROUP:
@@ -278,7 +278,7 @@ def _spread(scale: Tensor, mode: int, heads: int, place: Place) -> Tensor:
 
 
 def _channel_groups(scale: Tensor, place: Place, is_by_sequence: bool) -> Tensor:
-    """`[N, keys, D / 32, 1]`"""
+    """One sequence's scales for groups of channels, as `[N, keys, D / 32, 1]`."""
     scale = movable(scale)
     if is_by_sequence:
         own = place.in_rows().read(scale[0])
@@ -292,7 +292,7 @@ def _channel_groups(scale: Tensor, place: Place, is_by_sequence: bool) -> Tensor
 
 
 def _token_groups(scale: Tensor, place: Place, before: int) -> Tensor:
-    """`[N, keys, D]`"""
+    """One sequence's scales for groups of tokens, as `[N, keys, D]`."""
     scale, pairs = movable(scale), place._replace(keys=-(-place.keys // MX_PAIR))
     if place.pages is None:
         own = pairs._replace(sequence=0, first=before).read(scale.transpose(0, 1)[None])

@@ -63,7 +63,7 @@ class Serving(InferenceAttention):
         return end
 
     def _view(self, tensor: Tensor, role: str) -> Tensor:
-        """As `[B, N, S, D]`. A cache in the NZ layout keeps two dimensions for `D`."""
+        """A tensor as `[B, N, S, D]`. A cache in the NZ layout keeps two dimensions for `D`."""
         g = self.geometry
         layout, heads = (self.layout, self.heads) if role == "query" else (self.cache_layout, g.key.heads)
         return tensor.transpose(2, 3) if layout == NZ else as_bnsd(tensor, layout, heads, len(g.extents))
@@ -94,7 +94,7 @@ class Serving(InferenceAttention):
         return softmax
 
     def _sequences(self, segments: list[Segment], query: Tensor) -> Iterator[tuple[int, Problem]]:
-        """Each that has queries and keys, as a problem of just its tokens."""
+        """Each sequence that has queries and keys, as a problem of just its tokens."""
         mask, bias, table = self.whole_mask(), self._bias(), self.block_table
         groups = flags = 0  # of the sequences before: MXFP8's pairs of scales, and the flags of a packed tree mask
         for sequence, own in enumerate(segments):
@@ -130,7 +130,7 @@ class Serving(InferenceAttention):
         return tensor[sequence % len(tensor), None, :, row : row + own.queries, column : column + own.keys]
 
     def _tree(self, sequence: int, own: Segment, flags: int) -> Tensor:
-        """The mask is over the last keys, which are the queries' own."""
+        """One sequence's tree mask, which is over the last keys: the queries' own."""
         mask, count = self.given["atten_mask"], own.queries
         square = mask[flags : flags + count**2].view(count, count) if mask.ndim == 1 else mask[sequence, :count, :count]
         return torch.cat([square.new_zeros(count, own.keys - count), square], 1)[None, None]

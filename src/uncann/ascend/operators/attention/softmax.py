@@ -13,13 +13,13 @@ from uncann.ascend.status import INVALID
 _MASKED = -10000.0
 _LONGEST_ROW = {ASCEND_910B: 4096, ASCEND_950: 8192}
 _CPU_ELEMENTS = 2**17
-"""So many are widened at a time, which a CPU's cache holds."""
+"""The elements that are widened at a time, which a CPU's cache holds."""
 
 _ADAPTER = "op-plugin: op_plugin/ops/opapi/ScaledMaskedSoftmaxKernelNpuOpApi.cpp"
 
 
 def _pieces(*tensors: Tensor) -> Iterator[list[Tensor]]:
-    """Whole rows of each, broadcast to the shape of the first."""
+    """The tensors in pieces of whole rows, each broadcast to the shape of the first."""
     shape = tensors[0].shape
     cuts, room = list[list[slice]](), _CPU_ELEMENTS if tensors[0].is_cpu else shape.numel()
     for dim in range(len(shape) - 1 if shape.numel() > room else 0):
@@ -35,7 +35,7 @@ class _MaskedSoftmax(VendorOperator):
     fixed_triu_mask: bool = False
 
     def check(self, given: Operands, role: str) -> None:
-        """On the 910B, torch_npu calls an older operator, which takes any mask that broadcasts."""
+        """Check the operands. On the 910B, torch_npu calls an older operator, which takes any mask that broadcasts."""
         given.check_dtype(FLOATS, role)
         given.check_dtype((torch.bool,), "mask")
         given.check_option("fixed_triu_mask", (False,))

@@ -40,7 +40,7 @@ def compressed(bias: Tensor, segments: Sequence[Segment], scale: float) -> Term:
 
 
 def flat(bias: Tensor, heads: int, segments: Sequence[Segment], scale: float) -> Term:
-    """`bias` holds each sequence's `[N, 1, Skv]` in turn, or else each one's `[N, Sq, Skv]`."""
+    """A bias that holds each sequence's `[N, 1, Skv]` in turn, or else each one's `[N, Sq, Skv]`."""
     has_rows = len(bias) != heads * sum(segment.keys for segment in segments)
     shapes = [(heads, segment.queries if has_rows else 1, segment.keys) for segment in segments]
     starts = [0, *accumulate(heads * rows * keys for _, rows, keys in shapes)]

@@ -42,12 +42,12 @@ class _Tile(NamedTuple):
     queries: _Index
     keys: _Index
     scores: Tensor
-    """Scaled and masked, `[batch, key heads, the rows of each query head that shares one, keys]`."""
+    """The scaled and masked scores, `[batch, key heads, the rows of each query head that shares one, keys]`."""
     kept: Tensor | None
     """Dropout's factor for each score: 0, or `1 / keep`."""
 
     def rows(self, tensor: Tensor) -> Tensor:
-        """Its part of a tensor that has a row for each query, laid out as the scores are."""
+        """This tile's part of a tensor that has a row for each query, laid out as the scores are."""
         return tensor[self.queries].float().reshape(*self.scores.shape[:3], -1)
 
     def store(self, tensor: Tensor, rows: Tensor) -> None:
@@ -158,7 +158,10 @@ def forward(p: Problem, out: Tensor, softmax: Softmax) -> None:
 
 
 def _suits_flash(p: Problem) -> bool:
-    """PyTorch's, for the CPU, takes one head size, and no band but causal from the top left, short of a whole mask."""
+    """Whether PyTorch's flash attention for the CPU can take a problem.
+
+    It takes one head size, and no band but causal from the top left, short of a whole mask.
+    """
     segment, plain = (
         p.segments[0],
         p.bias is None and not p.terms and p.keep == 1 and p.value.shape[3] == p.key.shape[3],
@@ -225,7 +228,7 @@ def _tiled_backward(
 
 
 def backward(p: Problem, out: Tensor, softmax: Softmax, grad: Tensor, into: InputGradients) -> None:
-    """Fill `into`, which holds zeros. The cache is not paged."""
+    """Fill the gradients in `into`, which holds zeros. The cache is not paged."""
     for part, origin, queries, keys in _parts(p):
         given = part, out[queries], Softmax(softmax.largest[queries], softmax.total[queries]), grad[queries]
         if _suits_flash(part):

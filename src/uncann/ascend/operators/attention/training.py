@@ -28,13 +28,13 @@ _LAYOUTS = ("BSH", "SBH", "BSND", "BNSD", "TND")
 _WHOLE_MASK_MODES = (0, 1, 5)
 
 _REPEATS = 8
-"""Each of the softmax's statistics is stored this many times."""
+"""How many times each of the softmax's statistics is stored."""
 
 _ALIBI_ROWS = 1024
-"""A compressed ALiBi bias has only its last rows."""
+"""The rows of a compressed ALiBi bias, which has only its last ones."""
 
 _FURTHEST_START = 2**61
-"""ALiBi's distances then fit in int64."""
+"""The largest start index, with which ALiBi's distances still fit in int64."""
 
 _PREFIX_MASK = (3072, 2048)
 """The shape of sparse mode 6's mask: the triangle, over a rectangle."""
@@ -123,7 +123,10 @@ class TrainingAttention(Attention):
                 raise given.refusal(role, expected, given[role], TILING)
 
     def pse_kind(self) -> str:
-        """One of "slopes", "flat", "compressed" and "whole". It needs no plan, so that `gradient` can ask."""
+        """The kind of `pse`: "slopes", "flat", "compressed" or "whole".
+
+        It needs no plan, so that `gradient` can ask.
+        """
         assert self.pse is not None
         layout, shape = self.input_layout.upper(), self.pse.shape
         if self.pse_type > 1:
@@ -172,7 +175,7 @@ class TrainingAttention(Attention):
                 given.check_option("input_layout", ("TND",), f"with {given.name('query_rope')} on the {self.chip}")
 
     def problem(self, seed: int, offset: int) -> Problem:
-        """Query and key include their rope parts."""
+        """The call as a `Problem`, in which query and key include their rope parts."""
         mask, segments = self.atten_mask, self.segments(self.geometry.extents, self.sparse_mode)
         query, key, value = self.views(self.query, self.key, self.value)
         if self.query_rope is not None and self.key_rope is not None and self.rope_width:
@@ -202,12 +205,15 @@ class TrainingAttention(Attention):
         return p._replace(terms=(*p.terms, term))
 
     def joined(self, *views: Tensor) -> Tensor:
-        """Along the head size. Packed sequences go on sharing their tokens."""
+        """The tensors, joined along the head size. Packed sequences go on sharing their tokens."""
         whole = torch.cat([view[:1] if self.layout == "TND" else view for view in views], -1)
         return whole.expand(len(views[0]), -1, -1, -1)
 
     def views(self, *tensors: Tensor) -> list[Tensor]:
-        """As BNSD. The tensors have the heads of query, key and value, in that order."""
+        """The tensors as BNSD views.
+
+        They have the heads of query, key and value, in that order.
+        """
         g = self.geometry
         heads = g.query.heads, g.key.heads, g.key.heads
         return [as_bnsd(tensor, self.layout, n, len(g.extents)) for tensor, n in zip(tensors, heads, strict=False)]
@@ -255,7 +261,7 @@ class TrainingAttention(Attention):
 
 
 def forward_samples() -> Iterator[Sample]:
-    """The backward pass's samples are these, with what the forward pass would have left."""
+    """The forward pass's samples. The backward pass's are these, with what the forward pass would have left."""
 
     def operands(layout: str, *shapes: tuple[int, ...]) -> dict[str, Any]:
         tensors = {role: normal(*shape) for role, shape in zip(("query", "key", "value"), shapes, strict=True)}

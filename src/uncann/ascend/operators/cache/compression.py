@@ -13,7 +13,7 @@ MODES = ("Alibi", "Rope", "Omni")
 
 
 def _mean(x: Tensor) -> Tensor:
-    """The bits of the mean of its rows. That of integers is truncated."""
+    """The bits of the mean of the rows of `x`. That of integers is truncated."""
     if x.dtype == torch.bits8:  # as C's hifloat8 comes
         return hifloat8.encode(hifloat8.decode(x).mean(0))
     mean = x.float().mean(0) if x.is_floating_point() else x.long().sum(0).div(len(x), rounding_mode="trunc")

@@ -48,12 +48,15 @@ _FOLDER = "ops-transformer: posembedding/kv_rms_norm_rope_cache"
 
 
 def _write_and_return(*tensors: Tensor, **options: Any) -> tuple[Tensor, ...]:
-    """The vendor's schema hides the writes. That of the second version shows them to compilers."""
+    """Write the caches, which the vendor's schema hides.
+
+    The second version's schema shows the writes to compilers.
+    """
     return *tensors[-2:], *torch.ops.npu.npu_kv_rmsnorm_rope_cache_v2(*tensors, **options)
 
 
 def _write_nz(name: str, slots: Tensor, cache: Tensor, rows: Tensor) -> None:
-    """Where a block is not contiguous, no view has its strips. Copies of the blocks that are written do."""
+    """Write to an NZ cache. A block that is not contiguous has no view of its strips, so it goes through a copy."""
     block_size = cache.shape[1]
     used, blocks = (slots.clamp(min=0) // block_size).unique(return_inverse=True)
     staged, local = paged.as_bits(cache)[used].contiguous(), blocks * block_size + slots % block_size
@@ -150,7 +153,7 @@ class KvRmsNormRopeCache(VendorOperator):
         return results | {f"new_{role}": paged.updated(given, role) for role in widths}
 
     def _check_tokens(self, given: Operands) -> dict[str, int]:
-        """Returns the width of a head in each cache."""
+        """Check the tokens, and return the width of a head in each cache."""
         given.check_dtype(HALVES, "kv")
         given.check_dtype((self.kv.dtype,), "gamma", "cos", "sin", *(["v"] if self.has_v else []))
         given.check_rank((4,), "kv", "cos", status=TILING)
@@ -172,7 +175,7 @@ class KvRmsNormRopeCache(VendorOperator):
         return {"k_cache": normed, "ckv_cache": 128}
 
     def _check_quantisation(self, given: Operands, cache: str, width: int) -> str | None:
-        """Returns the kind of its codes, if it has any."""
+        """Check a cache's scales, and return the kind of its codes, if it has any."""
         kind, scale, offset = given.element_type(cache), f"{_RESULTS[cache]}_scale", f"{_RESULTS[cache]}_offset"
         if given[stated := f"{cache}_dtype"] is not None:
             names = {kind, *(("int8", "hifloat8", *codes.FP8) if given[cache].itemsize == 1 else ())}
@@ -211,7 +214,7 @@ class KvRmsNormRopeCache(VendorOperator):
             raise given.refusal("index", f"must have {count} elements", f"shape {list(self.index.shape)}", TILING)
 
     def _slots(self) -> Tensor:
-        """For each token. In the mode Norm, a sequence's part of a cache is its block."""
+        """Each token's slot. In the mode Norm, a sequence's part of a cache is its block."""
         if self.cache_mode in ("PA", "PA_BNSD", "PA_NZ") or not self.index.numel():
             return self.index.flatten()
         (batch, _, length, _), device = self.kv.shape, self.kv.device
@@ -242,7 +245,9 @@ class KvRmsNormRopeCache(VendorOperator):
         return out
 
     def _results(self, k_rope: Tensor | None, c_kv: Tensor | None) -> tuple[Tensor, Tensor]:
-        """In float32 where more is to be done with them, and otherwise in the outputs, if there are any."""
+        """The two results: in float32 where more is to be done with them, and otherwise in the outputs, if there are
+        any.
+        """
         rotated, normed = self.cos.shape[3], self.gamma.shape[0]
         if self.has_v:
             key = self._normalised(self.kv, True, None)
@@ -253,7 +258,7 @@ class KvRmsNormRopeCache(VendorOperator):
         )
 
     def _stored(self, cache: str, x: Tensor) -> Tensor:
-        """As the cache holds it."""
+        """`x` as the cache holds it."""
         if (kind := self.kinds[cache]) is None:
             return x.to(self.kv.dtype)
 

@@ -32,7 +32,7 @@ def check_element(given: Operands, role: str, names: Sequence[str]) -> None:
 
 
 def check_elements(given: Operands, role: str, cache: str, also_on_950: Sequence[str] = ()) -> None:
-    """Tokens have a type that the chip's caches may have, and their cache has the same."""
+    """Check that tokens have a type that the chip's caches may have, and that their cache has the same."""
     check_element(given, role, _ELEMENTS_910B if given.chip == ASCEND_910B else (*_ELEMENTS_950, *also_on_950))
     if (name := given.element_type(cache)) != (expected := given.element_type(role)):
         raise given.refusal(cache, f"dtype must be that of {given.name(role)}, {expected.upper()}", name.upper())
@@ -71,7 +71,7 @@ def fitting(given: Operands, widths: Mapping[str, int], layouts: Sequence[str]) 
 
 
 def chosen(layouts: Sequence[str], cache: Tensor) -> str:
-    """Where the shapes fit both ND and NZ, the format of the cache's storage decides."""
+    """A cache's layout. Where the shapes fit both ND and NZ, the format of its storage decides."""
     if len(layouts) == 1:
         return layouts[0]
     return "NZ" if format_of(cache) == Format.FRACTAL_NZ else "ND"

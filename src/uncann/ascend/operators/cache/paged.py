@@ -29,12 +29,12 @@ _MANY = 1 << 14
 
 
 def nz_pages(cache: Tensor) -> Tensor:
-    """Of a cache whose shape is that of NZ: [blocks, strips, block_size, C], with the strips in any number of axes."""
+    """The pages of an NZ cache, [blocks, strips, block_size, C], whose strips may lie in any number of axes."""
     return cache.movedim(-2, 1)
 
 
 def as_nz_pages(cache: Tensor, strip: int | None = None) -> Tensor:
-    """Of a cache whose shape is [blocks, block_size, ...], and whose blocks, each contiguous, are in NZ all the same.
+    """The pages of a cache of shape [blocks, block_size, ...] whose blocks, each contiguous, are in NZ all the same.
 
     `strip` is the width of a strip in elements, where that is not 32 bytes.
     """
@@ -44,37 +44,40 @@ def as_nz_pages(cache: Tensor, strip: int | None = None) -> Tensor:
 
 
 def as_bits(tensor: Tensor) -> Tensor:
-    """PyTorch cannot index every dtype."""
+    """A tensor's elements as integers, since PyTorch cannot index every dtype."""
     return tensor.view(_INTEGERS[tensor.itemsize])
 
 
 def updated(given: Operands, role: str) -> Spec | Packed:
-    """For a plan: the output that updates this input, whose elements in C may be of a type that PyTorch lacks."""
+    """The spec of the output that updates this input, whose elements in C may be of a type that PyTorch lacks."""
     name, tensor = given.element_type(role), given[role]
     return Packed(tensor.shape, torch.uint8, name) if given.in_c and name in NARROW_BITS else like(tensor)
 
 
 def in_place(**parameters: str) -> dict[str, Any]:
-    """For a form: each of these roles, and the output `new_<role>`, is that one parameter."""
+    """A form's keywords by which each of these roles, and the output `new_<role>`, are that one parameter."""
     return {prefix + role: name for role, name in parameters.items() for prefix in ("", "new_")}
 
 
 def start_from(old: Tensor, new: Tensor) -> Tensor:
-    """For an output that updates an input: `new`, holding `old`. In place, there is nothing to copy."""
+    """Fill `new`, an output that updates the input `old`, with that input's values.
+
+    In place, there is nothing to copy.
+    """
     if new.data_ptr() != old.data_ptr():
         as_bits(new).copy_(as_bits(old))
     return new
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    """Over the memory of a CPU tensor of integers, which must outlive it. `Tensor.numpy` would forbid resizing that."""
+    """An array over a CPU tensor of integers, which must outlive it. `Tensor.numpy` would forbid resizing that."""
     strides = tuple(stride * tensor.itemsize for stride in tensor.stride())
     layout = {"typestr": f"i{tensor.itemsize}", "shape": tuple(tensor.shape), "strides": strides}
     return np.asarray(SimpleNamespace(__array_interface__={"version": 3, "data": (tensor.data_ptr(), False), **layout}))
 
 
 def _unravel(slots: Any, sizes: Sequence[int]) -> tuple[Any, ...]:
-    """Of a number or a tensor."""
+    """The index in each dimension of `sizes`, for a slot or a tensor of them."""
     places = []
     for size in sizes[:0:-1]:
         places.append(slots % size)
@@ -111,7 +114,7 @@ class Slots:
         self.count, self._rank, capacity = slots.numel(), len(sizes), math.prod(sizes)
         slots = slots if slots.ndim == 1 else slots.flatten()
         self._tokens: Tensor | None = None
-        """Those that are written, if not all."""
+        """The tokens that are written, if not all are."""
         self._any: Tensor | None = None
         self._only: tuple[int, ...] | None = None
         self._is_empty = not self.count
@@ -137,7 +140,7 @@ class Slots:
         self._places = _unravel(slots, sizes)
 
     def write(self, pages: Tensor, rows: Tensor) -> None:
-        """`rows` has the dtype of `pages`, and holds a token for each slot, in any shape."""
+        """Write the tokens. `rows` has the dtype of `pages`, and holds a token for each slot, in any shape."""
         if self._is_empty:
             return
         if self._only:

@@ -19,7 +19,7 @@ _IN_PLACE = "(Tensor(a!) self, Tensor indices, Tensor updates)"
 
 
 def _update(x: Tensor, indices: Tensor, updates: Tensor) -> Tensor:
-    """Compilers can follow a write only where the operator does not also return its argument."""
+    """Update `x` through an operator that does not return it: compilers can follow a write only then."""
     torch.ops.npu._npu_scatter_nd_update_inplace(x, indices, updates)
     return x
 

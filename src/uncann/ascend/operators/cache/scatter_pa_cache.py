@@ -16,7 +16,7 @@ _IN_PLACE = paged.in_place(key_cache="key_cache")
 
 
 def _write(key: Tensor, slot_mapping: Tensor, *, key_cache: Tensor, **options: Any) -> Tensor:
-    """Compilers can follow a write only where the operator does not also return its argument."""
+    """Write the cache through an operator that does not return it: compilers can follow a write only then."""
     torch.ops.npu._npu_scatter_pa_cache(key, slot_mapping, key_cache=key_cache, **options)
     return key_cache
 

@@ -25,7 +25,10 @@ class Scattering(VendorOperator):
     seq_lens: Tensor | None = None
 
     def plan_writes(self, given: Operands, roles: Sequence[str], choices: Sequence[str], mode: str = "") -> Outputs:
-        """Each of `roles` goes to its cache, which has one of the layouts `choices`. `mode` is a compression."""
+        """Plan the writes.
+
+        Each of `roles` goes to its cache, which has one of the layouts `choices`. `mode` is a compression.
+        """
         given.check_dtype(layouts.INDICES, "slot_mapping")
         given.check_rank((3, 4 if tuple(choices) == ("ND",) else 3), "key")
         if not mode and self.key.ndim == 4:
@@ -54,7 +57,7 @@ class Scattering(VendorOperator):
             given.check_shape(role, (batch, heads), (batch * heads,))
 
     def write(self, *writes: tuple[Tensor, Tensor, Tensor]) -> None:
-        """Each is the tokens, their cache, and the output that updates it."""
+        """Make the writes. Each is given as the tokens, their cache, and the output that updates it."""
         kept = compression.Compression(self.given, self.compression) if self.compression else None
         layout = layouts.chosen(self.layouts, self.key_cache)
         sizes = self.key_cache.shape[0], self.key_cache.shape[1 if layout == "ND" else -2]

@@ -28,13 +28,13 @@ OPTIONS_IN_C = (
     "bool transMmWeight"
 )
 VERSIONS = {"V2": "const char* commMode, ", "": ""}
-"""With the parameter that each has after the group."""
+"""The C versions, with the parameter that each has after the group."""
 
 _MOST_ROWS = 52428800
 
 
 class Counted(VendorOperator):
-    """Both lists of counts are `[W, E]`: by the other rank, and then by the local expert."""
+    """The inputs of both. Each list of counts is `[W, E]`: by the other rank, and then by the local expert."""
 
     chips = ONLY_950
 
@@ -64,7 +64,7 @@ class Counted(VendorOperator):
         return weight.shape[-1]
 
     def plan_results(self, given: Operands) -> tuple[Spec, Spec | None]:
-        """Those of the routed experts, and of the shared one."""
+        """The specs of the routed experts' result, and of the shared one's."""
         groups.check_size(given, "hcom", "ep_world_size", (2, 4, 8, 16, 32, 64, 128))
         if self.comm_mode is not None:
             given.check_option("comm_mode", ("ai_cpu", "ccu"))
@@ -106,7 +106,7 @@ class Counted(VendorOperator):
         return sent, received
 
     def multiply(self, rows: Tensor, counts: Tensor, out: Tensor) -> None:
-        """`rows` are in the order of the experts, and `counts` is `[W, E]`."""
+        """The grouped product. `rows` are in the order of the experts, and `counts` is `[W, E]`."""
         sizes = counts.sum(0).tolist()
         for part, weight, result in zip(rows.split(sizes), self._weight("gmm"), out.split(sizes), strict=True):
             torch.mm(part, weight, out=result)

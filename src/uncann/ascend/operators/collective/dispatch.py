@@ -141,7 +141,10 @@ class MoeDistributeDispatch(ExpertParallel):
         return "x"
 
     def _room(self, whole: Deployment) -> tuple[int, int]:
-        """For rows, and for experts. Once ranks are lost, any rank may have to hold experts of either kind."""
+        """The room that the results need, for rows and for experts.
+
+        Once ranks are lost, any rank may have to hold experts of either kind.
+        """
         routed = self.all_tokens * torch.sym_min(whole.per_rank, self.expert_ids.shape[1])
         if not whole.shared_ranks:
             return routed, whole.per_rank
@@ -162,7 +165,7 @@ class MoeDistributeDispatch(ExpertParallel):
         self.packs_input = payload.is_quantized and payload.kind.startswith("float4")
 
         def longer(role: str, least: int, usual: int | None = None) -> int:
-            """C may bring a longer result than is needed."""
+            """The length of a result, for which C may pass a longer tensor than is needed."""
             if not given.in_c:
                 return least if usual is None else usual
             return max([least, *([] if given[role] is None else given[role].shape[:1])])
@@ -206,7 +209,9 @@ class MoeDistributeDispatch(ExpertParallel):
         return [as_bits(part).index_select(0, tokens) for part in parts]
 
     def _send(self, meeting: Meeting, deployment: Deployment) -> tuple[Tensor, Tensor, Tensor, list[Tensor]]:
-        """Returns this rank's `expand_idx`. Of the rows that came: the counts, the order, and all that they carry."""
+        """Send the tokens, and return this rank's `expand_idx`, and the counts, order and contents of the rows that
+        came.
+        """
         routes, per_rank = self.routes(deployment), deployment.per_rank
         slots, order = routes.slots.flatten().sort(stable=True)
         by_rank = routes.counts[:-1].view(-1, per_rank).sum(1).tolist()

@@ -36,7 +36,10 @@ _SPECIAL = ("zero_expert_num", "copy_expert_num", "const_expert_num")
 
 
 class Deployment(NamedTuple):
-    """The first `shared_ranks` ranks hold a shared expert each. The others hold equally many routed ones, in order."""
+    """Where the experts live.
+
+    The first `shared_ranks` ranks hold a shared expert each. The others hold equally many routed ones, in order.
+    """
 
     size: int
     rank: int
@@ -46,7 +49,7 @@ class Deployment(NamedTuple):
 
     @property
     def per_rank(self) -> int:
-        """Of the routed experts. An expert's *slot* is its rank times this, plus its number on that rank."""
+        """The routed experts on each rank. An expert's *slot* is its rank times this, plus its number on that rank."""
         return self.experts // (self.size - self.shared_ranks)
 
     @property
@@ -59,19 +62,22 @@ class Deployment(NamedTuple):
         return self.size * self.per_rank
 
     def shared_slots(self) -> list[int]:
-        """Those to which this rank sends. The ranks take turns among the replicas of a shared expert."""
+        """The slots of the shared experts to which this rank sends.
+
+        The ranks take turns among the replicas of a shared expert.
+        """
         replicas = self.shared_ranks // max(self.shared_experts, 1)
         return [(index * replicas + self.rank % replicas) * self.per_rank for index in range(self.shared_experts)]
 
 
 class Routes(NamedTuple):
-    """Of this rank's copies, which are `[BS, K + shared experts]`."""
+    """Where this rank's copies go. They are `[BS, K + shared experts]`."""
 
     slots: Tensor
     active: Tensor
     """`[BS, K]`: the choices that the mask leaves."""
     counts: Tensor
-    """By slot, with `nowhere` last."""
+    """The number of copies for each slot, with `nowhere` last."""
 
     def starts(self) -> Tensor:
         """For each copy, how many others go to earlier slots."""
@@ -102,10 +108,10 @@ class ExpertParallel(VendorOperator):
     const_expert_num: int = 0
 
     packs_input = False
-    """Whether the rows that this rank brings hold two values in a byte."""
+    """Whether the rows that this rank gives hold two values in a byte."""
 
     def tokens_role(self) -> str:
-        """That of the rows that this rank brings."""
+        """The role of the rows that this rank gives."""
         raise NotImplementedError
 
     def _check_shared(self, given: Operands) -> None:
@@ -137,7 +143,7 @@ class ExpertParallel(VendorOperator):
             raise given.refusal("expert_ids", f"must have 1 to {most} choices for a token", came, TILING)
 
     def plan_routes(self, given: Operands) -> Deployment:
-        """Returns the deployment before any rank is lost."""
+        """Check the routing arguments, and return the deployment before any rank is lost."""
         given.check_rank((2,), self.tokens_role(), "expert_ids")
         given.check_not_empty(self.tokens_role(), "expert_ids")
         given.check_dtype((torch.int32,), "expert_ids", "elastic_info")
@@ -169,11 +175,11 @@ class ExpertParallel(VendorOperator):
 
     @property
     def all_tokens(self) -> int:
-        """The most that the group's ranks have together."""
+        """The most tokens that the group's ranks have together."""
         return self.global_bs or self.expert_ids.shape[0] * self.ep_world_size
 
     def _survivors(self, whole: Deployment) -> tuple[Deployment, list[int] | None]:
-        """What `elastic_info` says is left, and of which ranks."""
+        """The deployment that `elastic_info` says is left, and its ranks."""
         if self.elastic_info is None or not (info := self.elastic_info.tolist())[0]:
             return whole, None
         (_, size, shared_ranks, experts), tables = info[:_ELASTIC_HEAD], info[_ELASTIC_HEAD:]
@@ -209,7 +215,7 @@ class ExpertParallel(VendorOperator):
 
     @contextlib.contextmanager
     def in_pair(self) -> Iterator[Meeting | None]:
-        """With the other rank of the tensor-parallel group, if there is one."""
+        """A meeting with the other rank of the tensor-parallel group, if there is one."""
         if self.tp_world_size < 2:
             yield None
             return
@@ -218,7 +224,7 @@ class ExpertParallel(VendorOperator):
             yield meeting
 
     def routes(self, deployment: Deployment) -> Routes:
-        """It checks the ids of the active choices, and the mask."""
+        """This rank's routes. The ids of the active choices, and the mask, are checked."""
         ids, mask, given = self.expert_ids.long(), self.x_active_mask, self.given
         if mask is not None and mask.ndim == 1 and len(late := (mask[1:] > mask[:-1]).nonzero()):
             came = f"a False and then a True at {int(late[0]) + 1}"
@@ -256,5 +262,5 @@ class ExpertParallel(VendorOperator):
 
 
 def alone(experts: int) -> dict[str, Any]:
-    """For samples."""
+    """A sample's arguments for a group of one rank."""
     return {"group_ep": ALONE, "ep_world_size": 1, "ep_rank_id": 0, "moe_expert_num": experts}

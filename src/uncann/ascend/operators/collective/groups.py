@@ -31,13 +31,13 @@ def line_of(given: Operands, role: str) -> lines.Line:
 
 
 def meet(given: Operands, role: str, terms: Mapping[str, Any], members: Sequence[int] | None = None) -> Meeting:
-    """With the group that `role` names. All forms of an operator may meet one another."""
+    """A meeting with the group that `role` names. All forms of an operator may meet one another."""
     line = line_of(given, role)
     return Meeting(line, given["forms"][0].name, terms, members)
 
 
 def check_place(given: Operands, name_role: str, size_role: str, rank_role: str | None = None) -> None:
-    """That the caller is right about the group's size, and about its own rank."""
+    """Check that the caller is right about the group's size, and about its own rank."""
     line, name = line_of(given, name_role), given.name(name_role)
     if given[size_role] != line.size:
         raise given.refusal(size_role, f"must be the size of {name}, {line.size}", given[size_role])

@@ -170,7 +170,7 @@ class MatmulAllReduce(sharded.Sharded):
         return {"y": result}
 
     def _part(self, out: Tensor) -> Tensor:
-        """This rank's, as it travels. `out` gives its shape."""
+        """This rank's product, as it travels. `out` gives its shape."""
         part = torch.empty_like(out, dtype=torch.float32 if self.comm_quant_mode else None)
         has_weights = self.antiquant_scale is not None and self.antiquant_scale.numel()
         antiquant = {"scale": self.antiquant_scale, "offset": self.antiquant_offset} if has_weights else {}
@@ -182,7 +182,7 @@ class MatmulAllReduce(sharded.Sharded):
         return payloads.through_tiles(part, str(self.product.left.kind)) if self.comm_quant_mode else part
 
     def _restored(self, total: Tensor) -> Tensor:
-        """A sum of parts, after its own way in 8 bits."""
+        """A sum of parts, after it has itself travelled in 8 bits."""
         if self.comm_quant_scale_1 is not None:
             first, second = self.comm_quant_scale_1.float(), self.comm_quant_scale_2.float()
             return payloads.int8_by_way_of_half(total * (first / second)) * second

@@ -22,7 +22,7 @@ from uncann.runtime.checks import either
 NONE, STATIC, PER_TOKEN, PER_GROUP, MX, MX_CLIP = range(6)
 GROUP = 128
 RETURN_FORMATS: dict[int, FormatName] = {3: "e5m2", 4: "e4m3"}
-"""By `comm_quant_mode`."""
+"""The format in which results travel back, by `comm_quant_mode`."""
 
 _HIFLOAT8, _FP4 = "hifloat8", ("float4_e2m1fn_x2", "float4_e1m2fn_x2")
 _KINDS = {
@@ -45,7 +45,7 @@ class Payload(NamedTuple):
     row: Spec | Packed
     scales: Spec | None
     is_quantized: bool = False
-    """Whether the tokens came so, with their scales."""
+    """Whether the tokens came quantised, with their scales."""
 
 
 def _held(given: Operands, role: str, dtype_role: str) -> str:
@@ -56,7 +56,7 @@ def _held(given: Operands, role: str, dtype_role: str) -> str:
 
 
 def _row(kind: str, width: int) -> Spec | Packed:
-    """`width` counts bytes of FP4. What PyTorch has no dtype for is uint8."""
+    """The spec of one row. `width` counts bytes of FP4. What PyTorch has no dtype for is uint8."""
     dtype = getattr(torch, kind, torch.uint8)
     return Packed((width,), dtype, kind) if kind in (_HIFLOAT8, *_FP4) else Spec((width,), dtype)
 
@@ -76,7 +76,7 @@ def _choose_kind(given: Operands, default: str, choices: tuple[str, ...]) -> str
 
 
 def _plan_quantized(given: Operands, kind: str) -> Payload:
-    """Tokens that are codes already. Their scales go with them."""
+    """The payload of tokens that are codes already. Their scales go with them."""
     x, scales = given["x"], given["scales"]
     check_chip(f"{given.name('x')} of {kind}", ONLY_910B if kind == "int32" else ONLY_950)
     given.check_option("quant_mode", (NONE,), f"for tokens of {kind}", status=TILING)
@@ -98,7 +98,7 @@ def _plan_quantized(given: Operands, kind: str) -> Payload:
 
 
 def plan(given: Operands, experts: int, *, is_first_version: bool) -> Payload:
-    """Of dispatch's roles. `experts` counts the shared ones too."""
+    """The payload that dispatch's arguments ask for. `experts` counts the shared ones too."""
     mode, width, held = given["quant_mode"], given["x"].shape[1], _held(given, "x", "x_dtype")
     if held in ("int32", _HIFLOAT8, *codes.FP8, *_FP4) and not is_first_version:
         return _plan_quantized(given, held)
@@ -127,7 +127,7 @@ def plan(given: Operands, experts: int, *, is_first_version: bool) -> Payload:
 
 
 def _rounded(values: Tensor, kind: str) -> Tensor:
-    """They are float32, and are overwritten."""
+    """Round float32 values to codes of this kind. The values are overwritten."""
     if kind == _HIFLOAT8:
         return hifloat8.encode(values)
     codes.round_into(result := torch.empty_like(values, dtype=getattr(torch, kind)), values, kind)
@@ -135,12 +135,12 @@ def _rounded(values: Tensor, kind: str) -> Tensor:
 
 
 def blocks_of(values: Tensor, size: int) -> Tensor:
-    """`[rows, blocks, size]`, a float32 copy that zeros fill up."""
+    """The values as `[rows, blocks, size]`: a float32 copy, padded with zeros."""
     return F.pad(codes.widened(values), (0, -values.shape[1] % size)).unflatten(1, (-1, size))
 
 
 def _quantize_mx(x: Tensor, fmt: FormatName, *, clips: bool = False) -> tuple[Tensor, Tensor]:
-    """Bytes, and scales in pairs."""
+    """MX codes as bytes, and their scales in pairs."""
     packed, pairs = (x.new_empty(shape, dtype=torch.uint8) for shape, *_ in mx.quantized(x.shape, fmt))
     if clips:
         packed, scales = vendor_modes.quantize_with_least_amax(x, fmt, 1, BLOCK, _LEAST_CLIPPED_AMAX)
@@ -170,7 +170,7 @@ def quantize(payload: Payload, x: Tensor, factors: Tensor | None) -> list[Tensor
 
 
 def int8_by_way_of_half(values: Tensor) -> Tensor:
-    """The chip has no cast from float32 to int8."""
+    """Round to int8 through float16, since the chip has no cast from float32 to int8."""
     return _rounded(values.half().float(), "int8")
 
 

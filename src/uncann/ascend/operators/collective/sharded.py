@@ -58,7 +58,7 @@ class Sharded(VendorOperator):
     """Whether the two scales are multiplied first, and then packed."""
 
     def left_scale(self) -> Any:
-        """MX scales take the batch of `x1`, if they lack it."""
+        """The scale of `x1`. MX scales take its batch, if they lack it."""
         scale, batch = self.x1_scale, self.x1.shape[:-1]
         is_flat = scale is not None and scale.itemsize == 1 and scale.ndim == self.x1.ndim == 3
         return scale.unflatten(0, batch) if is_flat and scale.shape[0] == batch[0] * batch[1] else scale
@@ -91,7 +91,10 @@ class Sharded(VendorOperator):
         return Product(*factors.plain_matrices(*sides), dtype)
 
     def plan_codes(self, given: Operands, kinds: Collection[str], token_shapes: Sequence[Sequence[int]]) -> Product:
-        """`token_shapes` are those that `x1_scale` may have, unless the scales are in blocks."""
+        """Plan a product of codes.
+
+        `token_shapes` are those that `x1_scale` may have, unless the scales are in blocks.
+        """
         x1, x2 = self.sides(given)
         kind = factors.describe(given, x1, kinds, f"on the {self.chip}").kind
         if kind not in INTEGERS and self.output_dtype is None and not given.in_c:
@@ -117,7 +120,10 @@ class Sharded(VendorOperator):
         return Product(factors.in_blocks(x1, left, (TILE, TILE)), factors.in_blocks(x2, right, (TILE, TILE)), dtype)
 
     def multiply(self, product: Product, x: Tensor, x_scale: Any, out: Tensor, **antiquant: Tensor | None) -> None:
-        """`x` is `x1` or its like, and `out` is `[rows, N]`. `antiquant` may give the weight's `scale` and `offset`."""
+        """This rank's product.
+
+        `x` is `x1` or its like, and `out` is `[rows, N]`. `antiquant` may give the weight's `scale` and `offset`.
+        """
         left, right, _ = product
         if not out.numel():
             return
@@ -146,13 +152,13 @@ def summed(meeting: Meeting, partial: Tensor) -> Tensor:
 
 
 class Sequenced(Sharded):
-    """The two whose collective cuts the rows of the result, or of `x1`, into equal shares."""
+    """The two operators whose collective cuts the rows of the result, or of `x1`, into equal shares."""
 
     integer_kinds: ClassVar[Collection[str]]
-    """Those of the 910B."""
+    """The kinds of integer operands that the 910B takes."""
 
     world_size: int = 0
-    """C asks the group."""
+    """The size of the group. C has no such argument, and asks the group."""
     quant_scale: Tensor | None = None
     block_size: int = 0
     amax_output: bool = False

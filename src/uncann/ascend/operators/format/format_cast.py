@@ -131,7 +131,7 @@ _SIZE_AND_FORMAT = (
 
 
 def _from_page(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """The vendor's page names the tensor `input`, and lets `customize_dtype` be positional."""
+    """Rewrite a call as the vendor's page has it: with the tensor named `input`, or `customize_dtype` positional."""
     if "input" in kwargs and "self" not in kwargs:
         kwargs["self"] = kwargs.pop("input")
     if len(args) == 3 and "customize_dtype" not in kwargs:
@@ -315,7 +315,7 @@ class NpuFormatCastInPlace(VendorOperator):
     input_dtype: int | None = None
 
     def compute(self, y: Tensor) -> None:
-        """Each form has a kernel of its own."""
+        """Never called: each form has a kernel of its own."""
 
     @staticmethod
     def samples() -> Iterator[Sample]:

@@ -14,21 +14,21 @@ PLAIN_FORMATS = {
     Format.FRACTAL_Z: (Format.NCHW, Format.HWCN),
     Format.FRACTAL_Z_3D: (Format.NCDHW,),
 }
-"""Those that each private format is cast from and to. Their names spell their dimensions."""
+"""The plain formats that each private one is cast from and to. Their names list their dimensions."""
 
 
 class Grouping(NamedTuple):
     private: Format
     plain: Format
     width: int
-    """C0."""
+    """C0: the channels in a group."""
 
     @property
     def _is_filter(self) -> bool:
         return self.private in (Format.FRACTAL_Z, Format.FRACTAL_Z_3D)
 
     def _padded_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        """N, C1, C0, D, H and W."""
+        """The sizes N, C1, C0, D, H and W."""
         sizes = {"D": 1} | dict(zip(self.plain.name, shape, strict=True))
         count = -(-sizes["N"] // TILE_ROWS) * TILE_ROWS if self._is_filter else sizes["N"]
         return count, -(-sizes["C"] // self.width), self.width, sizes["D"], sizes["H"], sizes["W"]
@@ -40,7 +40,7 @@ class Grouping(NamedTuple):
         return count, *[depth] * (self.private == Format.NDC1HWC0), groups, rows, columns, width
 
     def _views(self, plain: Tensor) -> tuple[Tensor, Tensor]:
-        """Of new, padded zeros: the part that stands for `plain`, and all of it in the order of the private format."""
+        """Two views of new, padded zeros: the part that stands for `plain`, and all in the order of the private format."""
         padded, letters = plain.new_zeros(self._padded_shape(plain.shape)), self.plain.name
         own = padded.flatten(1, 2)[: plain.shape[letters.index("N")], : plain.shape[letters.index("C")]]
         own, order = (own, "NCDHW") if "D" in letters else (own[:, :, 0], "NCHW")

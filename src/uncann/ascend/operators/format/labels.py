@@ -39,20 +39,20 @@ class Format(enum.IntEnum):
 
 
 def label(tensor: Tensor, acl_format: Format) -> Tensor:
-    """`tensor` is on the host."""
+    """Label the storage of a host tensor with a format."""
     storage: Any = tensor.untyped_storage()
     storage._acl_format = acl_format.name
     return tensor
 
 
 def format_of(tensor: Tensor, rank: int | None = None) -> Format:
-    """`tensor` is on the host. Without a label, its format follows the rank for which its storage was made."""
+    """The format of a host tensor. Without a label, its format follows the rank for which its storage was made."""
     fresh = {4: Format.NCHW, 5: Format.NCDHW}.get(tensor.ndim if rank is None else rank, Format.ND)
     return Format.__members__.get(getattr(tensor.untyped_storage(), "_acl_format", ""), fresh)
 
 
 def define_on_labels(library: torch.library.Library, schema: str, kernel: Callable[..., Any]) -> None:
-    """An operator that touches no element, so that a freed storage, overlap and autograd do not concern it."""
+    """Register an operator that touches no element, so that a freed storage, overlap and autograd do not concern it."""
     name = schema.partition("(")[0]
     library.define(schema, tags=[torch.Tag.pt2_compliant_tag])
     for key in ("CPU", "CUDA"):
@@ -99,7 +99,7 @@ class GetNpuFormat(VendorOperator):
     x: Tensor
 
     def compute(self, number: None) -> None:
-        """Its form has a kernel of its own."""
+        """Never called: the form has a kernel of its own."""
 
     @staticmethod
     def samples() -> Iterator[Sample]:

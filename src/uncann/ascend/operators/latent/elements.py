@@ -16,7 +16,7 @@ LARGEST = {INT8: 127.0, E4M3: 448.0, HIFLOAT8: hifloat8.MAX}
 
 
 def check_kind(given: Operands, role: str, kinds: Collection[str]) -> str:
-    """PyTorch holds hifloat8 as uint8, and says so with the role `<role>_dtype`."""
+    """Check a role's kind, and return it. PyTorch holds hifloat8 as uint8, and says so with the role `<role>_dtype`."""
     kind, named = given.element_type(role), f"{role}_dtype"
     if kind == "uint8" and given.dtype_name(named) == HIFLOAT8:
         kind = HIFLOAT8

@@ -49,7 +49,7 @@ class _Indexer(OverSequences):
     sparse_count: int = _COUNT
 
     def _shape(self, given: Operands) -> tuple[int, ...]:
-        """Of the results."""
+        """The shape of the results."""
         self.check_layouts(given, MAX_HEADS)
         self.check_head_size(given, HEAD_SIZE, "query", "key")
         return (*self.query.shape[:-2], 1, self.sparse_count)
@@ -59,7 +59,7 @@ class _Indexer(OverSequences):
         raise NotImplementedError
 
     def _scores(self, query: Tensor, weights: Tensor, *keys: Tensor) -> Tensor:
-        """[queries, keys], from [queries, N, D] and [queries, N, 1]."""
+        """The scores, [queries, keys], from [queries, N, D] and [queries, N, 1]."""
         raise NotImplementedError
 
     def _choose(self, weights: Tensor, indices: Tensor, values: Tensor | None) -> None:

@@ -35,7 +35,7 @@ class _Backward:
         self.total = key.new_zeros(key.shape, dtype=torch.float32)
 
     def scores(self, tile: Chosen) -> Tensor:
-        """[queries, 1, keys]."""
+        """A tile's scores, [queries, 1, keys]."""
         self.tile, self.keys = tile, gather(self.key, tile.slots).float()
         self.products = (self.query[tile.rows].float() @ self.keys.mT).relu_()
         return self.weights[tile.rows].float().mT @ self.products

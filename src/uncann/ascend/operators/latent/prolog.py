@@ -223,7 +223,7 @@ class MlaProlog(VendorOperator):
         return paged.Slots(self.given.name("cache_index"), slots, blocks, block_size)
 
     def _rotated(self, x: Tensor, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        """Of [T, N, Dr]."""
+        """The rotary embedding of `x`, [T, N, Dr]."""
         if not (self.do_rope and self.sizes.rope):
             return x.to(dtype, memory_format=torch.contiguous_format, copy=True)
         x = x.float() if dtype == torch.float32 else x
@@ -265,7 +265,7 @@ class MlaProlog(VendorOperator):
         return torch.cat([part.flatten(1).contiguous().view(torch.uint8) for part in parts if part.numel()], 1)
 
     def _cached_rows(self, x: Tensor) -> list[Tensor]:
-        """For `kv_cache`, and for `kr_cache` if it is used."""
+        """The rows for `kv_cache`, and for `kr_cache` if it is used."""
         both = _project(x, self.dequant_scale_x, self.weight_dkv_kr, self.dequant_scale_w_dkv_kr, self.weight_mode)
         latent, rotary = both[:, None].split([self.sizes.latent, self.sizes.rope], -1)
         latent = _normalised(latent, self.rmsnorm_gamma_ckv, self.rmsnorm_epsilon_ckv, self.kc_scale)

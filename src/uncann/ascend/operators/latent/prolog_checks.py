@@ -15,7 +15,7 @@ from uncann.mx.formats import BLOCK
 
 BFLOAT16 = "bfloat16"
 WEIGHT_KINDS = (BFLOAT16, INT8, INT8, E4M3, E4M3, HIFLOAT8)
-"""Of `weight_uq_qr`, by `weight_quant_mode`."""
+"""The kind of `weight_uq_qr`, by `weight_quant_mode`."""
 MXFP8 = 3
 PER_TENSOR, PER_CHANNEL, PER_TILE = 1, 2, 3
 """The values of `kv_cache_quant_mode`."""
@@ -34,7 +34,7 @@ _SCALES = (
 
 
 class Sizes(NamedTuple):
-    """In the vendor's letters: T or B * S, He, Hcq, N, D, Hckv and Dr."""
+    """The sizes, which in the vendor's letters are T or B * S, He, Hcq, N, D, Hckv and Dr."""
 
     tokens: int
     hidden: int
@@ -50,7 +50,7 @@ def is_v3(given: Operands) -> bool:
 
 
 def modes(given: Operands, form: str) -> tuple[int, int]:
-    """Of the weights and of the cache. The first two versions read them from the dtypes."""
+    """The quantisation modes of the weights and of the cache. The first two versions read them from the dtypes."""
     if not is_v3(given):
         is_full = given["token_x"].dtype == torch.int8 and "2" in form
         weights = 2 if is_full else int(given["weight_uq_qr"].dtype == torch.int8)
@@ -104,7 +104,7 @@ def check_tables(given: Operands, sizes: Sizes) -> None:
 
 
 def check_scales(given: Operands, sizes: Sizes, weights: int, cache: int) -> None:
-    """Each mode needs some, may have others, and refuses the rest."""
+    """Check the scales. Each mode needs some, may have others, and refuses the rest."""
     needed: dict[str, list[tuple[int, ...]]] = {}
     for name in ("dq", "uq_qr", "dkv_kr") if weights > 1 else ("uq_qr",) if weights else ():
         depth, columns = given[f"weight_{name}"].shape

@@ -1,4 +1,4 @@
-"""How torch_npu, `cann_ops_transformer` and C spell the prolog."""
+"""The forms of the prolog in torch_npu, `cann_ops_transformer` and C."""
 
 from typing import Any
 

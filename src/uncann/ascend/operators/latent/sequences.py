@@ -36,7 +36,10 @@ def is_flat(keys: Tensor) -> bool:
 
 
 def gather(keys: Tensor, slots: Tensor) -> Tensor:
-    """[*slots.shape, D], from keys in any layout and with any strides. A slot counts the tokens of all of `keys`."""
+    """The keys at these slots, [*slots.shape, D], from any layout and strides.
+
+    A slot counts the tokens of all of `keys`.
+    """
     bits = as_bits(keys)[..., 0, :]
     if not is_flat(keys):
         return bits[slots // keys.shape[1], slots % keys.shape[1]].contiguous().view(keys.dtype)
@@ -71,7 +74,7 @@ class Span(NamedTuple):
         return torch.arange(self.keys - self.queries + 1, self.keys + 1, device=device).clamp_(min=0)[:, None]
 
     def tiles(self, each: int, device: torch.device) -> Iterator[tuple[slice, slice]]:
-        """Queries that take `each` elements: their places in this sequence, and among all tokens."""
+        """Tiles of queries that take `each` elements: their places in this sequence, and among all tokens."""
         step = max(1, TILE * (1 if device.type == "cpu" else _GPU_TILES) // each)
         for start in range(max(0, self.queries - self.keys) if self.is_causal else 0, self.queries, step):
             stop = min(start + step, self.queries)
@@ -83,9 +86,9 @@ class Chosen(NamedTuple):
 
     rows: slice
     slots: Tensor
-    """[queries, keys], all of them valid."""
+    """The slots of each query's keys, [queries, keys], all of them valid."""
     skipped: Tensor
-    """Those of `slots` that only fill up a row."""
+    """Which of `slots` only fill up a row."""
 
 
 class OverSequences(VendorOperator):
@@ -161,7 +164,7 @@ class OverSequences(VendorOperator):
             raise given.refusal("key", "must have a block size that is a multiple of 16 up to 1024", size, TILING)
 
     def check_indices(self, given: Operands, middles: Collection[tuple[int, ...]] = ((1,),)) -> None:
-        """`middles` is what may stand between the tokens and K in the shape of `sparse_indices`."""
+        """Check `sparse_indices`. `middles` is what may stand between the tokens and K in its shape."""
         given.check_dtype((torch.int32,), "sparse_indices", status=TILING)
         given.check_not_empty("sparse_indices")
         lead, count = self.query.shape[:-2], given["sparse_indices"].shape[-1:]
@@ -183,7 +186,7 @@ class OverSequences(VendorOperator):
         return [(index * room, length) for index, length in enumerate(lengths)]
 
     def spans(self) -> list[Span]:
-        """It checks the lengths and the block table."""
+        """The sequences, once the lengths and the block table are checked."""
         queries = self._extents("query_lengths", self.layouts[0], self.query)
         keys = self._extents("key_lengths", self.layouts[1], self.key)
         spans = [
@@ -198,7 +201,10 @@ class OverSequences(VendorOperator):
         return [span for span in spans if span.queries and span.keys]
 
     def chosen(self, indices: Tensor, each: int, block: int = 1) -> Iterator[Chosen]:
-        """It checks every value before it returns. A chosen key takes `each` elements, and an index `block` keys."""
+        """The chosen keys, a tile at a time.
+
+        Every value is checked first. A chosen key takes `each` elements, and an index `block` keys.
+        """
         indices, checked = indices.reshape(-1, indices.shape[-1]), []
         for span in self.spans():
             blocks, seen = -(-span.keys // block), span.seen(indices.device)

@@ -20,12 +20,12 @@ _FORWARD_TILES = 16
 
 
 def probabilities(scores: Tensor, skipped: Tensor, most: Tensor, total: Tensor) -> Tensor:
-    """In place of `scores`, from the forward pass's statistics."""
+    """Turn `scores` into probabilities in place, from the forward pass's statistics."""
     return scores.sub_(most).exp_().div_(total).masked_fill_(skipped, 0)
 
 
 class Attention(OverSequences):
-    """Queries and keys are lists of *parts*: the latent one, and any rotary one."""
+    """The inputs of sparse attention. Queries and keys are lists of *parts*: the latent one, and any rotary one."""
 
     sparse_indices: Tensor
     scale_value: float
@@ -73,7 +73,10 @@ class Attention(OverSequences):
         return [part for name in (role, f"{role}_rope") if (part := getattr(self, name, None)) is not None]
 
     def tiles(self) -> Iterator[tuple[Chosen, list[Tensor], list[Tensor]]]:
-        """With float32 queries, [queries, N, D], and keys, [queries, keys, D]. It checks every index first."""
+        """Each tile, with its float32 queries, [queries, N, D], and keys, [queries, keys, D].
+
+        It checks every index first.
+        """
         queries, keys = [by_token(part) for part in self.parts("query")], self.parts("key")
         return (
             (tile, [part[tile.rows].float() for part in queries], [gather(part, tile.slots).float() for part in keys])
@@ -81,7 +84,7 @@ class Attention(OverSequences):
         )
 
     def scores(self, queries: Sequence[Tensor], keys: Sequence[Tensor]) -> Tensor:
-        """[queries, N, keys]."""
+        """A tile's scores, [queries, N, keys]."""
         scores = queries[0] @ keys[0].mT
         if len(queries) > 1:
             scores.baddbmm_(queries[1], keys[1].mT)
@@ -92,7 +95,10 @@ class Attention(OverSequences):
         raise NotImplementedError
 
     def attend(self, queries: Sequence[Tensor], out: Tensor, *statistics: Tensor) -> None:
-        """Each query is a sequence of its own to dense attention. `statistics` is nothing, or both of them."""
+        """Attend, with each query as a sequence of its own to dense attention.
+
+        `statistics` is nothing, or both of them.
+        """
         tiles = self.chosen(self.sparse_indices, LATENT // _FORWARD_TILES, self.sparse_block_size)
         out, *queries = (by_token(tensor)[:, :, None] for tensor in (out.zero_(), *queries))
         kept = [found.view(len(out), -1) for found in statistics]

@@ -38,7 +38,7 @@ _C_OPTIONS = "const char* reductionOptional, int64_t ignoreIndex, double labelSm
 
 @cpu_kernel_in("softmax")
 def log_softmax(x: Tensor, target: Tensor, shares: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns two float32 columns of the unrounded `y`: its entry at `target`, and its sum weighted by `shares`."""
+    """Fill `y`, and return two float32 columns of its unrounded values: at `target`, and summed with `shares`."""
     exact = x.float().log_softmax(1)
     y.copy_(exact)
     return exact.gather(1, target), (exact * shares).sum(1, keepdim=True)
@@ -46,7 +46,7 @@ def log_softmax(x: Tensor, target: Tensor, shares: Tensor, y: Tensor) -> tuple[T
 
 @cpu_kernel_in("softmax")
 def softmax_less_shares(log_prob: Tensor, total: Tensor, grad: Tensor, shares: Tensor, dx: Tensor) -> None:
-    """`total` and `grad` are float32 columns, and `shares` is a float32 row."""
+    """The gradient of the logits. `total` and `grad` are float32 columns, and `shares` is a float32 row."""
     dx.copy_(log_prob.float().exp().mul_(total).addcmul_(grad, shares, value=-1))
 
 
@@ -59,7 +59,7 @@ class _CrossEntropy(VendorOperator):
     lse_square_scale_for_zloss: float = 0.0
 
     def _plan_loss(self, given: Operands, scores: str) -> Spec:
-        """`scores` is the role of the [N, C] input."""
+        """The loss's spec. `scores` is the role of the [N, C] input."""
         given.check_dtype(FLOATS, scores, "weight")
         given.check_dtype((torch.int64,) if self.chip == ASCEND_910B else (torch.int32, torch.int64), "target")
         given.check_rank((2,), scores, status=TILING)
@@ -95,7 +95,7 @@ class _CrossEntropy(VendorOperator):
 
     @staticmethod
     def _shared_samples(**tensors: Tensor) -> Iterator[Sample]:
-        """`tensors` are for 3 rows of 70 classes, and a reduced loss."""
+        """The samples of both passes. `tensors` are for 3 rows of 70 classes, and a reduced loss."""
         tensors["target"] = target = torch.tensor([69, 0, 5])
         yield Sample(tensors)
         yield Sample(tensors, weight=torch.rand(70), reduction="sum", ignore_index=5, label_smoothing=0.25)

@@ -22,7 +22,7 @@ _BYTES = (torch.uint8, torch.int8, torch.float4_e2m1fn_x2)
 
 
 def _values(codes: Tensor, inner: Tensor, outer: Tensor) -> Tensor:
-    """`[K, size]`, from codes `[size, K/2]` and outer scales `[K/512, size]`."""
+    """The values, `[K, size]`, from codes `[size, K/2]` and outer scales `[K/512, size]`."""
     values = products.activations(codes, inner, Matrix(len(codes), 2 * codes.shape[1], "e2m1")).T
     apply_in_blocks(Tensor.mul_, values, outer, (1, _OUTER_BLOCK))
     return values

@@ -12,20 +12,23 @@ from uncann.ascend.operators.quant.codes import in_bytes
 
 
 def _nibbles(codes: Tensor) -> Tensor:
-    """int8 from 0 to 15, unpacked along the last dimension. The first of a pair has the low nibble."""
+    """The nibbles as int8 from 0 to 15, unpacked along the last dimension. The first of a pair has the low nibble."""
     pairs = in_bytes(codes).to(torch.int16, memory_format=torch.contiguous_format)
     pairs.bitwise_or_(pairs << 4).bitwise_and_(0x0F0F)
     return pairs.view(-1).view(torch.int8).view(*pairs.shape[:-1], 2 * pairs.shape[-1])
 
 
 def _e2m1(nibbles: Tensor) -> Tensor:
-    """As float16 with the same sign, exponent and mantissa bits, a code is 2^-14 of its value, subnormal or not."""
+    """The values of E2M1 codes.
+
+    As float16 with the same sign, exponent and mantissa bits, a code is 2^-14 of its value, subnormal or not.
+    """
     bits = nibbles.to(torch.int16)
     return ((bits & 8) << 12).bitwise_or_(bits.bitwise_and_(7) << 9).view(torch.float16).float().mul_(2.0**14)
 
 
 def decoded(codes: Tensor, matrix: Matrix) -> Tensor:
-    """int8 for integers, which may be `codes` itself, and a new float32 tensor for the rest."""
+    """The values of codes: int8 for integers, which may be `codes` itself, and a new float32 tensor for the rest."""
     if matrix.kind in ("int4", E2M1):
         nibbles = _nibbles(codes.mT if matrix.along_k else codes)
         values = _e2m1(nibbles) if matrix.kind == E2M1 else nibbles.bitwise_xor_(8).sub_(8)
@@ -38,7 +41,10 @@ def decoded(codes: Tensor, matrix: Matrix) -> Tensor:
 def apply_in_blocks(
     step: Callable[[Tensor, Tensor], Tensor], values: Tensor, factors: Tensor, block: tuple[int, int] | None
 ) -> None:
-    """`step` works in place. `factors` has one for each `block`, along N and along K, or without one it broadcasts."""
+    """Apply the factors by `step`, which works in place.
+
+    `factors` has one for each `block`, along N and along K, or without one it broadcasts.
+    """
     if block is None:
         step(values, factors)
         return

@@ -36,9 +36,9 @@ KINDS = (*INTEGERS, *FP8, HIFLOAT8, E2M1)
 """The codes that an operand may hold, by the vendor's names."""
 
 _IN_WORDS = {torch.int32: "int4", torch.float32: E2M1}
-"""As `npu_convert_weight_to_int4pack` gives them, eight to an element."""
+"""What a word of each dtype holds, eight to an element, as `npu_convert_weight_to_int4pack` gives them."""
 _SCALED_WEIGHTS = {"int8": INTEGERS, "int4": ("int4",), E4M3: (*FP8, E2M1), FP8[1]: FP8, HIFLOAT8: (HIFLOAT8,)}
-"""By the kind of `x`."""
+"""The kinds of weight that go with each kind of `x`."""
 _MX_OPERANDS = {name: fmt for name, fmt in MX_FORMATS.items() if fmt != "e1m2"}
 
 
@@ -52,18 +52,18 @@ class Side(NamedTuple):
     dtype_roles: tuple[str, str]
     """The arguments that say what the bytes of `values` and of `scale` hold."""
     k_dim: int
-    """-1 for `[..., M, K]`, and -2 for `[..., K, N]`."""
+    """The dimension of K: -1 for `[..., M, K]`, and -2 for `[..., K, N]`."""
 
 
 class Matrix(NamedTuple):
     """What a side holds."""
 
     size: int
-    """M or N."""
+    """The size M or N."""
     depth: int
-    """K."""
+    """The size K, which the product sums over."""
     fmt: FormatName | None = None
-    """Of codes with MX scales."""
+    """The format of codes that have MX scales."""
     along_k: bool = True
     """Whether neighbours in memory, and so the two 4-bit codes of a byte, are neighbours along K."""
     kind: str | None = None
@@ -79,7 +79,7 @@ class Product(NamedTuple):
 
     @property
     def is_mixed(self) -> bool:
-        """Whether it is of E4M3 with E2M1."""
+        """Whether this is a product of E4M3 with E2M1."""
         return (self.left.fmt == "e2m1") != (self.right.fmt == "e2m1")
 
 
@@ -88,7 +88,10 @@ def _declared(given: Operands, tensor: Tensor, role: str) -> str:
 
 
 def is_mx(given: Operands, *sides: Side) -> bool:
-    """E8M0 scales select the mode. Bytes that were not declared so count too, so that the refusal can say it."""
+    """Whether a call is in the MX mode, which E8M0 scales select.
+
+    Bytes that were not declared so count too, so that the refusal can say it.
+    """
     return any(
         (side.scale is not None and side.scale.dtype in SCALE_DTYPES) or given.dtype_name(side.dtype_roles[1]) == E8M0
         for side in sides
@@ -96,7 +99,7 @@ def is_mx(given: Operands, *sides: Side) -> bool:
 
 
 def choose_output(given: Operands, default: torch.dtype, choices: Collection[torch.dtype], case: str) -> torch.dtype:
-    """From `output_dtype`, or in C from the output `y`."""
+    """The result's dtype, from `output_dtype`, or in C from the output `y`."""
     if given.in_c:
         given.check_dtype(choices, "y")
         return next((tensor.dtype for _, tensor in given.tensors(["y"])), next(iter(choices)))
@@ -136,7 +139,7 @@ def is_transposed(tensor: Tensor, dim: int = -2) -> bool | None:
 
 
 def check_same_order(side: Side, dim: int = -2) -> None:
-    """`dim` is the first of the scales' two dimensions that stand for the matrix."""
+    """Check that scales lie in memory as their matrix does. `dim` is the first of their two dimensions for it."""
     values, scale = side.values, _require_scale(side)
     if {is_transposed(values), is_transposed(scale, dim)} == {True, False}:
         names, came = f"{side.name} and {side.scale_name}", f"strides {values.stride()} and {scale.stride()}"
@@ -218,7 +221,10 @@ def kind_of(given: Operands, side: Side) -> str:
 
 
 def describe(given: Operands, side: Side, kinds: Collection[str], case: str = "", depth: int | None = None) -> Matrix:
-    """Codes without MX scales. A weight brings the K of `x`, which tells how a single row or column is packed."""
+    """Describe a side of codes without MX scales.
+
+    A weight is given the K of `x`, which tells how a single row or column is packed.
+    """
     if (kind := kind_of(given, side)) not in kinds:
         expected = either(choice.upper() for choice in kinds)
         raise Refusal(INVALID, f"{side.name} dtype must be {expected}{case and ' '}{case}, got {kind.upper()}")
@@ -244,7 +250,7 @@ def in_blocks(side: Side, matrix: Matrix, block: tuple[int, int]) -> Matrix:
 def plan_scaled(
     given: Operands, x: Side, weight: Side, bias: tuple[str, Any], outputs: Collection[torch.dtype] | None = None
 ) -> Product:
-    """All but the shapes of the scales and of the bias, which comes with its name.
+    """Check a scaled product, but for the shapes of the scales and of the bias, which comes with its name.
 
     `outputs` replaces the dtypes that `npu_quant_matmul` gives for such operands.
     """
@@ -274,7 +280,10 @@ def plan_scaled(
 
 
 def plan_antiquant(given: Operands, x: Side, weight: Side, offset: tuple[str, Any]) -> Product:
-    """All but the shape of the weight's scales. The offset, which comes with its name, has that shape too."""
+    """Check a product of floats and codes, but for the shape of the weight's scales.
+
+    The offset, which comes with its name, has that shape too.
+    """
     check_dtype(x.name, x.values, HALVES)
     left, dtype, scale = Matrix(*x.values.shape[-2:]), x.values.dtype, _require_scale(weight)
     right = describe(given, weight, KINDS, f"beside {x.name} of {torch_name(dtype)}", left.depth)

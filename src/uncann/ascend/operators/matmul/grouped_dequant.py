@@ -20,7 +20,7 @@ _MULTIPLE = 16
 
 
 def _adapt(call: "QuantGroupedMatmulDequant", given: Operands) -> None:
-    """The weight may have the shape of its tiles, and an empty tensor stands for none."""
+    """Adapt a form: the weight may have the shape of its tiles, and an empty tensor stands for none."""
     if call.weight.ndim == 5:
         call.weight = untiled(call.weight)[..., : call.x.shape[-1] if call.x.ndim else None]
     for role in ("x_scale", "smooth_scale"):

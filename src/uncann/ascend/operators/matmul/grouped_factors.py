@@ -63,7 +63,7 @@ def _antiquantised(weight: Side, extras: Extras) -> Side:
 
 
 def _by_channel_or_run(weight: Side, matrix: Matrix) -> Matrix:
-    """Scales of int4: `[N]`, or `[G, N]` for G equal runs of K."""
+    """Check the scales of int4: `[N]`, or `[G, N]` for G equal runs of K."""
     scale = _require("for int4", _scale(weight))
     if scale.ndim != weight.values.ndim:
         check_shape(weight.scale_name, scale, (*weight.values.shape[:-2], matrix.size))
@@ -110,7 +110,7 @@ def scales_of_rows(scale: Tensor, rows: int, count: int) -> Tensor:
 
 
 def _as_if_uncut(side: Side, groups: int) -> Side:
-    """Where K is cut, MX scales have spare rows, so that each group starts a pair of blocks. This drops as many."""
+    """A side without the spare rows that MX scales have where K is cut, so that each group starts a pair of blocks."""
     scale, depth = _require("for MX operands", _scale(side)), side.values.shape[side.k_dim]
     check_rank(side.scale_name, scale, 3)
     count, dim = depth // (2 * BLOCK) + groups, 2 + side.k_dim
@@ -164,7 +164,7 @@ def _plan_mx(given: Operands, x: Side, weight: Side, extras: Extras, setting: Se
 
 
 def _plan_int4(given: Operands, x: Side, weight: Side, extras: Extras, setting: Setting, product: Product) -> Matrix:
-    """Returns the weight's matrix."""
+    """Check a product with an int4 weight, and return the weight's matrix."""
     left, right, _ = product
     case, experts = f"for {left.kind} with int4", weight.values.shape[:-2]
     if x.scale is not None:

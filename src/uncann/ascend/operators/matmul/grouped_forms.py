@@ -1,4 +1,4 @@
-"""How PyTorch and C spell `npu_grouped_matmul`."""
+"""The forms of `npu_grouped_matmul`, in PyTorch and in C."""
 
 from typing import Any
 
@@ -27,20 +27,23 @@ def _schema(overload: str, group_list: str) -> str:
 
 
 def _lists(*roles: str) -> str:
-    """C's optional lists."""
+    """The declarations of C's optional lists."""
     names = (role.split("_") for role in roles)
     return ", ".join(f"const aclTensorList* {first}{''.join(map(str.title, rest))}Optional" for first, *rest in names)
 
 
 def _from_c(call: Any, given: Operands) -> None:
-    """A list of one empty vector stands for none."""
+    """Adapt a C form, in which a list of one empty vector stands for none."""
     for role in (*_SCALING, "per_token_scale", *ACTIVATION, *FURTHER_OUTPUTS):
         if given[role] and len(given[role]) == 1 and given[role][0].shape == (0,):
             setattr(call, role, None)
 
 
 def _from_torch(call: Any, given: Operands) -> None:
-    """MX scales may be flat, as MXFP8 routing gives them and as earlier releases took those of an E2M1 weight."""
+    """Adapt PyTorch's form.
+
+    MX scales may be flat, as MXFP8 routing gives them and as releases took an E2M1 weight's.
+    """
     unsign_bytes(call, given)
     if not call.per_token_scale or call.per_token_scale[0] is None:  # as in `gradient`
         return

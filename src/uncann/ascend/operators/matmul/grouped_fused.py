@@ -26,7 +26,10 @@ def untiled(weight: Tensor) -> Tensor:
 
 
 def from_fused(call: Any, given: Operands) -> None:
-    """Weights may have the shape of their tiles, which are transposed if their MX scales are, and scales 16 bits."""
+    """Adapt a fused form.
+
+    Weights may have the shape of their tiles, transposed if their MX scales are. Scales may have 16 bits.
+    """
     unsign_bytes(call, given)
     weights, scales = listed(given, "weight"), listed(given, "scale")
     if weights and weights[0].ndim >= 4 and all(weight.ndim >= 4 for weight in weights):
@@ -38,11 +41,11 @@ def from_fused(call: Any, given: Operands) -> None:
 
 
 class FusedProduct(VendorOperator):
-    """Its roles are those of `npu_grouped_matmul`, with a tensor for a list of one. The sums are one float32 tensor."""
+    """The inputs of `npu_grouped_matmul`, with a tensor in place of a list of one. The sums are one float32 tensor."""
 
     split_item: ClassVar = 3
     output_dtype: ClassVar = torch.bfloat16
-    """For the checks that are shared: every kind of operands may give it."""
+    """A dtype for the shared checks, which every kind of operands may give."""
 
     group_list: Tensor
     group_type: int = ROWS

@@ -102,7 +102,7 @@ class GroupedMatmul(VendorOperator):
     missing = (*ACTIVATION, *FURTHER_OUTPUTS, _SWAPPED_WEIGHT)
     unread = ("scale", "per_token_scale", "offset", "antiquant_scale", "antiquant_offset")
     antiquant_scale_dtype: ClassVar = E8M0
-    """What its bytes hold, for which there is no argument."""
+    """What the bytes of `antiquant_scale` hold, for which there is no argument."""
 
     x: list[Tensor]
     weight: list[Tensor]
@@ -159,7 +159,7 @@ class GroupedMatmul(VendorOperator):
         return self.x[0].dtype in FLOATS and self.weight[0].dtype == self.x[0].dtype
 
     def gradient(self, grad_y: list[Tensor]) -> dict[str, list[Tensor]]:
-        """A transposed weight gets a transposed gradient, which autograd need not copy to give it to the parameter."""
+        """The gradients. A transposed weight gets a transposed one, which autograd need not copy for the parameter."""
         wanted, flipped = [role in self.needed for role in _DIFFERENTIABLE], is_transposed(self.weight[0]) is True
         options = (self.split_item, ROWS if self.group_type is None else self.group_type, self.group_list_type)
         dx, dweight, dbias = torch.ops.npu._npu_grouped_matmul_backward(

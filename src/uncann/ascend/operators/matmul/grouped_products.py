@@ -24,7 +24,7 @@ ACTIVATIONS: dict[int, Callable[[Tensor], Tensor]] = {
     4: lambda sums: sums * torch.sigmoid(1.702 * sums),
     5: F.silu,
 }
-"""By `act_type`."""
+"""The activations, by `act_type`."""
 
 _ROLES = ("scale", *Extras._fields)
 
@@ -71,7 +71,7 @@ def _folded(scale: Any, token_scale: Tensor | None, matrix: Matrix, bias: Tensor
 
 
 def multiply_rows(given: Operands, grouping: Grouping, spans: Sequence[slice], y: Sequence[Tensor]) -> None:
-    """Where K is not cut. Rows that are in no group are not written."""
+    """The products of all groups, where K is not cut. Rows that are in no group are not written."""
     x, weight, x_scales = (listed(given, role) for role in ("x", "weight", "per_token_scale"))
     lists, is_stacked = {role: listed(given, role) for role in _ROLES}, weight[0].ndim == 3
     left, activation = grouping.lefts[0], ACTIVATIONS.get(given["act_type"])

@@ -34,7 +34,7 @@ class _SwigluQuant(FusedProduct):
     smooth_scale: Tensor | None = None
 
     def plan_sums(self, given: Operands) -> tuple[int, int]:
-        """Returns the activation's shape."""
+        """Check the product, and return the activation's shape."""
         check_quantised(given)
         self.grouping = grouping = self.plan_product(given)
         (left,), right = grouping.lefts, grouping.rights[0]
@@ -52,7 +52,7 @@ class _SwigluQuant(FusedProduct):
         return left.size, right.size // 2
 
     def activation(self, *outputs: Tensor) -> Tensor:
-        """In float32, of the rows that are in a group. The outputs' other rows become zeros."""
+        """The float32 activation of the rows that are in a group. The outputs' other rows become zeros."""
         spans, width = self.grouping.spans(self.given), self.grouping.rights[0].size
         sums = outputs[0].new_empty((beyond(spans).start, width), dtype=torch.float32)
         multiply_rows(self.given, self.grouping, spans, [sums])
@@ -164,7 +164,7 @@ class GroupedMatmulSwigluQuantV2(_SwigluQuant):
     per_token_scale_dtype: int | None = None
 
     def _choose_kind(self, given: Operands, choices: tuple[str, ...]) -> str:
-        """Of the result's codes. The pages give 0 for int8."""
+        """The kind of the result's codes. The pages give 0 for int8."""
         if not given.in_c:
             is_default = not self.quant_dtype and "int8" in choices
             return "int8" if is_default else given.choose_dtype("quant_dtype", {name: name for name in choices})

@@ -24,15 +24,15 @@ class Grouping(NamedTuple):
     cut: int
     groups: int
     lefts: Sequence[Matrix]
-    """One for each tensor in `x`."""
+    """A matrix for each tensor in `x`."""
     rights: Sequence[Matrix]
-    """One for each tensor in `weight`."""
+    """A matrix for each tensor in `weight`."""
     dtype: torch.dtype
     joined: bool
     """Whether the groups' results are one tensor."""
 
     def results(self, x: Sequence[Tensor], counts: Sequence[int]) -> list[Spec]:
-        """`counts`, the groups' rows, matters only where one x gives a tensor for each group."""
+        """The results' specs. `counts`, the groups' rows, matters only where one x gives a tensor for each group."""
         rows, widths = [left.size for left in self.lefts], [right.size for right in self.rights]
         widths *= self.groups // len(widths)
         shapes: list[Sequence[int]]
@@ -99,19 +99,19 @@ def lengths(spans: Sequence[slice]) -> list[int]:
 
 
 def beyond(spans: Sequence[slice]) -> slice:
-    """What is in no group."""
+    """The rows that are in no group."""
     return slice(max(span.stop for span in spans), None)
 
 
 def of_expert(tensors: Sequence[Tensor] | None, group: int, rank: int) -> Any:
-    """From a list of one tensor for each expert, of this rank, or of one with the experts in front."""
+    """One expert's tensor of this rank, from a list of them, or from a list of one with the experts in front."""
     if not tensors:
         return None
     return tensors[0][group] if tensors[0].ndim > rank else tensors[group]
 
 
 def list_role(given: Operands) -> str:
-    """A form takes `group_list` as a tensor, or as ints."""
+    """The role in which this form takes `group_list`: as a tensor, or as ints."""
     return "group_ints" if given["group_ints"] is not None or not given.has("group_list") else "group_list"
 
 
@@ -121,7 +121,7 @@ def listed(given: Operands, role: str) -> list[Tensor]:
 
 
 def unsign_bytes(call: Any, given: Operands) -> None:
-    """A dtype argument says what bytes hold, also if they come as int8."""
+    """View int8 as uint8 where a dtype argument says what the bytes hold."""
     for role in ("x", "weight", "scale", "per_token_scale"):
         if given[f"{role}_dtype"] is not None and given.dtype_name(f"{role}_dtype") in (E2M1, E1M2, E8M0):
             tensors = [t if t is None or t.dtype != torch.int8 else t.view(torch.uint8) for t in listed(given, role)]
@@ -129,7 +129,7 @@ def unsign_bytes(call: Any, given: Operands) -> None:
 
 
 def _beside(given: Operands, role: str, owner: str) -> list[tuple[str, Any]]:
-    """One for each tensor in `owner`, with its name. It is None if the list is empty."""
+    """A role's tensor for each one in `owner`, with its name. It is None if the list is empty."""
     named, count = list(given.tensors([role])), len(listed(given, owner))
     if named and len(named) != count:
         raise given.refusal(role, f"must hold as many tensors as {owner}, {count}", len(named))

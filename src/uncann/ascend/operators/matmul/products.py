@@ -17,7 +17,7 @@ _EXACT_DEPTH = 1 << 10
 
 
 def _packed(codes: Tensor, pairs: Tensor, matrix: Matrix) -> tuple[Tensor, Tensor]:
-    """From `[..., size, K]`, codes and scales as an `MXTensor` has them, which is `[..., K, size]` unless `along_k`."""
+    """Codes and scales as an `MXTensor` has them, from `[..., size, K]`. That is `[..., K, size]` unless `along_k`."""
     codes, pairs = in_bytes(codes), pairs.view(torch.uint8)
     blocks = (matrix.depth + BLOCK - 1) // BLOCK
     if matrix.along_k:
@@ -27,7 +27,7 @@ def _packed(codes: Tensor, pairs: Tensor, matrix: Matrix) -> tuple[Tensor, Tenso
 
 
 def activations(x: Tensor, scale: Tensor | None, matrix: Matrix) -> Tensor:
-    """`[..., M, K]`, with the scales in it if they change along K. int4 becomes int8.
+    """The left operand, `[..., M, K]`, with the scales in it if they change along K. int4 becomes int8.
 
     Other codes become float32, also those of MX, since `dequantize` would lose a NaN on the way to 16 bits.
     """
@@ -51,7 +51,7 @@ def _multiply_mx(x: Tensor, weight: Tensor, scale: Tensor, matrix: Matrix, bias:
 
 
 def _has_int8_product() -> bool:
-    """Without AVX-512's int8 dot products, `torch._int_mm` is a plain loop, tens of times slower than float32."""
+    """Whether `torch._int_mm` is fast. Without AVX-512's int8 dot products it is tens of times slower than float32."""
     from uncann.runtime.cpu import target
 
     return target.INT8_DOTS and target.REGISTER_LANES == 16
@@ -90,7 +90,10 @@ def finish(total: Tensor, token_scale: Tensor | None, scale: Tensor | None, bias
 def _multiply_codes(
     x: Tensor, token_scale: Tensor | None, weight: Tensor, scale: Tensor | None, bias: Tensor | None, out: Tensor
 ) -> None:
-    """The sums start from a bias of int32, and for FP8 from one beside packed words. Any other is added last."""
+    """A product of codes.
+
+    The sums start from a bias of int32, and for FP8 from one beside packed words. Any other is added last.
+    """
     is_integer, is_packed = x.dtype == torch.int8, scale is not None and scale.dtype in PACKED
     total = _integer_sums(x, weight) if is_integer else x @ weight
     if bias is not None and (bias.dtype == torch.int32 if is_integer else is_packed):
@@ -128,7 +131,7 @@ def multiply_e4m3_by_e2m1(
 
 
 def multiply_floats(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor) -> None:
-    """Where the dtypes differ, in float32, so that the result is still rounded once.
+    """A product of floats. Where the dtypes differ it is in float32, so that the result is still rounded once.
 
     An `out` of more than two dimensions is contiguous.
     """
@@ -150,7 +153,7 @@ def multiply(
     out: Tensor,
     offset: Tensor | None = None,
 ) -> None:
-    """`x` is from `activations`, `weight` is one `matrix`, and `bias` is `[N]`.
+    """Any product with a weight of codes. `x` is from `activations`, `weight` is one `matrix`, and `bias` is `[N]`.
 
     `token_scale` is `[M]`, `[M, 1]` or `[1]`. It is None if `activations` took the scales in, though MX ignores it.
     `scale` is `[N]` or `[1]`, or `[K blocks, N blocks]` if `matrix` has a `block`. `offset` has its shape, and is added

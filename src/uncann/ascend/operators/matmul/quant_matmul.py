@@ -41,7 +41,7 @@ def _from_c(call: "QuantMatmul", given: Operands) -> None:
 
 
 def _from_old_c(call: "QuantMatmul", given: Operands) -> None:
-    """The first two versions, whose scale is a number, or words that are padded."""
+    """Adapt the first two C versions, whose scale is a number, or words that are padded."""
     given.check_rank((2, 3), "x1", "x2")
     given.check_dtype((torch.int8,), "x1", "x2")
     given.check_dtype((torch.float16,), "y")

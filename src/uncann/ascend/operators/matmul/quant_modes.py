@@ -21,7 +21,7 @@ def unpack_group_size(packed: int) -> list[int]:
 
 
 def transpose_in_c(call: VendorOperator, given: Operands, *scale_roles: str) -> None:
-    """C gives a transposed operand in the order of its memory, and its scales too unless it is int4."""
+    """Adapt a C form, which gives a transposed operand in the order of its memory, and its scales too unless int4."""
     for role, scale_role in zip(("x1", "x2"), scale_roles, strict=True):
         values, scale = given[role], given[scale_role]
         if given[f"transpose_{role}"] and values.ndim >= 2:
@@ -43,7 +43,7 @@ def check_groups(given: Operands, sizes: Sequence[int], case: str) -> None:
 
 
 def refuse_tensors(given: Operands, case: str, *roles: str) -> None:
-    """An empty tensor is as good as none, as the vendor's adapter passes such."""
+    """Refuse these tensors if they are given. An empty one is as good as none, as the vendor's adapter passes such."""
     for role in roles:
         if given[role] is not None and 0 not in given[role].shape:
             raise given.refusal(role, f"must be None {case}", "a tensor")
@@ -133,7 +133,7 @@ def _in_tiles(given: Operands, x1: Side, x2: Side, product: Product) -> Product:
 
 
 def _by_channel(given: Operands, product: Product) -> Product:
-    """Or by tensor, and on the left by token."""
+    """Check scales that are by channel or by tensor, and on the left by token."""
     (left, right, dtype), per_token = product, given["pertoken_scale"] is not None
     given.check_shape("pertoken_scale", (left.size,), *[(1,)] * (left.kind not in INTEGERS))
     given.check_shape("scale", (right.size,), (1,))
@@ -161,7 +161,7 @@ def _by_channel(given: Operands, product: Product) -> Product:
 
 
 def plan_mode(given: Operands, x1: Side, x2: Side) -> Product:
-    """All but the batches, and the shape of a bias that may have them."""
+    """Check a call's mode: all but the batches, and the shape of a bias that may have them."""
     refuse_tensors(given, "as it is reserved", "x1_offset")
     has_groups = given.has("group_size" if given.in_c else "group_sizes")
     if has_groups and factors.is_mx(given, x1, x2):

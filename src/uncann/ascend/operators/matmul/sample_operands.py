@@ -11,7 +11,7 @@ def int8(*shape: int) -> Tensor:
 
 
 def int4(*shape: int) -> Tensor:
-    """`shape` counts words of eight."""
+    """Random int4 codes. `shape` counts words of eight."""
     return torch.randint(-(2**31), 2**31, shape, dtype=torch.int32)
 
 
@@ -28,7 +28,7 @@ def e4m3(*shape: int) -> Tensor:
 
 
 def e2m1(*shape: int) -> Tensor:
-    """`shape` counts bytes."""
+    """Random E2M1 codes. `shape` counts bytes."""
     return torch.randint(256, shape, dtype=torch.uint8)
 
 

@@ -23,7 +23,7 @@ def _offset_bits(whole: Tensor) -> Tensor:
 
 
 def pack(scale: Tensor, offset: Tensor | None = None, *, nearest: bool = False) -> Tensor:
-    """From float32 to int64."""
+    """Pack a float32 scale and offset into int64 words."""
     bits = _bits(scale)
     if nearest:
         exponent, rounded = bits & _EXPONENT, bits + (1 << _DROPPED_BITS - 1) - 1 + (bits >> _DROPPED_BITS & 1)

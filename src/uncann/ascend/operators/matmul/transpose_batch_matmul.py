@@ -35,7 +35,7 @@ _MAX_SIZE, _USE_HF32 = 65535, 3
 
 
 def choose_order(given: Operands, role: str, *choices: list[int]) -> list[int]:
-    """A permutation. The first choice is the default."""
+    """The permutation in `role`. The first choice is the default."""
     order = choices[0] if given[role] is None else list(given[role])
     if order not in choices:  # in the words that the vendor's tests look for
         raise given.refusal(role, f"should be {either(choices)}", order)
@@ -56,7 +56,7 @@ def permuted_sizes(given: Operands, x1_order: Sequence[int], x2_order: Sequence[
 
 
 def _to_hf32(values: Tensor) -> Tensor:
-    """11 bits of mantissa, with ties away from zero."""
+    """Round to 11 bits of mantissa, with ties away from zero."""
     return torch.where(values.isnan(), values, ((values.view(torch.int32) + 2**11) & -(2**12)).view(torch.float32))
 
 

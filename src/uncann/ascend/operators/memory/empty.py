@@ -126,7 +126,7 @@ class EmptyWithFormat(VendorOperator):
     base_addr_aligned_kb: int | None
 
     def compute(self, y: Tensor) -> None:
-        """Its form has a kernel of its own."""
+        """Never called: the form has a kernel of its own."""
 
     @staticmethod
     def samples() -> Iterator[Sample]:
@@ -155,7 +155,7 @@ class EmptyWithSwappedMemory(VendorOperator):
     device: torch.device | None
 
     def compute(self, y: Tensor) -> None:
-        """Its form has a kernel of its own."""
+        """Never called: the form has a kernel of its own."""
 
     @staticmethod
     def samples() -> Iterator[Sample]:

@@ -26,7 +26,7 @@ def _bytes(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def _editing(tensor: Tensor) -> Iterator[Tensor]:
-    """Its bytes, in the order of its elements. Those that are not written stay."""
+    """A context that gives a tensor's bytes to edit, in the order of its elements. Those that are not written stay."""
     own = tensor.contiguous()
     yield _bytes(own)
     if own is not tensor:
@@ -38,7 +38,7 @@ def _size(tensor: Tensor) -> int:
 
 
 def _check(given: Operands, whole: str) -> None:
-    """`whole` is the role of the tensor that is not compressed."""
+    """Check what both operators share. `whole` is the role of the tensor that is not compressed."""
     given.check_dtype(FLOATS, whole)
     given.check_dtype((given[whole].dtype,), "mantissa", "fixed", "var")
     given.check_dtype((torch.int32,), "pdf")
@@ -53,7 +53,7 @@ def _check(given: Operands, whole: str) -> None:
 
 
 def _buffers(fixed: int, var: int) -> dict[str, Tensor]:
-    """For the least input, in float16."""
+    """A sample's buffers, for the least input in float16."""
     sizes = {"mantissa": LEAST_PER_CORE // 2, "fixed": fixed, "var": var}
     return {"pdf": torch.arange(SYMBOLS).int(), **{role: torch.zeros(size).half() for role, size in sizes.items()}}
 
@@ -63,7 +63,10 @@ def _in_and_out(**names: str) -> dict[str, Any]:
 
 
 def _with_out(*args: Any, out: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """torch_npu registers the results as one list, which hides that they are written. The inner operator says it."""
+    """Call the inner operator, whose schema shows the writes that torch_npu's one list of results hides.
+
+
+    """
     if len(out) != len(_BUFFERS):
         raise Refusal(INVALID, f"out must hold pdf, mantissa, fixed and var, got {len(out)} tensors")
     torch.ops.npu._npu_hans_encode_in_place(*args, **dict(zip(_BUFFERS, out, strict=True)))

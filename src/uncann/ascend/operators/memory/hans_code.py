@@ -9,7 +9,7 @@ from torch import Tensor
 ROW, SYMBOLS, HEADER_BYTES, LEAST_PER_CORE = 64, 256, 512, 32768
 
 _TILE = 64
-"""Rows."""
+"""The rows in a tile."""
 _LINE_BYTES = 2 * ROW
 """A core's stream is made of lines of 64 words of 16 bits."""
 _TAIL_LINES = _TILE + 2
@@ -29,7 +29,7 @@ def bound(count: int, cores: int) -> int:
 
 
 def _shares(total: int, cores: int) -> list[int]:
-    """Equal, but that the last core takes the remainder too."""
+    """Each core's share of the total. They are equal, but that the last core takes the remainder too."""
     return [total // cores] * (cores - 1) + [total // cores + total % cores]
 
 
@@ -38,7 +38,7 @@ def _by_rank(pdf: Tensor) -> Tensor:
 
 
 def _starts(sizes: Sequence[int], room: int, *, packed: bool) -> list[int]:
-    """Of the cores' streams, in a `fixed` of `room` bytes."""
+    """Where the cores' streams start, in a `fixed` of `room` bytes."""
     steps = sizes[:-1] if packed else [(room - HEADER_BYTES) // len(sizes)] * (len(sizes) - 1)
     return list(accumulate(steps, initial=HEADER_BYTES))
 
@@ -85,7 +85,10 @@ def _write_header(fixed: Tensor, totals: Sequence[int], sizes: Sequence[int] = (
 
 
 def encode(symbols: Tensor, pdf: Tensor, fixed: Tensor, var: Tensor, *, cores: int, packed: bool) -> None:
-    """`symbols`, `fixed` and `var` are vectors of bytes. The last two together hold at least `bound` of them."""
+    """Compress `symbols` into `fixed` and `var`, all vectors of bytes.
+
+    The last two together hold at least `bound` of them.
+    """
     count = len(symbols)
     rows, room = _shares(count // ROW, cores), bound(count, cores) if packed else len(fixed)
     parts, rank_of = symbols.split([ROW * share for share in rows]), _by_rank(pdf).argsort().to(torch.uint8)

@@ -12,7 +12,7 @@ from uncann.ascend.status import INVALID, Refusal
 
 
 def _stored_bytes(x: Tensor) -> int:
-    """With the padding of FRACTAL_NZ's tiles."""
+    """A tensor's size in bytes, with the padding of FRACTAL_NZ's tiles."""
     if (own := format_of(x)) not in tiles.TILE_WIDTHS or x.ndim < 2:
         return x.nbytes
     width = tiles.TILE_WIDTHS[own] or tiles.TILE_BITS // 8 // x.itemsize

@@ -12,7 +12,7 @@ from uncann.mhc.shapes import logit_count
 
 
 def pre(inputs: Sequence[Any], norm_eps: float, hc_eps: float, out: Sequence[Any]) -> None:
-    """As `vendor_modes.pre`, which gives the gates from the first rows of `phi`."""
+    """Like `vendor_modes.pre`, which gives the gates from the first rows of `phi`."""
     (x, phi, alpha, bias, gamma), (h_in, h_post, h_res, inv_rms, h_mix, h_pre) = inputs, out
     *leading, n = h_post.shape
     r, first = h_post.new_empty(leading) if inv_rms is None else inv_rms, logit_count(n)
@@ -25,7 +25,7 @@ def pre(inputs: Sequence[Any], norm_eps: float, hc_eps: float, out: Sequence[Any
 def pre_backward(
     parameters: Sequence[Any], by_token: Sequence[Tensor], carried: Tensor | None, hc_eps: float, out: Sequence[Any]
 ) -> None:
-    """As `vendor_modes.pre_backward`, in two passes, since gradients add up over the logits.
+    """Like `vendor_modes.pre_backward`, in two passes, since gradients add up over the logits.
 
     The first has the rows of `phi` that the core has. The second has the rest, as residual logits among zeros.
     """

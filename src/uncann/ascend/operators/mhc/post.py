@@ -24,7 +24,7 @@ def _require_h_res(given: Operands) -> None:
 
 
 def _check_tensors(given: Operands) -> Outputs:
-    """The dtypes and shapes of both passes. Returns the gradients' specs."""
+    """Check the dtypes and shapes of either pass. Returns the gradients' specs."""
     given.check_dtype(HALVES, "x")
     given.check_dtype(streams.FLOAT32, "h_post", "h_res", "grad_h_post", "grad_h_res")
     given.check_dtype((given["x"].dtype,), "h_out", "out", "grad_y", "grad_x", "grad_h_out")

@@ -34,7 +34,7 @@ _BACKWARD_TILING = "ops-transformer 17f7a86c: mhc/mhc_pre_backward/op_host/op_ti
 
 
 def _check_inputs(given: Operands, *, residual: bool) -> dict[str, Spec]:
-    """What the two passes share. Returns the forward pass's outputs."""
+    """Check what the two passes share. Returns the forward pass's outputs."""
     given.check_option("inner_precise", (0, 1))
     given.check_dtype(HALVES, "x")
     given.check_dtype(FLOAT32, *PARAMETERS, "gamma")

@@ -37,7 +37,7 @@ _UNUSED = Placeholder((0,), torch.float32)
 
 
 def _specs(x: Tensor, iters: int) -> dict[str, Spec]:
-    """Every tensor of the forward pass."""
+    """The spec of every tensor of the forward pass."""
     *leading, n, _ = x.shape
     return {
         "x": like(x),

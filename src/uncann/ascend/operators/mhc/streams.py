@@ -12,7 +12,7 @@ from uncann.runtime.checks import either
 
 FLOAT32 = (torch.float32,)
 RANKS = (3, 4)
-"""The layouts TND and BSND."""
+"""The ranks of the layouts TND and BSND."""
 
 EVEN_STREAMS = (4, 6, 8)
 MAX_HIDDEN = 100_000
@@ -59,7 +59,7 @@ def check_hidden(given: Operands, multiple: int, most: int | None = None, *, sta
 
 
 def pre_sample(*leading: int, hidden: int = 128) -> dict[str, Tensor]:
-    """Four streams, and parameters that give logits of about 1."""
+    """A sample's inputs: four streams, and parameters that give logits of about 1."""
     phi = torch.randn(logit_count(4), 4 * hidden) / (4 * hidden) ** 0.5
     return {"x": normal(*leading, 4, hidden), "phi": phi, "alpha": torch.rand(3), "bias": torch.randn(len(phi))}
 

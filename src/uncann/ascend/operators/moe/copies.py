@@ -13,16 +13,16 @@ from uncann.runtime.transfer import as_bits
 ID_DTYPES = (torch.int32, torch.int64)
 MAX_INT32 = 2**31 - 1
 MAX_CHOICES = 512
-"""Of one token, where the 910B permutes."""
+"""The most experts that one token may choose, where the 910B permutes."""
 
 
 def choices(ids: Tensor) -> int:
-    """`ids` holds one expert for each token, or a row of them."""
+    """How many experts each token chooses. `ids` holds one for each token, or a row of them."""
     return ids.shape[1] if ids.ndim == 2 else 1
 
 
 def check_not_padded(given: Operands) -> None:
-    """No chip has the mode. The 950 says so before it tiles."""
+    """Refuse the padded mode, which no chip has. The 950 says so before it tiles."""
     given.check_option("padded_mode", (False,), status=INVALID if given.chip in ONLY_950 else TILING)
 
 
@@ -52,7 +52,7 @@ class Routes(NamedTuple):
         return self.totals.diff(prepend=self.totals.new_zeros(1))
 
     def gather(self, values: Tensor, out: Tensor) -> None:
-        """`values` has a row for each token."""
+        """Fill `out` with each row's token, from `values`, which has a row for each token."""
         gather_rows(values, self.tokens, out)
         self.clear_unused(out)
 
@@ -74,7 +74,10 @@ def _sorted(expert_idx: Tensor, experts: range | None) -> tuple[Tensor, Tensor, 
 
 
 def route(expert_idx: Tensor, experts: range | None, rows: int, index: Tensor, *, by_row: bool = False) -> Routes:
-    """The first `rows` of the sorted copies. `index` gets each copy's row, or -1, or else `by_row` each row's copy."""
+    """Route the first `rows` of the sorted copies.
+
+    `index` gets each copy's row, or -1, or else `by_row` each row's copy.
+    """
     ids, order, totals, end = _sorted(expert_idx, experts)
     if by_row:
         index.copy_(order)

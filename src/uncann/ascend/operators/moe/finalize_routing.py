@@ -40,7 +40,7 @@ class _Terms(NamedTuple):
 
 
 def _sum_terms(parts: list[_Terms], out: Tensor) -> None:
-    """As one weighted sum over all the values, which is rounded once."""
+    """Add the terms as one weighted sum over all the values, which is rounded once."""
     if len(parts) == 1:
         sums.sum_kept(*parts[0], out)
         return

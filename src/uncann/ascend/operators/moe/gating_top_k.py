@@ -52,7 +52,7 @@ def _check_expert_count(given: Operands, role: str) -> None:
 def _gradient_of_x(
     call: "MoeGatingTopK | MoeGatingTopKBackward", scores: Tensor, grad_y: Tensor, ids: Tensor
 ) -> Tensor:
-    """In float32, for a softmax or a sigmoid."""
+    """The float32 gradient of `x`, for a softmax or a sigmoid."""
     ids = ids.long()
     grad, chosen = grad_y.float() * call.routed_scaling_factor, scores.gather(1, ids)
     if call.norm_type or call.renorm:

@@ -29,7 +29,7 @@ from uncann.runtime.checks import either
 
 _TOTALS, _COUNTS, _PAIRS = 0, 1, 2
 _MAX_EXPERTS = 1 << 16
-"""Our own limit, as each expert gets a count."""
+"""The most experts. This limit is our own, as each expert gets a count."""
 
 _FP4 = "float4_e2m1fn_x2"
 _WITH_MX_SCALES = ("float8_e5m2", "float8_e4m3fn", _FP4)
@@ -132,7 +132,7 @@ the largest magnitude, over 7 |
     x_dtype: int | None = None
 
     def _experts_in_range(self, given: Operands) -> range | None:
-        """None if the call does not say how many experts there are."""
+        """The experts whose copies are kept, or None if the call does not say how many experts there are."""
         given.check_between("expert_num", -1, _MAX_EXPERTS, status=TILING)
         if not (bounds := self.active_expert_range):
             return range(self.expert_num) if self.expert_num > 0 else None
@@ -178,7 +178,7 @@ the largest magnitude, over 7 |
         return self.active_num
 
     def _element_type(self, given: Operands) -> str:
-        """Of an `x` that is not quantised here."""
+        """The element type of an `x` that is not quantised here."""
         names = ["float16", "bfloat16", "float32", "int8"]
         if self.chip in ONLY_950:
             names += ["hifloat8"] if self.drop_pad_mode else ["hifloat8", *_WITH_MX_SCALES]
@@ -209,7 +209,7 @@ the largest magnitude, over 7 |
         return values, scales
 
     def _plan_int8(self, given: Operands, rows: int) -> tuple[Packed, Spec | None]:
-        """The vendor lets an int8 `x` pass too, though the results mean nothing."""
+        """The int8 rows and their scales. The vendor lets an int8 `x` pass too, though the results mean nothing."""
         is_static, width = self.quant_mode == STATIC, self.x.shape[1]
         given.check_dtype(FLOATS if is_static and self.chip in ONLY_950 else (*FLOATS, torch.int8), "x")
         given.check_dtype((torch.float32,), "scale", "offset")

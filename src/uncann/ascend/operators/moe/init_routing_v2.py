@@ -30,7 +30,7 @@ class _RoutingV2(VendorOperator):
     before_capacity_flag: bool = False
 
     def _plan_routing(self, given: Operands, dtype: torch.dtype, status: Status) -> dict[str, Any]:
-        """`dtype` is that of the rows, and `status` what a wrong shape or option gets."""
+        """Plan the routing. `dtype` is that of the rows, and `status` what a wrong shape or option gets."""
         on_950 = self.chip in ONLY_950
         given.check_dtype(FLOATS, "x")
         given.check_dtype(copies.ID_DTYPES if on_950 else (torch.int32,), "expert_idx")

@@ -73,7 +73,7 @@ def plan_for_950(given: Operands, rows: int) -> tuple[Packed, Packed | Spec | No
 
 
 def _as_bfloat16_rounds_up(x: Tensor) -> Tensor:
-    """The chip cuts a float16 block's largest magnitude to bfloat16 before it rounds the scale up.
+    """Cut float16 values as the chip cuts a block's largest magnitude: to bfloat16, before it rounds the scale up.
 
     That matters where the significand is just above 1.75. Such a value has the same FP8 code as 1.75, so it is cut too.
     """
@@ -105,13 +105,13 @@ def quantize_mx(x: Tensor, mode: int) -> tuple[Tensor, Tensor]:
 
 
 def _scales_of(values: Tensor, largest: float, least_amax: float = 0) -> Tensor:
-    """What takes the largest magnitude along the last dimension to `largest`."""
+    """The scales that take the largest magnitude along the last dimension to `largest`."""
     amax = torch.maximum(values.amax(-1), -values.amin(-1)).abs_().clamp_min_(least_amax)
     return amax / values.new_full((), largest)  # CUDA would multiply by the reciprocal of a Python number
 
 
 def _divided(values: Tensor, scales: Tensor) -> Tensor:
-    """In place. A scale of 0 leaves its values as they are."""
+    """Divide by the scales in place. A scale of 0 leaves its values as they are."""
     return values.div_(scales.masked_fill(scales == 0, 1)[..., None])
 
 
@@ -141,7 +141,7 @@ def _quantize_hifloat8(x: Tensor, mode: int, scale: Tensor | None) -> tuple[Tens
 
 
 def _quantize_int4(x: Tensor, smoothing: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The chip multiplies by reciprocals here."""
+    """int4 codes and their scales. The chip multiplies by reciprocals here."""
     values = widened(x) if smoothing is None else widened(x).mul_(smoothing)
     scales = _scales_of(values, 1).mul_(1 / 7)
     codes = x.new_empty((len(x), x.shape[1] // 2), dtype=torch.uint8)
@@ -159,13 +159,13 @@ def quantize_for_950(x: Tensor, mode: int, scale: Tensor | None) -> tuple[Tensor
 
 
 def _as_int8(values: Tensor) -> Tensor:
-    """They are overwritten. Ties go to even, and NaN becomes 0."""
+    """Round values to int8, and overwrite them. Ties go to even, and NaN becomes 0."""
     round_into(codes := torch.empty_like(values, dtype=torch.int8), values, "int8")
     return codes
 
 
 def quantize_static(x: Tensor, scale: Tensor, offset: Tensor, dtype: torch.dtype) -> Tensor:
-    """`dtype` is that of the arithmetic."""
+    """int8 rows under the given scale and offset, computed in `dtype`."""
     return _as_int8(x.to(dtype, copy=True).mul_(scale.to(dtype)).add_(offset.to(dtype)))
 
 
@@ -179,7 +179,10 @@ def quantize_dynamic(x: Tensor, smoothing: Tensor | None) -> tuple[Tensor, Tenso
 def route_dynamic(
     x: Tensor, routes: Routes, smoothing: Tensor | None, first: int, rows: Tensor, scales: Tensor
 ) -> None:
-    """`smoothing` has one row, or one for each expert from `first` on. With one, a token is quantised only once."""
+    """Route and quantise the tokens.
+
+    `smoothing` has one row, or one for each expert from `first` on. With one, a token is quantised only once.
+    """
     if smoothing is None or len(smoothing) == 1:
         for each_token, out in zip(quantize_dynamic(x, smoothing), (rows, scales), strict=True):
             routes.gather(each_token, out)

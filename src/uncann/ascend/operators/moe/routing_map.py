@@ -21,7 +21,7 @@ def count_slots(given: Operands, role: str, rows: int, tokens: int) -> int:
 
 
 def check_divides(given: Operands, role: str, count: int, what: str) -> None:
-    """The vector in `role` has the same number of elements for each of `count` tokens or experts."""
+    """Check that the vector in `role` has the same number of elements for each of `count` tokens or experts."""
     if (size := given[role].shape[0]) and (not count or size % count):
         raise given.refusal(role, f"must have as many elements for each of the {count} {what}", size, TILING)
 

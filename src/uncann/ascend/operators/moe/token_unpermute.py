@@ -51,7 +51,7 @@ class _Unpermuting(VendorOperator):
         return self.probs.shape[0]
 
     def _rows(self, count: int) -> Tensor:
-        """Each token's, as `[T, k]`. The 950 runs the kernel of `npu_moe_finalize_routing`, which skips -1."""
+        """Each token's rows, as `[T, k]`. The 950 runs the kernel of `npu_moe_finalize_routing`, which skips -1."""
         rows = sums.checked_rows(self.given, count, 0 if self.chip in ONLY_910B else -1)
         return rows[:, None] if self.probs is None else rows.view(self.probs.shape)
 
@@ -62,7 +62,10 @@ class _Unpermuting(VendorOperator):
 
 
 def _without_probs(call: "MoeTokenUnpermute") -> str | None:
-    """The backward pass then needs only the number of rows, which is known where there is one for each index."""
+    """The form to trace a call without `probs` as, whose backward pass needs only the number of rows.
+
+    That is known where there is one row for each index.
+    """
     permuted, index = call.permuted_tokens, call.sorted_indices
     is_whole = permuted is not None and index is not None and permuted.shape[:1] == index.shape[:1]
     return _WITHOUT_PROBS if call.probs is None and is_whole else None

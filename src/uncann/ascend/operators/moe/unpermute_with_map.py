@@ -40,7 +40,7 @@ class _UnpermutingByMap(VendorOperator):
     restore_shape: list[int] | None = None
 
     def _check_routing(self, given: Operands, index: str, tokens: int) -> None:
-        """`index` is the role that has an entry for each row."""
+        """Check the routing. `index` is the role that has an entry for each row."""
         given.check_dtype(FLOATS, "probs")
         if not self.drop_and_pad:
             maps.check_divides(given, index, tokens, "tokens")

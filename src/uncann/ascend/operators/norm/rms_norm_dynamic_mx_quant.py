@@ -1,7 +1,7 @@
 """RMSNorm fused with the MX quantiser, alone and after a sum.
 
 The vendor returns an empty rstd unless the input requires a gradient. Tensors lose `requires_grad` inside a compiled
-graph, so each operator has a twin that always returns it, and a call that wants rstd is traced as that.
+graph, so each operator has a private form that always returns it, and a call that wants rstd is traced as that.
 """
 
 from collections.abc import Iterator
@@ -63,7 +63,10 @@ class _Fused(VendorOperator):
             raise given.refusal("beta", f"must have the dtype of gamma, {self.gamma.dtype}", self.beta.dtype, TILING)
 
     def _format_of_y(self, given: Operands) -> FormatName:
-        """C goes by the output's dtype, and then compares `dstType` with that. A torch tensor may hold FP4 as bytes."""
+        """The format of `y`.
+
+        C goes by the output's dtype, and then compares `dstType` with that. A torch tensor may hold FP4 as bytes.
+        """
         holds, asked = given.element_type("y"), given.dtype_name("dst_type")
         holds = asked if holds == "uint8" and asked and "float4" in asked else holds
         if holds not in mx.MX_FORMATS:
@@ -74,7 +77,7 @@ class _Fused(VendorOperator):
         return mx.MX_FORMATS[holds]
 
     def plan(self, given: Operands) -> Outputs:
-        """In the vendor's order: nothing if there are no rows; inputs; outputs' dtypes; options; outputs' shapes."""
+        """Check in the vendor's order: nothing if there are no rows; inputs; outputs' dtypes; options; outputs' shapes."""
         given.require(*["rstd"] if self.output_rstd else [])
         has_rows = 0 not in self.x.shape[:-1]
         if not has_rows and given.in_c:
@@ -92,7 +95,7 @@ class _Fused(VendorOperator):
         return {"y": y, "x_out": like(self.x), "mxscale": mxscale, "rstd": rstd}
 
     def _results(self, y: Tensor, mxscale: Tensor, rstd: Tensor | None) -> tuple[Tensor, ...]:
-        """As the core's kernels fill them."""
+        """The outputs as the core's kernels fill them."""
         rstd = self.x.new_empty((*self.x.shape[:-1], 1), dtype=torch.float32) if rstd is None else rstd
         return mx.as_bytes(y), paired.for_output(mxscale, self.x.shape[-1]), rstd
 
@@ -122,7 +125,7 @@ def _without_empty_beta(call: _Fused, given: Operands) -> None:
 
 
 def _rstd_if_training(call: _Fused, given: Operands) -> None:
-    """The vendor's fake kernel always reports a full rstd, and its tests assert that.
+    """Adapt PyTorch's form, whose fake kernel at the vendor's always reports a full rstd, as its tests assert.
 
     A compiler, whose fake tensors have a shape environment, must be told the truth: it checks what the kernel returns.
     """

@@ -12,7 +12,7 @@ from uncann.mx.norm import rms_norm_raw
 
 
 def rstd_spec(shape: Sequence[int], normalised: int = 1) -> Spec:
-    """For an input of this shape, whose last `normalised` dimensions are one row."""
+    """The spec of rstd for an input of this shape, whose last `normalised` dimensions are one row."""
     return Spec((*shape[:-normalised], *[1] * normalised), torch.float32)
 
 
@@ -24,7 +24,7 @@ def _without_last_ones(shape: Sequence[int]) -> list[int]:
 
 
 def fits_but_for_ones(rstd: Tensor, spec: Spec) -> bool:
-    """Whether it has that shape, with more or fewer dimensions of 1 at the end."""
+    """Whether `rstd` has the spec's shape, with more or fewer dimensions of 1 at the end."""
     return has_shape(rstd, spec.shape) or _without_last_ones(rstd.shape) == _without_last_ones(spec.shape)
 
 

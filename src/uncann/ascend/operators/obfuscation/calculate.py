@@ -55,5 +55,5 @@ class ObfuscationCalculate(VendorOperator):
 
     @staticmethod
     def samples() -> Iterator[Sample]:
-        """None: a call needs an open connection."""
+        """No samples: a call needs an open connection."""
         return iter(())

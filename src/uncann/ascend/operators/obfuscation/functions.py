@@ -26,7 +26,7 @@ def _refusing(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _on_npu(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Where "npu" is only another name, nothing translates it inside a kernel."""
+    """Move a function's result to the npu. Where "npu" is only another name, nothing translates it inside a kernel."""
 
     def call(*args: Any, **kwargs: Any) -> Tensor:
         is_a_device = torch._C._get_privateuse1_backend_name() == "npu"
@@ -54,4 +54,7 @@ FUNCTIONS = {
     function.__name__: _refusing(function)
     for function in (_initialize, calls.obfuscation_calculate, calls.obfuscation_finalize)
 }
-"""For `torch_npu`. They are functions, as the vendor's are: an operator cannot tell a dtype from another's code."""
+"""The calls for `torch_npu`.
+
+They are functions, as the vendor's are: an operator cannot tell a dtype from another's code.
+"""

@@ -67,5 +67,5 @@ class ObfuscationSetup(VendorOperator):
 
     @staticmethod
     def samples() -> Iterator[Sample]:
-        """None: a call changes which connections are open, so it cannot be repeated."""
+        """No samples: a call changes which connections are open, so it cannot be repeated."""
         return iter(())

@@ -29,7 +29,7 @@ def _register_without_out(library: torch.library.Library) -> None:
 
 
 def _with_out(*args: Any, out: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The vendor's schema hides that `out` is written, so a tracer gets an operator that says it."""
+    """Call an operator whose schema tells a tracer that `out` is written, which the vendor's hides."""
     if len(out) != 3:
         raise Refusal(INVALID, f"out must hold var, m and v, got {len(out)} tensors")
     torch.ops.npu._npu_apply_adam_w_in_place(*args, *out)
@@ -111,7 +111,7 @@ class ApplyAdamW(VendorOperator):
         return dict.fromkeys(self.outputs, like(self.var))
 
     def _coefficients(self) -> list[float]:
-        """In a tensor, where a division by zero does not raise."""
+        """The step's coefficients, computed in a tensor, where a division by zero does not raise."""
         given = [float(self.given[role]) for role in _NUMBERS]
         power1, power2, lr, decay, beta1, beta2, epsilon = torch.tensor(given, device="cpu").to(self.var.dtype).float()
         rate, correction = lr / (power1 * beta1 - 1), 1 - power2 * beta2

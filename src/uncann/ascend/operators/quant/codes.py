@@ -25,7 +25,7 @@ RANGES = {
     "float8_e5m2": (-57344, 57344),
     "hifloat8": (-32768, 32768),
 }
-"""By the kind of code."""
+"""The least and the largest value of each kind of code."""
 
 NIBBLES: dict[str, list[float]] = {
     "int4": [*range(8), *range(-8, 0)],
@@ -41,7 +41,7 @@ _QUANTIZED = {12: "int8", 13: "uint8", QINT32: "int32", 16: "int4"}
 
 
 def check_kind(given: Operands, role: str, name: str | None, integers: Collection[str]) -> str:
-    """`name`, which `role` gave, must be one of `integers` or, on the 950, FP8 or hifloat8."""
+    """Check that `name`, which `role` gave, is one of `integers` or, on the 950, FP8 or hifloat8."""
     choices = [*integers, *(EIGHT_BIT_FLOATS if given.chip == ASCEND_950 else ())]
     if name is not None and name in choices:
         return name
@@ -62,7 +62,10 @@ def choose_kind(given: Operands, role: str, integers: Collection[str]) -> str:
 def described(
     given: Operands, shape: Sequence[int], kind: str, *, in_words: bool = True, of: str = "x"
 ) -> Spec | Packed:
-    """The codes of the role `of`. int4 comes eight to an int32 or, for a C tensor of that type, two to a byte."""
+    """The spec of the codes of the role `of`.
+
+    int4 comes eight to an int32 or, for a C tensor of that type, two to a byte.
+    """
     if kind == "hifloat8":
         return Packed(shape, torch.uint8, kind)
     if kind != "int4":
@@ -81,17 +84,17 @@ def widened(x: Tensor) -> Tensor:
 
 
 def over(dividend: float, divisors: Tensor) -> Tensor:
-    """Rounded once. PyTorch would multiply a Python number by the reciprocals."""
+    """`dividend / divisors`, rounded once. PyTorch would multiply a Python number by the reciprocals."""
     return torch.full_like(divisors, dividend).div_(divisors)
 
 
 def divided(dividends: Tensor, divisor: float) -> Tensor:
-    """Rounded once. On a GPU, PyTorch would multiply by the reciprocal of a Python number."""
+    """`dividends / divisor`, rounded once. On a GPU, PyTorch would multiply by the reciprocal of a Python number."""
     return dividends / dividends.new_full((), divisor)
 
 
 def largest_magnitudes(values: Tensor) -> Tensor:
-    """Along the last dimension, which is kept, and is not empty."""
+    """The largest magnitude along the last dimension, which is kept, and is not empty."""
     return torch.maximum(values.amax(-1, keepdim=True), values.amin(-1, keepdim=True).neg_()).abs_()
 
 
@@ -122,14 +125,17 @@ def pack_into(out: Tensor, codes: Tensor) -> None:
 
 
 def in_bytes(codes: Tensor) -> Tensor:
-    """uint8. Words that hold eight codes become four bytes each, along the last dimension."""
+    """The codes as uint8. Words that hold eight codes become four bytes each, along the last dimension."""
     if codes.itemsize == 1:
         return codes.view(torch.uint8)
     return codes.contiguous().view(-1).view(torch.uint8).view(*codes.shape[:-1], codes.shape[-1] * codes.itemsize)
 
 
 def decode(codes: Tensor, kind: str) -> Tensor:
-    """A new, contiguous float32 tensor. Codes of 4 bits are unpacked along the last dimension, low nibble first."""
+    """The values of codes, as a new, contiguous float32 tensor.
+
+    Codes of 4 bits are unpacked along the last dimension, low nibble first.
+    """
     if kind == "hifloat8":
         return hifloat8.decode(codes)
     if kind not in NIBBLES:

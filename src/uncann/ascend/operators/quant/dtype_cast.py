@@ -34,7 +34,7 @@ _NARROW = {
     **dict.fromkeys(_FP4, (*_FLOATS, *EIGHT_BIT_FLOATS)),
     "int4": ("int32",),
 }
-"""Each with the types that it is cast from and, but for int4, to."""
+"""The narrow types, each with the types that it is cast from and, but for int4, to."""
 
 _IN_BYTES = ("hifloat8", *_FP4, "int4")
 _E4M3_OVERFLOW = 464

@@ -163,7 +163,7 @@ class DynamicQuant(VendorOperator):
             raise given.refusal("group_index", f"must have at most {_MAX_GROUPS} entries", len(self.group_index))
 
     def _counts(self, totals: list[int], rows: int) -> list[int]:
-        """Of the groups that have rows, and of the empty ones before them."""
+        """The rows in each group, up to the last group that has any."""
         counts, start = [], 0
         for total in totals:
             if not start <= total <= rows:

@@ -13,11 +13,11 @@ MAGNITUDES = {
     for name, fmt in MX_FORMATS.items()
     if FORMATS[fmt].bits == 4
 }
-"""By the vendor's name of the format, and then by code."""
+"""The magnitude of each code, by the vendor's name of the format."""
 
 
 def encode(values: Tensor, kind: str, round_mode: str = "rint") -> Tensor:
-    """Of float32 values with an even last dimension. They saturate, and NaN becomes 0."""
+    """The packed codes of float32 values with an even last dimension. They saturate, and NaN becomes 0."""
     values, steps = values.nan_to_num(0), values.new_tensor(MAGNITUDES[kind])
     size, negative = values.abs().contiguous(), values.signbit()
     if round_mode in ("rint", "round"):

@@ -44,7 +44,7 @@ def _magnitude(code: int) -> float:
 
 @functools.cache
 def _values() -> np.ndarray:
-    """By code."""
+    """The value of each code."""
     magnitudes = np.array([_magnitude(code) for code in range(_SIGN)], np.float32)
     values = np.concatenate([magnitudes, -magnitudes])
     values[_NAN] = np.nan
@@ -53,7 +53,7 @@ def _values() -> np.ndarray:
 
 @functools.cache
 def _codes(saturate: bool) -> np.ndarray:
-    """By the leading bits of a float32."""
+    """The code for each value of a float32's leading bits."""
     order = np.argsort(_values()[:_SIGN])
     steps = np.minimum(_values()[order], 1.5 * MAX)
     leading = np.arange(1 << (31 - _IGNORED_BITS), dtype=np.int32) << _IGNORED_BITS

@@ -16,7 +16,7 @@ MX_FORMATS: dict[str, FormatName] = {
     "float4_e2m1fn_x2": "e2m1",
     "float4_e1m2fn_x2": "e1m2",
 }
-"""By the vendor's names."""
+"""The MX formats, by the vendor's names."""
 
 E8M0 = "float8_e8m0fnu"
 SCALE_DTYPES = (torch.uint8, torch.float8_e8m0fnu)
@@ -24,11 +24,11 @@ MAX_MX_RANK = 7
 
 
 class MXOptions(NamedTuple):
-    """As the core's operators take them."""
+    """The quantiser's options, as the core's operators take them."""
 
     fmt: FormatName
     scale_rule: ScaleRule
-    """`scale_alg=2` has no name there."""
+    """The core's scale rule. `scale_alg=2` has no name there."""
     rounding: Rounding
 
     @classmethod
@@ -44,7 +44,7 @@ def check_rounding(
     e2m1_rules: Sequence[int] = (0,),
     status: Status = INVALID,
 ) -> None:
-    """Of the roles `round_mode` and `scale_alg`. The rules are the values that the latter may have."""
+    """Check the roles `round_mode` and `scale_alg`. The rules are the values that the latter may have."""
     fp8, case = FORMATS[fmt].bits == 8, f"for {fmt.upper()}"
     given.check_option("round_mode", ("rint",) if fp8 else ROUNDINGS, case, status=status)
     if given["scale_alg"] is not None:
@@ -59,7 +59,7 @@ def check_packs(given: Operands, role: str, width: int, fmt: FormatName, status:
 
 
 def quantized(shape: Sequence[int], fmt: FormatName, axis: int = -1, size: int = BLOCK) -> tuple[Packed, Packed]:
-    """The codes and the scales of values of this shape."""
+    """The specs of the codes and the scales of values of this shape."""
     form, holds = FORMATS[fmt], next(name for name, named in MX_FORMATS.items() if named == fmt)
     codes = Packed((*shape[:-1], shape[-1] // (8 // form.bits)), form.dtype, holds)
     return codes, Packed(paired_shape(shape, axis, size), torch.uint8, E8M0)

@@ -30,7 +30,7 @@ class Quantizer(NamedTuple):
         return cls(MXOptions.of(fmt, round_mode, scale_alg), limit)
 
     def fill(self, x: Tensor, dim: int, y: Tensor, scales: Tensor) -> None:
-        """`scales` has the core's layout. `dim` is not negative."""
+        """Quantise `x` into `y` and `scales`, which have the core's layout. `dim` is not negative."""
         if self.limit is None:
             mx_quantize_raw.fill((x,), (*self.options, dim), (as_bytes(y), scales))
             return
@@ -39,7 +39,7 @@ class Quantizer(NamedTuple):
         scales.copy_(found)
 
     def fill_paired(self, x: Tensor, dim: int, y: Tensor, mxscale: Tensor) -> None:
-        """`mxscale` has the vendor's layout."""
+        """Like `fill`, for scales in the vendor's layout."""
         if dim == x.ndim - 1:
             self.fill(x, dim, y, paired.for_output(mxscale, x.shape[-1]))
         else:

@@ -34,7 +34,7 @@ _MULTIPLYING = "ops-nn: quant/ascend_quant_v2/op_host/op_api/aclnn_ascend_quant_
 
 
 def _shapes_along(x: Tensor, axis: int) -> list[Sequence[int]]:
-    """Those that the multiplying quantiser takes for its scales."""
+    """The shapes that the multiplying quantiser takes for its scales."""
     spread = [1] * x.ndim
     spread[axis] = x.shape[axis]
     return [(x.shape[axis],), (1,), spread, [1] * x.ndim]
@@ -57,7 +57,7 @@ def _check_multiplying_shapes(given: Operands, axis: int) -> None:
 
 
 class _WithScales(VendorOperator):
-    """What the two share."""
+    """What the two quantisers share."""
 
     x: Tensor
     scales: Tensor

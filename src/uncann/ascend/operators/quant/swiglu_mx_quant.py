@@ -140,7 +140,7 @@ class SwigluMxQuant(VendorOperator):
         paired.pair_into(mxscale, scales, self.dim)
 
     def _fill_groups(self, counts: list[int], codes: Tensor, mxscale: Tensor, gate: Tensor, up: Tensor) -> None:
-        """Of matrices."""
+        """Quantise each group of the rows of `gate` and `up`, which are matrices."""
         if min(counts) < 0 or sum(counts) > len(codes):
             expected = f"must hold row counts of 0 or more that add up to at most {len(codes)}"
             raise self.given.refusal("group_index", expected, reprlib.repr(counts))

@@ -46,7 +46,10 @@ def _write(x: Tensor, rotated: Tensor) -> Tensor:
 def _apply_in_place(
     query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str = "BSND", rotary_mode: str = "half"
 ) -> tuple[Tensor, Tensor]:
-    """The vendor's schema hides the writes. As two plain copies, autograd and compilers see them."""
+    """Rotate in place, as two plain copies: autograd and compilers then see the writes that the vendor's schema hides.
+
+    As two plain copies, autograd and compilers see them.
+    """
     new_query, new_key = torch.ops.npu._npu_apply_rotary_pos_emb(query, key, cos, sin, layout, rotary_mode)
     for name, x in (("query", query), ("key", key)):
         if any(size > 1 and stride == 0 for size, stride in zip(x.shape, x.stride(), strict=True)) and x.numel():

@@ -54,7 +54,7 @@ def _tables(*shape: int) -> dict[str, Any]:
 
 
 class _Rotation(VendorOperator):
-    """Both passes rotate one tensor, whose role is `operand`."""
+    """What the two passes share. Each rotates one tensor, whose role is `operand`."""
 
     operand: ClassVar[str]
 

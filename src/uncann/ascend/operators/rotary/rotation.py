@@ -10,7 +10,7 @@ from uncann.ascend.contract.kernels import cpu_kernel_in
 from uncann.ascend.status import TILING, Status
 
 MODES = ("half", "interleave", "quarter", "interleave-half")
-"""In the order of their numbers in C."""
+"""The rotary modes, in the order of their numbers in C."""
 
 
 def span_of(mode: str, width: int) -> int:
@@ -42,7 +42,7 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, span: int, form: str, y: Tensor)
 
 @cpu_kernel_in("rotation")
 def table_gradients(grad: Tensor, x: Tensor, shape: Sequence[int], span: int) -> tuple[Tensor, Tensor]:
-    """Of `rotate`, in float32, for tables of this shape, which has the rank and the last dimension of `x`."""
+    """The float32 gradients of `rotate` for tables of this shape, which has the rank and the last dimension of `x`."""
     grad = grad.float()
     return (grad * x).sum_to_size(shape), (grad * _rotated(x, span)).sum_to_size(shape)
 
@@ -53,7 +53,7 @@ def check_pairs(given: Operands, role: str, mode: str, status: Status = TILING) 
 
 
 def check_tables(given: Operands, role: str, shape: Sequence[int], status: Status = TILING) -> None:
-    """`cos` and `sin` broadcast to `shape`, which is that of the rotated part of `role`."""
+    """Check that `cos` and `sin` broadcast to `shape`, which is that of the rotated part of `role`."""
     given.check_dtype(FLOATS, "cos", "sin")
     given.check_rank((1, len(shape)), "cos", "sin", status=status)
     for table in ("cos", "sin"):
@@ -63,7 +63,7 @@ def check_tables(given: Operands, role: str, shape: Sequence[int], status: Statu
 
 
 def check_whole_tables(given: Operands, role: str) -> None:
-    """For a limit: the tables have one shape, with the rank and the head size of `role`."""
+    """Check, for a limit, that the tables have one shape, with the rank and the head size of `role`."""
     x, cos = given[role], given["cos"]
     given.check_rank((x.ndim,), "cos", status=TILING)
     given.check_shape("cos", (*cos.shape[:-1], x.shape[-1]), status=TILING)
@@ -71,6 +71,6 @@ def check_whole_tables(given: Operands, role: str) -> None:
 
 
 def check_head_size(given: Operands, role: str, most: int, status: Status = TILING) -> None:
-    """For a limit. An empty tensor reaches no kernel, so it passes."""
+    """Check a head's size, for a limit. An empty tensor reaches no kernel, so it passes."""
     if (x := given[role]).numel() and x.shape[-1] > most:
         raise given.refusal(role, f"must have a last dimension of at most {most}", f"shape {tuple(x.shape)}", status)
