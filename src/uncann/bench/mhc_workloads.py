@@ -38,9 +38,10 @@ def _separate_step(*tensors: Tensor) -> Sequence[Tensor]:
 
 
 def _peer_step(library: peers.Library, *tensors: Tensor) -> Sequence[Tensor]:
-    (streams,) = mhc_peers.post(*tensors[:4])
-    h_in, h_post, h_res = mhc_peers.pre_sinkhorn(streams, *tensors[4:7])
-    return streams, peers.rms_norm(h_in, tensors[7])[0], h_post, h_res
+    x, h_res, h_out, h_post, phi, alpha, bias, gamma = tensors
+    (streams,) = mhc_peers.post(x, h_res, h_out, h_post)
+    h_in, h_post, h_res = mhc_peers.pre_sinkhorn(streams, phi, alpha, bias)
+    return streams, peers.rms_norm(h_in, gamma)[0], h_post, h_res
 
 
 def workload(operator: str, tokens: int, hidden: int, dtype: torch.dtype) -> Workload:

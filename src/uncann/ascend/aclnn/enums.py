@@ -29,7 +29,9 @@ FLAGS |= {f"ACL_STREAM_{name}": 1 << bit for bit, name in enumerate(_STREAM_FLAG
 
 BASE_ENUMS = {
     "aclDataType": {"ACL_DT_UNDEFINED": -1, "ACL_STRING": 13, **DATA_TYPES},
-    "aclFormat": {f"ACL_{'FORMAT_' * (name != 'FRACTAL_Z_3D')}{name}": number for name, number in FORMATS.items()},
+    "aclFormat": {
+        (f"ACL_{name}" if name == "FRACTAL_Z_3D" else f"ACL_FORMAT_{name}"): n for name, n in FORMATS.items()
+    },
 }
 RUNTIME_ENUMS = {
     "aclrtMemcpyKind": _numbered(

@@ -11,8 +11,8 @@ from uncann.ascend.device import memory, private
 def _in_place(tensors: Sequence[Tensor]) -> Tensor:
     """Move npu tensors into a flat buffer.
 
-    Each tensor keeps a storage of its own, which moves, so that its views follow and it is saved alone. The memory is counted
-    under those storages, and not again under the buffer's.
+    Each tensor keeps a storage of its own, which moves, so that its views follow and it is saved alone. The memory is
+    counted under those storages, and not again under the buffer's.
     """
     first, start = tensors[0], 0
     with torch.no_grad():

@@ -102,7 +102,7 @@ def printable(text: str) -> str:
 
 def _where(place: dict[str, Any]) -> str:
     cell = f":cell {place['cell']}" if "cell" in place else ""
-    return f"{place['file']}{cell}:{place['line']}" + " (probe)" * place.get("probe", False)
+    return f"{place['file']}{cell}:{place['line']}" + (" (probe)" if place.get("probe", False) else "")
 
 
 def _lines(found: dict[str, Any]) -> Iterator[str]:
@@ -111,7 +111,7 @@ def _lines(found: dict[str, Any]) -> Iterator[str]:
         if entries := [entry for entry in found["names"] if entry["status"] == status]:
             yield f"{heading}:"
             for entry in entries:
-                yield f"  {entry['name']}" + f": {entry['note']}" * bool(entry["note"])
+                yield f"  {entry['name']}" + (f": {entry['note']}" if entry["note"] else "")
                 yield from dict.fromkeys(f"    {_where(place)}" for place in entry["sites"])
             yield ""
     if found["arguments"]:

@@ -106,7 +106,7 @@ class Semantic(TritonSemantic):
 
     def _atomic_extreme(self, name: str, pointer: Any, value: Any, mask: Any) -> Any:
         pointer, value, mask = self.atom_red_typechecking_impl(pointer, value, mask, name.lower())
-        operation = getattr(ir.ATOMIC_OP, "U" * value.dtype.is_int_unsigned() + name)
+        operation = getattr(ir.ATOMIC_OP, f"U{name}" if value.dtype.is_int_unsigned() else name)
         return tl.tensor(
             self.builder.create_atomic_rmw(operation, pointer.handle, value.handle, mask.handle), value.type
         )

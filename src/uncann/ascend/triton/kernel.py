@@ -107,9 +107,10 @@ class Kernel:
         is_flat = len(args) == len(places) and not any(isinstance(each, tuple) for each in args)
         return nesting.unflatten(args) if is_flat else args
 
-    def run(self, x: int, y: int, z: int, *arguments: Any) -> None:
-        """Launch the kernel. After the grid come the stream, the function, two kinds of metadata and two hooks."""
-        self.launch((x, y, z), arguments[6:])
+    def run(self, x: int, y: int, z: int, *rest: Any) -> None:
+        """Launch the kernel, as Triton calls it."""
+        _stream, _function, _metadata, _launch_metadata, _enter_hook, _exit_hook, *arguments = rest
+        self.launch((x, y, z), tuple(arguments))
 
     def _reachable(self, name: str, argument: Any) -> Any:
         """A pointer's argument as an integer or a tensor that may be read."""

@@ -215,9 +215,10 @@ class ProcessGroupHCCL(_ProcessGroup):
 
         def job(outputs: Tensors, _: Tensors) -> None:
             others = [outputs[0] if self.rank() == root != rank else None for rank in range(self.size())]
-            self._wire.exchange(f"broadcast from {root}", others, self._at(root, outputs * (self.rank() != root)))
+            received = self._at(root, [] if self.rank() == root else outputs)
+            self._wire.exchange(f"broadcast from {root}", others, received)
 
-        return self._start(Call("broadcast", tensors, tensors * (self.rank() == root), peer=root), job, opts)
+        return self._start(Call("broadcast", tensors, tensors if self.rank() == root else [], peer=root), job, opts)
 
     def allgather(self, output_tensors: list[Tensors], input_tensors: Tensors, opts: Any = None) -> Work:
         checks.count("all_gather", "input_tensors", input_tensors, 1)
@@ -250,7 +251,7 @@ class ProcessGroupHCCL(_ProcessGroup):
     def gather(self, output_tensors: list[Tensors], input_tensors: Tensors, opts: Any = None) -> Work:
         root = self._root("gather", "dst", opts or dist.GatherOptions())
         gathered = output_tensors[0] if self.rank() == root else []
-        checks.count("gather", "gather_list", gathered, self.size() * (self.rank() == root))
+        checks.count("gather", "gather_list", gathered, self.size() if self.rank() == root else 0)
 
         def job(outputs: Tensors, inputs: Tensors) -> None:
             self._wire.exchange(f"gather to {root}", self._at(root, inputs), outputs or self._at(root, []))
@@ -260,7 +261,7 @@ class ProcessGroupHCCL(_ProcessGroup):
     def scatter(self, output_tensors: Tensors, input_tensors: list[Tensors], opts: Any = None) -> Work:
         root = self._root("scatter", "src", opts or dist.ScatterOptions())
         scattered = input_tensors[0] if self.rank() == root else []
-        checks.count("scatter", "scatter_list", scattered, self.size() * (self.rank() == root))
+        checks.count("scatter", "scatter_list", scattered, self.size() if self.rank() == root else 0)
 
         def job(outputs: Tensors, inputs: Tensors) -> None:
             self._wire.exchange(f"scatter from {root}", inputs or self._at(root, []), self._at(root, outputs))
@@ -314,7 +315,7 @@ class ProcessGroupHCCL(_ProcessGroup):
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
         root = self._root("reduce", "dst", opts or dist.ReduceOptions())
         return self._reduce(
-            Call("reduce", tensors, tensors, peer=root), opts, lambda parts: parts * (self.rank() == root)
+            Call("reduce", tensors, tensors, peer=root), opts, lambda parts: parts if self.rank() == root else []
         )
 
     def reduce_scatter(self, output_tensors: Tensors, input_tensors: list[Tensors], opts: Any = None) -> Work:

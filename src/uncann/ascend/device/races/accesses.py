@@ -104,7 +104,8 @@ class Access(NamedTuple):
 
     def __str__(self) -> str:
         actor, what = self.actor, "writes" if self.writes else "reads"
-        span = f"{'among ' * (self.in_part or self.extent.rows > 1)}bytes {self.extent.start} to {self.extent.end}"
+        touched = "among bytes" if self.in_part or self.extent.rows > 1 else "bytes"
+        span = f"{touched} {self.extent.start} to {self.extent.end}"
         return f"{actor.operator} {what} {span} on {actor.where}, at {actor.place}"
 
 

@@ -28,10 +28,7 @@ def _by_head(x: Tensor, heads: int) -> Tensor:
 
 
 def _parts(segment: Segment, mask: Tensor | None) -> Iterator[tuple[Segment, Tensor | None]]:
-    """Cut a sequence that has a mask, and so no band, into runs of queries, each with its rows of the mask.
-
-
-    """
+    """Cut a sequence that has a mask, and so no band, into runs of queries, each with its rows of the mask."""
     if mask is None:
         yield segment, None
         return

@@ -62,7 +62,8 @@ def _forms(name: str, arguments: str, outputs: dict[str, str], **renamed: str) -
     """An operator's overloads. `outputs` gives each result's name in the overload `.out`, by role."""
     public = arguments.replace("SymInt[]? actual", "Tensor? actual")
     results, kinds = ", ".join(["Tensor"] * len(outputs)), [f"Tensor({letter}!)" for letter in "abcdef"[: len(outputs)]]
-    brought = "*, " * ("*" not in arguments) + ", ".join(map(" ".join, zip(kinds, outputs.values(), strict=True)))
+    declared = ", ".join(map(" ".join, zip(kinds, outputs.values(), strict=True)))
+    keywords = declared if "*" in arguments else f"*, {declared}"
     private: dict[str, Any] = IN_TORCH | renamed | {"returns": list(outputs)}
     options = {role: own for role, own in private.items() if own not in _LENGTHS}
     options |= {"query_totals": _LENGTHS[0], "key_totals": _LENGTHS[1]}
@@ -75,7 +76,7 @@ def _forms(name: str, arguments: str, outputs: dict[str, str], **renamed: str) -
             **options,
         ),
         Torch(
-            f"{name}.out({public}, Tensor? workspace=None, {brought}) -> ({', '.join(kinds)})",
+            f"{name}.out({public}, Tensor? workspace=None, {keywords}) -> ({', '.join(kinds)})",
             composite=into,
             **written,
         ),

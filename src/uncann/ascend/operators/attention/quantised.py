@@ -75,7 +75,8 @@ class QuantisedAttention(Attention):
         """Find what the operands hold. Returns how many values an element of key or value has."""
         self.query_kind = self._kind(given, "query", (*_PLAIN, *_QUERIES[self.chip]))
         self.has_plain_query = self.query_kind in _PLAIN
-        self.cache_kind = self._kind(given, "key", (self.query_kind, *_CACHES[self.chip] * self.has_plain_query))
+        other_kinds = _CACHES[self.chip] if self.has_plain_query else ()
+        self.cache_kind = self._kind(given, "key", (self.query_kind, *other_kinds))
         self._kind(given, "value", (self.cache_kind,))
         given.check_dtype((self.key.dtype,), "value")
         self.has_plain_cache = self.cache_kind in _PLAIN
@@ -94,9 +95,9 @@ class QuantisedAttention(Attention):
         is_per_tensor = self.query_kind == "int8" and self.dequant_scale_query is None and given.has("dequant_scale1")
         unused = [
             *(_OF_CACHES if self.has_plain_cache or is_per_tensor else ()),
-            *_PER_TENSOR[::2] * (not is_per_tensor),
+            *(() if is_per_tensor else _PER_TENSOR[::2]),
         ]
-        for role in (*unused, *["dequant_scale_query"] * self.has_plain_query):
+        for role in (*unused, *(["dequant_scale_query"] if self.has_plain_query else [])):
             if given[role] is not None:
                 raise given.refusal(role, f"must be None for {self.query_kind} over {self.cache_kind}", "a tensor")
         given.check_dtype((torch.float32,), "quant_scale1")
@@ -117,7 +118,8 @@ class QuantisedAttention(Attention):
         if self.dequant_scale_query is None:
             raise given.refusal("query", f"dtype must be FLOAT16 or BFLOAT16 without {role}", self.query_kind.upper())
         is_mx = self.query_kind == _E4M3 and layout == "TND" and width % MX_PAIR == 0
-        given.check_option("query_quant_mode", (_TOKEN_AND_HEAD, *[_CHANNEL_GROUP] * is_mx), "for this query")
+        query_modes = (_TOKEN_AND_HEAD, _CHANNEL_GROUP) if is_mx else (_TOKEN_AND_HEAD,)
+        given.check_option("query_quant_mode", query_modes, "for this query")
         if self.query_quant_mode == _TOKEN_AND_HEAD:
             given.check_dtype((torch.float32,), role)
             given.check_shape(role, g.query.shape(layout.replace("H", "N").removesuffix("D")))
@@ -180,7 +182,8 @@ class QuantisedAttention(Attention):
         """The output's spec. Where the caller passes the output in, its dtype may stand for `out_dtype`."""
         if self.quant_scale2 is not None:
             choices = _BYTES[self.chip]
-            given.check_dtype((torch.float32, *[torch.bfloat16] * (self.query_kind == "bfloat16")), "quant_scale2")
+            scale_dtypes = (torch.float32, torch.bfloat16) if self.query_kind == "bfloat16" else (torch.float32,)
+            given.check_dtype(scale_dtypes, "quant_scale2")
             if (count := self.quant_scale2.numel()) != 1 and count != self.heads * g.value.width:
                 raise given.refusal("quant_scale2", f"must hold 1 or {self.heads * g.value.width} numbers", count)
             given.check_matches(Spec(self.quant_scale2.shape, self.quant_scale2.dtype), "quant_offset2")
@@ -265,7 +268,7 @@ def _check_scale_shape(
     }
     if mode == _CHANNEL_GROUP and width % _GROUP:
         raise given.refusal("key", f"must have a head size that is a multiple of {_GROUP}, for 4-bit floats", width)
-    given.check_shape(role, *((2,) * is_joint + own for own in shapes[mode]))
+    given.check_shape(role, *((2, *own) if is_joint else own for own in shapes[mode]))
 
 
 def _spread(scale: Tensor, mode: int, heads: int, place: Place) -> Tensor:

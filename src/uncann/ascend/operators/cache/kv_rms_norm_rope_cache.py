@@ -52,7 +52,8 @@ def _write_and_return(*tensors: Tensor, **options: Any) -> tuple[Tensor, ...]:
 
     The second version's schema shows the writes to compilers.
     """
-    return *tensors[-2:], *torch.ops.npu.npu_kv_rmsnorm_rope_cache_v2(*tensors, **options)
+    *_, k_cache, ckv_cache = tensors
+    return k_cache, ckv_cache, *torch.ops.npu.npu_kv_rmsnorm_rope_cache_v2(*tensors, **options)
 
 
 def _write_nz(name: str, slots: Tensor, cache: Tensor, rows: Tensor) -> None:

@@ -103,7 +103,7 @@ class AllGatherMatmul(sharded.Sequenced):
         by_row = bool(left.fmt) or (left.kind in self.integer_kinds and scale is not None)
         with self.meet(M=len(self.x1)) as meeting:
             groups.check_place(self.given, "hcom", "world_size")
-            x, *others = meeting.all_gather(self.x1, *[scale] * by_row)
+            x, *others = meeting.all_gather(self.x1, *([scale] if by_row else []))
             if left.block:  # each rank's rows begin a block
                 x, scale = x.unflatten(0, (meeting.size, -1)), meeting.all_gather(scale[None])[0]
         self.multiply(self.product, x, others[0] if by_row else scale, y)

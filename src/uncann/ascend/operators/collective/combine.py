@@ -143,7 +143,7 @@ class MoeDistributeCombine(ExpertParallel):
         if count := self.const_expert_num:
             given.require(*_CONSTANTS, why=" for constant experts")
             for role in _CONSTANTS:
-                given.check_shape(role, (count, width), *[(count,)] * ("alpha" in role), status=TILING)
+                given.check_shape(role, (count, width), *([(count,)] if "alpha" in role else []), status=TILING)
 
     def plan(self, given: Operands) -> Outputs:
         self.whole = whole = self.plan_routes(given)

@@ -147,10 +147,11 @@ class MatmulAllReduce(sharded.Sharded):
             is_bfloat16 = self.x2_scale is not None and self.x2_scale.dtype == torch.bfloat16
             self.output_dtype = torch.bfloat16 if is_bfloat16 else torch.float16
         has_floats = self.chip == ASCEND_950 and given.has("comm_quant_mode")
-        return self.plan_codes(given, ("int8", *sharded.FLOAT_CODES * has_floats), [(math.prod(self.x1.shape[:-1]),)])
+        kinds = ("int8", *sharded.FLOAT_CODES) if has_floats else ("int8",)
+        return self.plan_codes(given, kinds, [(math.prod(self.x1.shape[:-1]),)])
 
     def plan(self, given: Operands) -> Outputs:
-        self.check_options(given, ("", "ai_cpu", *["ccu"] * (self.chip == ASCEND_950)))
+        self.check_options(given, ("", "ai_cpu", "ccu") if self.chip == ASCEND_950 else ("", "ai_cpu"))
         given.check_option("reduce_op", ("sum",))
         given.check_rank((2, 3), "x1")
         given.check_rank((2,), "x2")

@@ -114,7 +114,7 @@ def plan(given: Operands, experts: int, *, is_first_version: bool) -> Payload:
         raise given.refusal("scales", f"must be None{case}", "a tensor", TILING)
     if mode == STATIC:
         given.require("scales", why=case)
-    shapes = [(1,)] if kind == _HIFLOAT8 else [(experts, width), *[(width,), (1,)] * (mode == STATIC)]
+    shapes = [(1,)] if kind == _HIFLOAT8 else [(experts, width), *([(width,), (1,)] if mode == STATIC else [])]
     given.check_dtype((torch.float32,), "scales")
     given.check_shape("scales", *shapes, status=TILING)
 

@@ -37,10 +37,10 @@ class Grouping(NamedTuple):
         count, groups, width, depth, rows, columns = self._padded_shape(shape)
         if self._is_filter:
             return depth * groups * rows * columns, count // TILE_ROWS, TILE_ROWS, width
-        return count, *[depth] * (self.private == Format.NDC1HWC0), groups, rows, columns, width
+        return count, *([depth] if self.private == Format.NDC1HWC0 else []), groups, rows, columns, width
 
     def _views(self, plain: Tensor) -> tuple[Tensor, Tensor]:
-        """Two views of new, padded zeros: the part that stands for `plain`, and all in the order of the private format."""
+        """Two views of new, padded zeros: the part that stands for `plain`, and all in the private format's order."""
         padded, letters = plain.new_zeros(self._padded_shape(plain.shape)), self.plain.name
         own = padded.flatten(1, 2)[: plain.shape[letters.index("N")], : plain.shape[letters.index("C")]]
         own, order = (own, "NCDHW") if "D" in letters else (own[:, :, 0], "NCHW")

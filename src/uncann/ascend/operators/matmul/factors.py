@@ -169,7 +169,7 @@ def _check_depths(x: Side, weight: Side, left: Matrix, right: Matrix) -> None:
     if left.depth != right.depth:
         shapes = f"shapes {tuple(x.values.shape)} and {tuple(weight.values.shape)}"
         is_packed = any(matrix.fmt == "e2m1" or matrix.kind in ("int4", E2M1) for matrix in (left, right))
-        packing = "; 4-bit codes are packed along the dimension of stride 1" * is_packed
+        packing = "; 4-bit codes are packed along the dimension of stride 1" if is_packed else ""
         came = f"{left.depth} and {right.depth}, from {shapes}{packing}"
         raise Refusal(INVALID, f"{x.name} and {weight.name} must have the same K, got {came}")
 

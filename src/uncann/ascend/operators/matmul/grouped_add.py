@@ -29,7 +29,7 @@ class _Accumulating(FusedProduct):
         self.grouping = grouping = self.plan_product(given)
         groups, rows, columns = grouping.groups, grouping.lefts[0].size, grouping.rights[0].size
         given.check_dtype((torch.float32,), "total")
-        given.check_shape("total", (groups, rows, columns), *[(groups * rows, columns)] * may_be_flat)
+        given.check_shape("total", (groups, rows, columns), *([(groups * rows, columns)] if may_be_flat else []))
         return {"result": like(self.total)}
 
     def compute(self, result: Tensor) -> None:

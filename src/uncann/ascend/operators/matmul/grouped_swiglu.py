@@ -266,7 +266,7 @@ class GroupedMatmulSwigluQuant(_SwigluQuant):
 
     def plan(self, given: Operands) -> Outputs:
         check_reserved(given, "offset")
-        given.check_dtype((torch.int8,), "x", *["weight"] * (self.chip != ASCEND_910B))
+        given.check_dtype((torch.int8,), "x", *([] if self.chip == ASCEND_910B else ["weight"]))
         shape = self.plan_sums(given)
         outputs = {"output": Spec(shape, torch.int8), "output_scale": Spec(shape[:1], torch.float32)}
         return {**outputs, "output_offset": Placeholder((), torch.float32)}

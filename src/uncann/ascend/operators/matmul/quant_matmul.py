@@ -203,7 +203,7 @@ class QuantMatmul(VendorOperator):
             raise given.refusal("scale", "must be packed, or one that gets packed, beside an offset", "another")
         batches, width = self._batches(), product.right.size
         has_rows = len(batches) == 1 or (not batches and self.chip == ASCEND_950)
-        given.check_shape("bias", (width,), *[(*batches, 1, width)] * has_rows)
+        given.check_shape("bias", (width,), *([(*batches, 1, width)] if has_rows else []))
         return {"y": Spec((*batches, product.left.size, width), product.dtype)}
 
     def _packs(self, given: Operands, product: Product) -> bool:

@@ -73,7 +73,7 @@ def _int8_by_int4(given: Operands, x2: Side, product: Product) -> Product:
     given.check_rank((2,), "x1", "x2")
     if right.along_k and not given.in_c:
         raise given.refusal("x2", f"must be [K, N/8] {case}", f"a transposed view of shape {list(x2.values.shape)}")
-    refuse_tensors(given, case, "bias", "y_scale", *["offset"] * given.in_c)
+    refuse_tensors(given, case, "bias", "y_scale", *(["offset"] if given.in_c else []))
     given.require("pertoken_scale", correction, why=f" {case}")
     given.check_dtype(PACKED, "scale")
     given.check_dtype((torch.float32,), correction)
@@ -119,7 +119,7 @@ def _e4m3_by_e2m1(given: Operands, x2: Side, product: Product) -> Product:
 def _in_tiles(given: Operands, x1: Side, x2: Side, product: Product) -> Product:
     (left, right, dtype), case = product, f"for {product.left.kind} with scales in blocks"
     is_int8 = left.kind == "int8"
-    refuse_tensors(given, case, "offset", "y_offset", "y_scale", *["bias"] * (not is_int8))
+    refuse_tensors(given, case, "offset", "y_offset", "y_scale", *([] if is_int8 else ["bias"]))
     given.check_dtype((torch.float32,), "scale", "bias")
     if is_int8 and dtype not in HALVES:
         raise given.refusal("y" if given.in_c else "output_dtype", f"must have 16 bits {case}", torch_name(dtype))
@@ -135,7 +135,7 @@ def _in_tiles(given: Operands, x1: Side, x2: Side, product: Product) -> Product:
 def _by_channel(given: Operands, product: Product) -> Product:
     """Check scales that are by channel or by tensor, and on the left by token."""
     (left, right, dtype), per_token = product, given["pertoken_scale"] is not None
-    given.check_shape("pertoken_scale", (left.size,), *[(1,)] * (left.kind not in INTEGERS))
+    given.check_shape("pertoken_scale", (left.size,), *([] if left.kind in INTEGERS else [(1,)]))
     given.check_shape("scale", (right.size,), (1,))
     check_groups(given, (0, 0, 0), "for scales of rank 1")
     refuse_tensors(given, f"for {left.kind} operands", "y_offset", "y_scale")
@@ -148,7 +148,7 @@ def _by_channel(given: Operands, product: Product) -> Product:
     if left.kind == "int8":
         return product
     if per_token:
-        given.check_dtype((torch.float32, *[dtype] * (dtype == torch.bfloat16)), "scale")
+        given.check_dtype((torch.float32, dtype) if dtype == torch.bfloat16 else (torch.float32,), "scale")
         given.check_dtype((torch.int32, torch.float32, dtype), "bias")
         return product
     given.check_dtype(PACKED if given.in_c else (torch.float32, *PACKED), "scale")

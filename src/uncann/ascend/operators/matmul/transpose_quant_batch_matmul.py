@@ -101,9 +101,9 @@ class TransposeQuantBatchMatmul(VendorOperator):
     def plan(self, given: Operands) -> Outputs:
         x1, x2 = (Side(role, given[role], "", None, (f"{role}_dtype", ""), k) for role, k in (("x1", -1), ("x2", -2)))
         is_hifloat8 = factors.kind_of(given, x1) == HIFLOAT8
-        given.require("x2_scale", *["x1_scale"] * (not is_hifloat8))
+        given.require("x2_scale", *([] if is_hifloat8 else ["x1_scale"]))
         is_mx = not is_hifloat8 and self.x2_scale.dtype == torch.float8_e8m0fnu
-        self.x2_order = choose_order(given, "perm_x2", KEPT, *[TRANSPOSED] * (is_mx or is_hifloat8))
+        self.x2_order = choose_order(given, "perm_x2", KEPT, *([TRANSPOSED] if is_mx or is_hifloat8 else []))
         choose_order(given, "perm_y", TOKENS_FIRST)
         batch, tokens, depth, width = permuted_sizes(given, choose_order(given, "perm_x1", TOKENS_FIRST), self.x2_order)
         given.check_option("batch_split_factor", (1, None))

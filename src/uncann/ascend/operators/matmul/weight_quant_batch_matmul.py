@@ -98,7 +98,9 @@ class WeightQuantBatchMatmul(VendorOperator):
         if self.chip != ASCEND_950 and (size := max(right.size, right.depth)) > _MAX_SIZE:
             raise given.refusal("weight", f"must have a K and an N of at most {_MAX_SIZE} on the {self.chip}", size)
 
-        beside_bfloat16 = [dtype] * (self.chip == ASCEND_950) + [torch.float32] * (right.kind in INTEGERS)
+        beside_bfloat16 = [dtype] if self.chip == ASCEND_950 else []
+        if right.kind in INTEGERS:
+            beside_bfloat16.append(torch.float32)
         given.check_dtype(beside_bfloat16 if dtype == torch.bfloat16 else [dtype], "bias")
         given.check_shape("bias", (right.size,), (1, right.size))
         self._check_result_scales(given, right.size)
@@ -118,7 +120,7 @@ class WeightQuantBatchMatmul(VendorOperator):
             return factors.in_blocks(weight, matrix, (1, group))
         if matrix.kind == E2M1:
             raise given.refusal("antiquant_group_size", "must be above 0 for an E2M1 weight", group)
-        given.check_shape("antiquant_scale", (width,), (1, width), *[(1,), (1, 1)] * (not by_channel))
+        given.check_shape("antiquant_scale", (width,), (1, width), *([] if by_channel else [(1,), (1, 1)]))
         return matrix
 
     def _check_result_scales(self, given: Operands, width: int) -> None:

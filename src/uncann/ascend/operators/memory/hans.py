@@ -63,10 +63,7 @@ def _in_and_out(**names: str) -> dict[str, Any]:
 
 
 def _with_out(*args: Any, out: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Call the inner operator, whose schema shows the writes that torch_npu's one list of results hides.
-
-
-    """
+    """Call the inner operator, whose schema shows the writes that torch_npu's one list of results hides."""
     if len(out) != len(_BUFFERS):
         raise Refusal(INVALID, f"out must hold pdf, mantissa, fixed and var, got {len(out)} tensors")
     torch.ops.npu._npu_hans_encode_in_place(*args, **dict(zip(_BUFFERS, out, strict=True)))

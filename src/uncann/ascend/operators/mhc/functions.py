@@ -21,7 +21,8 @@ def mhc_pre_sinkhorn(
     results = torch.ops.cann_ops_transformer.mhc_pre_sinkhorn(
         x, phi, alpha, bias, hc_mult, num_iters, hc_eps, norm_eps, training and torch.is_grad_enabled(), pre_mix
     )
-    return results[: 4 if training and pre_mix is not None else 3]
+    h_in, h_post, h_res, h_pre, *_ = results
+    return (h_in, h_post, h_res, h_pre) if training and pre_mix is not None else (h_in, h_post, h_res)
 
 
 def mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> Tensor:

@@ -285,7 +285,7 @@ class MhcPreSinkhornBackward(VendorOperator):
         *leading, n, _ = self.x.shape
         given.check_rank((len(leading) + 2,), "sum_out")
         specs = _specs(self.x, iters := self.sum_out.shape[0] // 2)
-        inputs = ("x", *PARAMETERS, *["pre_mix"] * mixed)
+        inputs = ("x", *PARAMETERS, *(["pre_mix"] if mixed else []))
         outputs = streams.gradient_specs(specs, *inputs)
         upstream = streams.gradient_specs(specs, "h_in", "h_post", "h_pre")
         given.check_shape("grad_h_res", (*leading, n * n), (*leading, n, n))

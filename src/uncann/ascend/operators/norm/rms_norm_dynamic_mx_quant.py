@@ -77,7 +77,7 @@ class _Fused(VendorOperator):
         return mx.MX_FORMATS[holds]
 
     def plan(self, given: Operands) -> Outputs:
-        """Check in the vendor's order: nothing if there are no rows; inputs; outputs' dtypes; options; outputs' shapes."""
+        """Check, if there are rows, in the vendor's order: inputs, outputs' dtypes, options, outputs' shapes."""
         given.require(*["rstd"] if self.output_rstd else [])
         has_rows = 0 not in self.x.shape[:-1]
         if not has_rows and given.in_c:
