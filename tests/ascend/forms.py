@@ -51,7 +51,7 @@ def arguments_for(form, sample):
             arguments[role] = GE_NUMBERS[torch_name(value)]
     if form.in_c:
         nullable = {p.name for p in form.parameters if not p.required and p.type.endswith("*")}
-        unset = {role: name for role, name in form.names.items() if role not in {*arguments, *form.brought}}
+        unset = {role: name for role, name in form.names.items() if role not in {*arguments, *form.out_roles}}
         defaults = {
             role: getattr(form.operator, role, None if name in nullable else ...) for role, name in unset.items()
         }
@@ -61,7 +61,7 @@ def arguments_for(form, sample):
     if form.register:
         return None
     needed = [a.name for a in overload_of(form)._schema.arguments if not a.has_default_value()]
-    have = {form.names.get(role) for role in (*arguments, *form.brought)}
+    have = {form.names.get(role) for role in (*arguments, *form.out_roles)}
     return arguments if have.issuperset(needed) else None
 
 
@@ -151,12 +151,12 @@ class Buffer:
 def in_c(form, arguments):
     """Both phases, through handles. Returns the status, the message, and the buffers by role."""
     aclnn.aclrtSetDevice(0)
-    by_name = {name: arguments.get(role) for role, name in reversed(form.names.items()) if role in form.brought}
-    by_name |= {name: arguments[role] for role, name in form.names.items() if role not in form.brought}
+    by_name = {name: arguments.get(role) for role, name in reversed(form.names.items()) if role in form.out_roles}
+    by_name |= {name: arguments[role] for role, name in form.names.items() if role not in form.out_roles}
     buffers, passed = {}, {}
     for name, kind, _ in form.parameters:
         passed[name] = value = by_name[name]
-        tiled = name == form.names.get(form.tiled) and form.tiled not in form.brought
+        tiled = name == form.names.get(form.tiled) and form.tiled not in form.out_roles
         if value is not None and kind == TENSOR:
             buffers[name] = Buffer(value, tiled)
             passed[name] = buffers[name].handle

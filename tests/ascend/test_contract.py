@@ -14,7 +14,7 @@ from torch.utils import _pytree
 
 from tests.ascend import forms
 from tests.ascend.forms import arguments_for, in_torch, on_chip, on_tensors, outputs_start_as, samples_of
-from uncann.ascend.bindings.brought import is_computed
+from uncann.ascend.bindings.out_arguments import is_computed
 from uncann.ascend.bindings.torch import overload_of
 from uncann.ascend.operators import definitions
 from uncann.ascend.status import Refusal, Status
@@ -39,7 +39,10 @@ def calls(operator, *, in_c=False, refused=False):
 def expected_of(operator, sample):
     """The plan's outputs and the results, through the first form of PyTorch's that allocates them."""
     for form in operator.forms:
-        if not (form.in_c or form.brought or form.composite) and (arguments := arguments_for(form, sample)) is not None:
+        if (
+            not (form.in_c or form.out_roles or form.composite)
+            and (arguments := arguments_for(form, sample)) is not None
+        ):
             with on_chip(form, sample):
                 return forms.planned(form, arguments)[1], seeded(form, arguments)
     return {}, {}
@@ -47,12 +50,12 @@ def expected_of(operator, sample):
 
 def with_outputs(form, sample, arguments):
     """For a form whose caller brings them. A refused call gets those of the first one that is not."""
-    if not form.brought:
+    if not form.out_roles:
         return arguments
     valid = (s for s in samples_of(form.operator) if not s.refused and arguments_for(form, s) is not None)
     model = next(valid) if sample.refused else sample
     outputs, _ = expected_of(form.operator, model)
-    written = [role for role in form.brought if list(form.names.values()).count(form.names[role]) == 1]
+    written = [role for role in form.out_roles if list(form.names.values()).count(form.names[role]) == 1]
     blanks = {role: forms.blank(outputs.get(role)) for role in written}
     if not form.in_c:
         return {role: getattr(blank, "tensor", blank) for role, blank in blanks.items()} | arguments
@@ -135,7 +138,7 @@ def test_results_do_not_depend_on_memory_or_on_earlier_calls(operator):
             seeded(form, flipped)
             assert_equal(seeded(form, arguments), expected)
         assert_alike(seeded(form, on_tensors(padded, arguments)), expected)
-        if form.brought:
+        if form.out_roles:
             allocated = expected_of(operator, sample)[1]
             computed = [role for role in expected if is_computed(expected_of(operator, sample)[0].get(role))]
             assert_equal([expected[role] for role in computed], [allocated[role] for role in computed])
@@ -179,7 +182,7 @@ def test_a_freed_storage_is_refused(operator):
         seeded(form, arguments)  # so that the plan is known
         for role in (role for role, value in arguments.items() if any(map(torch.is_tensor, tensors_in(value)))):
             given = on_tensors(copy_of, arguments)
-            if (freed := tensors_in(given[role])[-1]).numel() and not (form.composite and role in form.brought):
+            if (freed := tensors_in(given[role])[-1]).numel() and not (form.composite and role in form.out_roles):
                 freed.untyped_storage().resize_(0)
                 with pytest.raises(ValueError, match="must lie within its storage"):
                     in_torch(form, given)
@@ -189,7 +192,7 @@ def test_a_freed_storage_is_refused(operator):
 def test_gradients_reach_the_inputs(operator):
     for form, sample, arguments in calls(operator):
         floats = [t for t in tensors_in(arguments) if torch.is_tensor(t) and t.is_floating_point() and t.itemsize > 1]
-        if form.brought or form.composite or sample.exceeds:
+        if form.out_roles or form.composite or sample.exceeds:
             continue
         for tensor in floats:
             tensor.requires_grad_()
@@ -210,7 +213,7 @@ def test_no_derivative_is_dropped_in_silence(operator):
     """Neither a second one, nor a tangent."""
     for form, sample, arguments in calls(operator):
         first = next((t for t in tensors_in(arguments) if torch.is_tensor(t) and t.dtype == torch.bfloat16), None)
-        if first is None or form.brought or form.composite or sample.exceeds or not sample.differentiable:
+        if first is None or form.out_roles or form.composite or sample.exceeds or not sample.differentiable:
             continue
         with forward_ad.dual_level(), pytest.raises(NotImplementedError, match=r"jvp|forward-mode"):
             dual = forward_ad.make_dual(first, torch.ones_like(first))
@@ -249,9 +252,14 @@ def test_c_gives_pytorchs_bytes(operator):
             continue
         assert status == 0, message
         outputs, expected = expected_of(operator, sample)
-        written = {form.names[role] for role in form.brought}
+        written = {form.names[role] for role in form.out_roles}
         for role, found in buffers.items():
-            if role in form.brought and is_computed(outputs.get(role)) and role in expected and role not in sample.in_c:
+            if (
+                role in form.out_roles
+                and is_computed(outputs.get(role))
+                and role in expected
+                and role not in sample.in_c
+            ):
                 assert_equal([buffer.read() for buffer in tensors_in(found)], expected[role])
             elif form.names[role] not in written:
                 assert all(buffer.unchanged() for buffer in tensors_in(found))
@@ -268,7 +276,7 @@ def test_c_refuses_a_wrong_output_and_a_null_pointer(operator):
         outputs, _ = expected_of(operator, sample)
         for role in (role for role in form.names if role in arguments):
             changes = [None] if role in form.required else []
-            if role in form.brought and isinstance(arguments[role], Tensor) and is_computed(outputs.get(role)):
+            if role in form.out_roles and isinstance(arguments[role], Tensor) and is_computed(outputs.get(role)):
                 changes += [torch.zeros(arguments[role].shape, dtype=torch.int16), arguments[role].new_zeros([3] * 6)]
             for change in changes:
                 status, message, buffers = forms.in_c(form, arguments | {role: change})
@@ -322,7 +330,7 @@ def test_a_wild_index_is_refused_before_any_write_or_does_no_harm(operator):
 def test_it_traces_with_symbolic_sizes(operator):
     tried = set()
     for form, _, arguments in calls(operator):
-        if form not in tried and not (form.brought or form.composite or form.private):
+        if form not in tried and not (form.out_roles or form.composite or form.private):
             tried.add(form)
             named = {form.names[role]: value for role, value in arguments.items()}
             torch.library.opcheck(overload_of(form), (), named, test_utils=("test_aot_dispatch_dynamic",))

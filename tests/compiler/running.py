@@ -35,12 +35,12 @@ def compiled(function, **settings):
 
 def rewritten(function, rules=fusion.ALL, dynamic=False):
     """The pass on Inductor's decompositions, and then eager: no C++ to wait for. Returns the list of findings too."""
-    findings = []
+    matches = []
 
     def apply(module, inputs):
-        fusion.FusionPass(rules, [], findings)(module.graph)
+        fusion.FusionPass(rules, [], matches)(module.graph)
         module.recompile()
         return module
 
     backend = aot_autograd(fw_compiler=apply, decompositions=select_decomp_table())
-    return compiled(function, backend=backend, dynamic=dynamic), findings
+    return compiled(function, backend=backend, dynamic=dynamic), matches

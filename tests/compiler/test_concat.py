@@ -73,9 +73,9 @@ def test_random_graphs_are_rewritten_into_the_same_arithmetic():
     fired = 0
     for seed in range(16):
         function, tensors = random_graph(seed)
-        fused, findings = rewritten(function, dynamic=seed % 8 == 0)
+        fused, matches = rewritten(function, dynamic=seed % 8 == 0)
         assert_close(fused(*tensors), function(*tensors), 2**-8)
-        fired += any(finding.reason is None for finding in findings)
+        fired += any(match.reason is None for match in matches)
     assert fired > 8
 
 
@@ -122,6 +122,6 @@ def test_one_buffer_and_one_rounding():
     ],
 )
 def test_where_it_would_cost_more(function, reasons):
-    fused, findings = rewritten(function)
+    fused, matches = rewritten(function)
     fused(torch.ones(2, 3).half())
-    assert len(findings) == len(reasons) and all(r in found.reason for r, found in zip(reasons, findings, strict=True))
+    assert len(matches) == len(reasons) and all(r in found.reason for r, found in zip(reasons, matches, strict=True))

@@ -99,7 +99,7 @@ def test_plain_pytorch_is_fused_only_when_asked():
     assert executed(compiled(block), *NORM)[1] == {"mx_quantize": 2}
 
 
-def quantised(function):
+def quantized(function):
     return lambda *tensors: uncann.mx_quantize(function(*tensors))
 
 
@@ -127,28 +127,28 @@ def gamma_from_the_streams(x, h_res, h_out, h_post, *parameters):
         (lambda *t: step(*t, lambda y, h_in, rstd: (y, h_in)), STEP, "h_in is also used"),
         (lambda *t: step(*t, lambda y, h_in, rstd: (y, rstd)), STEP, "rstd is also used"),
         (gamma_from_the_streams, STEP, "computed from an earlier result"),
-        (quantised(lambda x, _, gamma: llama(x, gamma, exponent=4)), NORM, "the exponent is 4"),
-        (quantised(lambda x, _, gamma: llama(x, gamma, dims=(1, 2))), NORM, "not the last alone"),
-        (quantised(lambda x, _, gamma: llama(x, gamma, via=torch.float64)), NORM, "torch.float64"),
-        (quantised(lambda x, _, gamma: llama(x, gamma, via=torch.float16)), NORM, "torch.float16"),
-        (quantised(lambda x, _, gamma: llama(x, gamma.float())), NORM, "not cast back"),
-        (quantised(lambda x, other, _: llama(x, other[0])), NORM, "not one number for each column"),
-        (quantised(lambda x, _, gamma: llama(x, 2.0)), NORM, "not one number for each column"),
-        (quantised(lambda x, _, gamma: llama(x, gamma.int())), NORM, "the weight is torch.int32"),
+        (quantized(lambda x, _, gamma: llama(x, gamma, exponent=4)), NORM, "the exponent is 4"),
+        (quantized(lambda x, _, gamma: llama(x, gamma, dims=(1, 2))), NORM, "not the last alone"),
+        (quantized(lambda x, _, gamma: llama(x, gamma, via=torch.float64)), NORM, "torch.float64"),
+        (quantized(lambda x, _, gamma: llama(x, gamma, via=torch.float16)), NORM, "torch.float16"),
+        (quantized(lambda x, _, gamma: llama(x, gamma.float())), NORM, "not cast back"),
+        (quantized(lambda x, other, _: llama(x, other[0])), NORM, "not one number for each column"),
+        (quantized(lambda x, _, gamma: llama(x, 2.0)), NORM, "not one number for each column"),
+        (quantized(lambda x, _, gamma: llama(x, gamma.int())), NORM, "the weight is torch.int32"),
         (leaky_llama, NORM, "an intermediate value is also used"),
         (lambda x, _, gamma: llama(x, gamma), NORM, "for large tensors"),
         (and_returned(silu), NORM, "the activation is also used"),
-        (quantised(lambda x, _, gamma: F.silu(x) * gamma), NORM, "broadcast"),
-        (quantised(lambda x, up, _: F.silu(x) * up.float()), NORM, "it computes in torch.bfloat16"),
-        (quantised(lambda x, up, _: F.silu(x.half()).bfloat16() * up), NORM, "an operand is not torch.bfloat16"),
-        (quantised(lambda x, up, _: x * up.sigmoid() * up), NORM, None),
+        (quantized(lambda x, _, gamma: F.silu(x) * gamma), NORM, "broadcast"),
+        (quantized(lambda x, up, _: F.silu(x) * up.float()), NORM, "it computes in torch.bfloat16"),
+        (quantized(lambda x, up, _: F.silu(x.half()).bfloat16() * up), NORM, "an operand is not torch.bfloat16"),
+        (quantized(lambda x, up, _: x * up.sigmoid() * up), NORM, None),
     ],
 )
 def test_a_near_miss_is_left_alone_and_explained(function, tensors, reason):
-    fused, findings = rewritten(function)
+    fused, matches = rewritten(function)
     results, ran = executed(fused, *tensors)
     assert ran == executed(function, *tensors)[1]
-    assert [reason in finding.reason for finding in findings] == [True] * bool(reason)
+    assert [reason in match.reason for match in matches] == [True] * bool(reason)
     for actual, expected in zip(leaves(results), leaves(function(*tensors)), strict=True):
         assert (actual.float() != expected.float()).float().mean() < 0.01  # a decomposition may round otherwise
 
@@ -171,6 +171,6 @@ def test_training_stays_correct(rules):
         return streams, llama(early, gamma) * q.dequantize(), torch.cat([y, h_out]).sin()
 
     tensors = oracle.leaves_of(*(t.float() for t in STEP))
-    fused, findings = rewritten(block, rules)
+    fused, matches = rewritten(block, rules)
     assert_close(oracle.gradients(fused(*tensors), tensors), oracle.gradients(block(*tensors), tensors))
-    assert [finding.rule for finding in findings if not finding.reason] == ["norm + quantise"]
+    assert [match.rule for match in matches if not match.reason] == ["norm + quantise"]

@@ -6,7 +6,7 @@ import sys
 from types import ModuleType
 
 from uncann.ascend import missing, settings, vision
-from uncann.ascend.device import ledger, rules, untouched
+from uncann.ascend.device import lazy_zeros, ledger, rules
 from uncann.ascend.importing import after_import
 from uncann.runtime import hooks
 
@@ -45,7 +45,7 @@ def _limit_memory() -> None:
         share = min(settings.host_memory() // 2 // settings.devices(), rules.CHIP_MEMORY[settings.chip()])
         os.environ["UNCANN_MEMORY"] = str(share)
         ledger.set_limits()
-    untouched.install()
+    lazy_zeros.install()
 
 
 def _welcome(plugin: ModuleType) -> None:

@@ -22,7 +22,7 @@ def workload(operator: str, fmt: Any, tokens: int, hidden: int, dtype: torch.dty
     def plain(chain: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
         return lambda library, *tensors: chain(*tensors)
 
-    def quantised(chain: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
+    def quantized(chain: Callable[..., Sequence[Tensor]]) -> Callable[..., Sequence[Tensor]]:
         def run(library: peers.Library, *tensors: Tensor) -> Sequence[Tensor]:
             y, *rest = chain(*tensors)
             return *library.quantize(y, fmt), *rest
@@ -40,10 +40,10 @@ def workload(operator: str, fmt: Any, tokens: int, hidden: int, dtype: torch.dty
         )
     norm = {"eps": 1e-6}
     tensors, options, chain = {
-        "add_rms_norm_mx_quant": ((x, other, gamma), {"beta": None} | norm | mode, quantised(peers.add_rms_norm)),
-        "rms_norm_mx_quant": ((x, gamma), {"beta": None} | norm | mode, quantised(peers.rms_norm)),
-        "swiglu_mx_quant": ((x, other), mode, quantised(peers.swiglu)),
-        "mx_quantize": ((x,), mode | {"axis": -1}, quantised(lambda x: (x,))),
+        "add_rms_norm_mx_quant": ((x, other, gamma), {"beta": None} | norm | mode, quantized(peers.add_rms_norm)),
+        "rms_norm_mx_quant": ((x, gamma), {"beta": None} | norm | mode, quantized(peers.rms_norm)),
+        "swiglu_mx_quant": ((x, other), mode, quantized(peers.swiglu)),
+        "mx_quantize": ((x,), mode | {"axis": -1}, quantized(lambda x: (x,))),
         "add_rms_norm": ((x, other, gamma), norm, plain(peers.add_rms_norm)),
         "rms_norm": ((x, gamma), norm, plain(peers.rms_norm)),
     }[operator]

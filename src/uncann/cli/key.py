@@ -20,7 +20,7 @@ _MAX_UID = 2**32 - 2
 _ON_THE_COMMAND_LINE = "give only the kind and the id, a number: `uncann key import` reads a secret from standard input"
 
 
-class _Discreet(TyperGroup):
+class _SecretGuardingGroup(TyperGroup):
     """A group of commands that refuses an argument long enough to be a secret, before the parser could repeat it."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -29,19 +29,23 @@ class _Discreet(TyperGroup):
         return super().parse_args(ctx, args)
 
 
-key = typer.Typer(cls=_Discreet, help="Manage the keys of obfuscated models, and serve them.", rich_markup_mode=None)
+key = typer.Typer(
+    cls=_SecretGuardingGroup, help="Manage the keys of obfuscated models, and serve them.", rich_markup_mode=None
+)
 
 
-class Kind(enum.Enum):
+class KeyKind(enum.Enum):
     model = "model"
     data = "data"
 
 
-KindArgument = Annotated[Kind, typer.Argument(help="A model key shuffles the hidden axis, a data key the vocabulary.")]
+KindArgument = Annotated[
+    KeyKind, typer.Argument(help="A model key shuffles the hidden axis, a data key the vocabulary.")
+]
 IdArgument = Annotated[int, typer.Argument(help="From 0 to 2147483647.")]
 
 
-def _report(verb: str, kind: Kind, id: int) -> None:
+def _report(verb: str, kind: KeyKind, id: int) -> None:
     from uncann.obfuscation import derivation, keys
 
     check = derivation.check(keys.read(kind.value, id))

@@ -7,9 +7,9 @@ import torch
 from torch.fx import GraphModule
 
 from uncann.compiler import fusion
-from uncann.compiler.graph import Rule
+from uncann.compiler.graph import FusionRule
 from uncann.compiler.inductor import Prepare, compile_graph
-from uncann.compiler.report import Finding
+from uncann.compiler.report import Match
 from uncann.runtime.checks import check_choice
 
 _HOOK = "post_grad_custom_pre_pass"
@@ -28,13 +28,13 @@ class Backend:
     def __init__(
         self,
         *,
-        rules: Sequence[Rule] | None = None,
+        rules: Sequence[FusionRule] | None = None,
         prepare: Prepare | None = None,
         decompositions: Mapping[Any, Any] | None = None,
-        findings: list[Finding] | None = None,
+        matches: list[Match] | None = None,
     ) -> None:
         self.__name__ = "uncann"
-        self._rules, self._prepare, self._decompositions, self._findings = rules, prepare, decompositions, findings
+        self._rules, self._prepare, self._decompositions, self._matches = rules, prepare, decompositions, matches
 
     def __call__(
         self, module: GraphModule, inputs: Any, *, mode: str | None = None, options: Mapping[str, Any] | None = None
@@ -43,7 +43,7 @@ class Backend:
         settings = {"emulate_precision_casts": exact} | _inductor_settings(mode, options or {})
         earlier = fusion.users_passes(settings.get(_HOOK, getattr(torch._inductor.config, _HOOK)))
         rules = (fusion.EXACT if exact else fusion.ALL) if self._rules is None else self._rules
-        settings[_HOOK] = fusion.FusionPass(rules, earlier, self._findings)
+        settings[_HOOK] = fusion.FusionPass(rules, earlier, self._matches)
         return compile_graph(module, inputs, settings, self._decompositions, self._prepare)
 
 

@@ -12,7 +12,7 @@ from torch.fx import Node, map_arg
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from uncann.compiler import graph
-from uncann.compiler.graph import CONVERT, Builder, Decline, Rule, aten, calls, is_tensor, value
+from uncann.compiler.graph import CONVERT, Builder, Decline, FusionRule, aten, calls, is_tensor, value
 
 _MOST_NODES = 512  # the consumers are repeated for each part
 
@@ -86,4 +86,4 @@ def _apply(cat: Node) -> bool:
     return True
 
 
-RULE = Rule("concat", _apply)
+RULE = FusionRule("concat", _apply)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from uncann.compiler.dynamo import own_code
-from uncann.compiler.report import Finding, Report
+from uncann.compiler.report import Match, Report
 
 
 def explain(
@@ -36,6 +36,6 @@ def explain(
 
     if not callable(model):
         raise TypeError(f"model must be a module or a function, got {type(model).__name__}")
-    findings: list[Finding] = []
-    torch.compile(own_code(call), backend=Backend(findings=findings), options=dict(options or {}))()
-    return Report([found for found in findings if not found.reason], [found for found in findings if found.reason])
+    matches: list[Match] = []
+    torch.compile(own_code(call), backend=Backend(matches=matches), options=dict(options or {}))()
+    return Report([found for found in matches if not found.reason], [found for found in matches if found.reason])

@@ -11,8 +11,8 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch.fx import Graph
 
 from uncann.compiler import concat, hooks, mhc_step, norm_quant, plain_norm, plain_swiglu, spellings
-from uncann.compiler.graph import Decline, Rule
-from uncann.compiler.report import Finding
+from uncann.compiler.graph import Decline, FusionRule
+from uncann.compiler.report import Match
 
 EXACT = (norm_quant.RULE, mhc_step.RULE)
 ALL = (plain_norm.RULE, plain_swiglu.RULE, *EXACT, concat.RULE)
@@ -27,14 +27,14 @@ def _sources() -> str:
 
 
 class FusionPass(CustomGraphPass):
-    """Applies the rules, after the user's own `earlier` passes. `findings`, if given, collects what happened."""
+    """Applies the rules, after the user's own `earlier` passes. `matches`, if given, collects what happened."""
 
     def __init__(
-        self, rules: Sequence[Rule], earlier: Sequence[Callable[[Graph], Any]], findings: list[Finding] | None = None
+        self, rules: Sequence[FusionRule], earlier: Sequence[Callable[[Graph], Any]], matches: list[Match] | None = None
     ) -> None:
         for module in ("uncann.ops", *hooks.spelling_modules):
             importlib.import_module(module)
-        self.rules, self.earlier, self._findings = rules, earlier, findings
+        self.rules, self.earlier, self._matches = rules, earlier, matches
 
     def __call__(self, graph: Graph) -> None:
         for other in self.earlier:
@@ -44,19 +44,19 @@ class FusionPass(CustomGraphPass):
                 if node._erased:
                     continue
                 try:
-                    finding = Finding(rule.name, node.name, None) if rule.apply(node) else None
+                    match = Match(rule.name, node.name, None) if rule.apply(node) else None
                 except Decline as reason:
-                    finding = Finding(rule.name, node.name, str(reason))
-                if finding and self._findings is not None:
-                    self._findings.append(finding)
+                    match = Match(rule.name, node.name, str(reason))
+                if match and self._matches is not None:
+                    self._matches.append(match)
         graph.lint()
 
     def uuid(self) -> str | None:
         """The key that Inductor's caches trust. With None they are not used."""
         others = [other.uuid() if isinstance(other, CustomGraphPass) else None for other in self.earlier]
-        if None in others or self._findings is not None:
+        if None in others or self._matches is not None:
             return None
-        known = [sorted(table) for table in (spellings.QUANTISERS, spellings.NORMS, spellings.PRES, spellings.POSTS)]
+        known = [sorted(table) for table in (spellings.QUANTIZERS, spellings.NORMS, spellings.PRES, spellings.POSTS)]
         settings = [setting() for setting in spellings.SETTINGS]
         return repr((_sources(), [rule.name for rule in self.rules], others, known, settings))
 

@@ -19,7 +19,7 @@ class Decline(Exception):
     """A chain nearly matches a rule. The message says why it is left alone."""
 
 
-class Rule(NamedTuple):
+class FusionRule(NamedTuple):
     name: str
     apply: Callable[[Node], bool]
     """Rewrites the chain at this node and returns True, or returns False if there is none, or raises `Decline`."""

@@ -6,7 +6,7 @@ import torch
 from torch.fx import Node
 
 from uncann.compiler import graph
-from uncann.compiler.graph import Builder, Decline, Rule, value
+from uncann.compiler.graph import Builder, Decline, FusionRule, value
 from uncann.compiler.spellings import NORMS, POSTS, PRES, Norm, is_listed, read
 
 
@@ -28,23 +28,23 @@ def _apply(node: Node) -> bool:
     source, index = graph.producer(node.args[0])
     if source is None or index != 0 or not is_listed(PRES, source) or not is_listed(POSTS, source.args[0]):
         return False
-    (norm, quantiser), pre = _read_norm(node), read(PRES, source)
+    (norm, quantizer), pre = _read_norm(node), read(PRES, source)
     mixing, vanishing = read(POSTS, pre.x), graph.results(source, 0)
     if norm.residual is not None:
         raise Decline("the norm adds a residual")
     if value(pre.x).device.type not in ("cpu", "npu"):
         raise Decline("on this device the step runs the same kernels as the separate calls")
     graph.require_unshared("h_in", vanishing, node)
-    graph.require_unshared("the norm's rstd", graph.results(node, 2 if quantiser else 1))
+    graph.require_unshared("the norm's rstd", graph.results(node, 2 if quantizer else 1))
     graph.require_independent([*pre.parameters, norm.gamma], [pre.x, source])
 
     ops: Any = torch.ops.uncann
-    build, step = Builder(node), ops.mhc_step_mx_quant if quantiser else ops.mhc_step
-    options = (*pre.options, norm.eps, *quantiser)
+    build, step = Builder(node), ops.mhc_step_mx_quant if quantizer else ops.mhc_step
+    options = (*pre.options, norm.eps, *quantizer)
     streams, *y, h_post, h_res = build.several(step.default, *mixing, *pre.parameters, norm.gamma, *options)
     new: Any = {node: norm.present(build, *y, None), source: pre.present(build, None, h_post, h_res), pre.x: streams}
     build.replace(new, vanishing)
     return True
 
 
-RULE = Rule("mHC step", _apply)
+RULE = FusionRule("mHC step", _apply)

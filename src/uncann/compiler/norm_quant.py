@@ -6,8 +6,8 @@ import torch
 from torch.fx import Node
 
 from uncann.compiler import graph
-from uncann.compiler.graph import Builder, Decline, Rule, aten, calls, value
-from uncann.compiler.spellings import NORMS, QUANTISERS, is_listed, read
+from uncann.compiler.graph import Builder, Decline, FusionRule, aten, calls, value
+from uncann.compiler.spellings import NORMS, QUANTIZERS, is_listed, read
 
 
 def before_reshapes(x: Any) -> tuple[Any, list[Node]]:
@@ -33,26 +33,26 @@ def reshaped_as(build: Builder, between: list[Node], *parts: Node) -> list[Node]
 
 
 def _apply(node: Node) -> bool:
-    if not is_listed(QUANTISERS, node):
+    if not is_listed(QUANTIZERS, node):
         return False
     y, between = before_reshapes(node.args[0])
     source, index = graph.producer(y)
     if source is None or index != 0 or not is_listed(NORMS, source):
         return False
-    quantiser, norm = read(QUANTISERS, node), read(NORMS, source)
-    require_same_rows(y, quantiser.x)
+    quantizer, norm = read(QUANTIZERS, node), read(NORMS, source)
+    require_same_rows(y, quantizer.x)
     vanishing = [*between, *graph.results(source, 0)]
     graph.require_unshared("the normalised value", vanishing, node)
 
-    build, ops, rest = Builder(node), torch.ops.uncann, (norm.gamma, None, norm.eps, *quantiser.options)
+    build, ops, rest = Builder(node), torch.ops.uncann, (norm.gamma, None, norm.eps, *quantizer.options)
     if norm.residual is None:
         codes, scales, *others = build.several(ops.rms_norm_mx_quant.default, norm.x, *rest)
     else:
         total, codes, scales, rstd = build.several(ops.add_rms_norm_mx_quant.default, norm.x, norm.residual, *rest)
         others = [total, rstd]
-    quantised = quantiser.present(build, *reshaped_as(build, between, codes, scales))
-    build.replace({node: quantised, source: norm.present(build, None, *others)}, vanishing)
+    quantized = quantizer.present(build, *reshaped_as(build, between, codes, scales))
+    build.replace({node: quantized, source: norm.present(build, None, *others)}, vanishing)
     return True
 
 
-RULE = Rule("norm + quantise", _apply)
+RULE = FusionRule("norm + quantise", _apply)

@@ -6,9 +6,9 @@ import torch
 from torch.fx import Node
 
 from uncann.compiler import graph
-from uncann.compiler.graph import CONVERT, Builder, Decline, Rule, aten, calls, is_tensor, value
+from uncann.compiler.graph import CONVERT, Builder, Decline, FusionRule, aten, calls, is_tensor, value
 from uncann.compiler.plain import MatchedChain, source_of
-from uncann.compiler.spellings import PRES, QUANTISERS, is_listed
+from uncann.compiler.spellings import PRES, QUANTIZERS, is_listed
 from uncann.runtime.checks import FLOATS
 
 # Alone, our kernel beats Inductor's loop from about here on (Zen 3). Below, the call costs more than it saves.
@@ -44,7 +44,7 @@ def _match_statistic(root: Node, chain: MatchedChain) -> tuple[Node, Any] | None
 
 def _feeds_a_rule(y: Node, x: Node) -> bool:
     users = [user for node in (y, *(user for user in y.users if calls(user, *graph.RESHAPES))) for user in node.users]
-    return any(is_listed(QUANTISERS, user) for user in users) or is_listed(PRES, graph.producer(x)[0])
+    return any(is_listed(QUANTIZERS, user) for user in users) or is_listed(PRES, graph.producer(x)[0])
 
 
 def _operands_of_sum(x: Node) -> tuple[Any, ...]:
@@ -93,4 +93,4 @@ def _apply(root: Node) -> bool:
     return True
 
 
-RULE = Rule("plain RMSNorm", _apply)
+RULE = FusionRule("plain RMSNorm", _apply)

@@ -6,10 +6,10 @@ import torch
 from torch.fx import Node
 
 from uncann.compiler import graph
-from uncann.compiler.graph import Builder, Decline, Rule, aten, is_tensor, value
+from uncann.compiler.graph import Builder, Decline, FusionRule, aten, is_tensor, value
 from uncann.compiler.norm_quant import before_reshapes, require_same_rows, reshaped_as
 from uncann.compiler.plain import MatchedChain, source_of
-from uncann.compiler.spellings import QUANTISERS, is_listed, read
+from uncann.compiler.spellings import QUANTIZERS, is_listed, read
 
 
 def _gate_of(node: Any, chain: MatchedChain) -> Any:
@@ -28,7 +28,7 @@ def _gate_of(node: Any, chain: MatchedChain) -> Any:
 
 
 def _apply(node: Node) -> bool:
-    if not is_listed(QUANTISERS, node):
+    if not is_listed(QUANTIZERS, node):
         return False
     y, between = before_reshapes(node.args[0])
     for place in (0, 1):
@@ -37,20 +37,20 @@ def _apply(node: Node) -> bool:
             break
     else:
         return False
-    quantiser, dtype = read(QUANTISERS, node), value(y).dtype
+    quantizer, dtype = read(QUANTIZERS, node), value(y).dtype
     operands = [source_of(operand, dtype) for operand in (gate, product.args[1 - place])]
     if not all(is_tensor(t) and graph.same_shape(value(t).shape, value(y).shape) for t in operands):
         raise Decline("an operand is broadcast")
     if any(value(operand).dtype != dtype for operand in operands):
         raise Decline(f"an operand is not {dtype}, as the product is")
     chain.require_dtypes(dtype)
-    require_same_rows(y, quantiser.x)
+    require_same_rows(y, quantizer.x)
     graph.require_unshared("the activation", [*between, *chain.nodes], node)
 
     build = Builder(node)
-    parts = build.several(torch.ops.uncann.swiglu_mx_quant.default, *operands, *quantiser.options)
-    build.replace({node: quantiser.present(build, *reshaped_as(build, between, *parts))})
+    parts = build.several(torch.ops.uncann.swiglu_mx_quant.default, *operands, *quantizer.options)
+    build.replace({node: quantizer.present(build, *reshaped_as(build, between, *parts))})
     return True
 
 
-RULE = Rule("plain SwiGLU + quantise", _apply)
+RULE = FusionRule("plain SwiGLU + quantise", _apply)

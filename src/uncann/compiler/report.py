@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 
-class Finding(NamedTuple):
+class Match(NamedTuple):
+    """A chain that a rule fused, or nearly did."""
+
     rule: str
     node: str
     """The node's name in the graph that Inductor lowers."""
@@ -11,9 +13,14 @@ class Finding(NamedTuple):
     """Why the rule did not fire, or None if it did."""
 
 
+Finding = Match  # its name in earlier releases
+
+
 class Report(NamedTuple):
-    fired: list[Finding]
-    declined: list[Finding]
+    """What `explain` returns. Printing it gives a line for each match."""
+
+    fired: list[Match]
+    declined: list[Match]
 
     def __str__(self) -> str:
         lines = [f"fused     {found.rule} at {found.node}" for found in self.fired]

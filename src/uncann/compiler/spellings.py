@@ -22,7 +22,7 @@ def as_they_are(build: Builder, *results: Node | None) -> Sequence[Node | None]:
     return results
 
 
-class Quantiser(NamedTuple):
+class Quantizer(NamedTuple):
     x: Node
     options: tuple[Any, ...]
     """fmt, scale_rule, rounding, and perhaps rotate."""
@@ -56,9 +56,9 @@ def require_last_axis(x: Node, axis: int) -> None:
         raise Decline(f"the blocks run along axis {axis}, not the last")
 
 
-def _mx_quantize(node: Node, given: dict[str, Any]) -> Quantiser:
+def _mx_quantize(node: Node, given: dict[str, Any]) -> Quantizer:
     require_last_axis(given["x"], given["axis"])
-    return Quantiser(given["x"], (given["fmt"], given["scale_rule"], given["rounding"], given["rotate"]))
+    return Quantizer(given["x"], (given["fmt"], given["scale_rule"], given["rounding"], given["rotate"]))
 
 
 def _norm(node: Node, given: dict[str, Any]) -> Norm:
@@ -74,7 +74,7 @@ def _training(node: Node, given: dict[str, Any]) -> Pre:
     raise Decline("pre records a gradient")
 
 
-QUANTISERS: _Table[Quantiser] = {"uncann.mx_quantize": _mx_quantize}
+QUANTIZERS: _Table[Quantizer] = {"uncann.mx_quantize": _mx_quantize}
 NORMS: _Table[Norm] = {"uncann.rms_norm": _norm, "uncann.add_rms_norm": _norm}
 PRES: _Table[Pre] = {"uncann.mhc_pre_sinkhorn": _pre, "uncann.mhc_pre_sinkhorn_training": _training}
 POSTS: _Table[tuple[Any, ...]] = {"uncann.mhc_post": lambda node, given: tuple(given.values())}

@@ -222,7 +222,7 @@ def test_the_data_fits_pytorchs_schemas():
             missing.append(overload)  # from an older torch
             continue
         tensors = {argument.name for argument in op._schema.arguments if "Tensor" in str(argument.type)}
-        assert all(tensors.issuperset(limit.arguments) for limit in calls.plan_of(op).limits), overload
+        assert all(tensors.issuperset(limit.arguments) for limit in calls.checks_of(op).limits), overload
     assert len(missing) < 20
 
 

@@ -76,7 +76,7 @@ def test_a_graph_does_not_replay_a_collective_on_a_freed_tensor(world):
 
 def test_held_memory_is_held_once_and_only_while_it_is_needed():
     """A bucket goes through a collective on every step."""
-    call = calls.Call("all_reduce", [x := torch.arange(4.0).npu()], [])
+    call = calls.GroupCall("all_reduce", [x := torch.arange(4.0).npu()], [])
     first, second = (calls.held(call, calls.on_host(call))[0][0] for _ in range(2))
     owner = StorageWeakRef(first.untyped_storage())
     assert owner == StorageWeakRef(second.untyped_storage()) and first.data_ptr() == x.data_ptr()
@@ -101,7 +101,7 @@ def ones(*shape, dtype=torch.float32):
         (lambda: dist.reduce_scatter(ones(2, dtype=torch.uint8), [ones(2, dtype=torch.uint8)]), "reduced_dtype"),
         (lambda: dist.all_reduce(ones(2, dtype=torch.int32), dist.ReduceOp.BOR), "operation"),
         (lambda: dist.broadcast(ones(2, dtype=torch.uint8).view(torch.float8_e8m0fnu), 0), "dtype"),
-        (lambda: rules.check(calls.Call("recv", [ones(2)], [])), "any_source"),
+        (lambda: rules.check(calls.GroupCall("recv", [ones(2)], [])), "any_source"),
     ],
 )
 def test_what_hccl_refuses_is_a_finding(call, rule, world, found, monkeypatch):

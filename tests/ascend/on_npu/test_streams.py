@@ -90,7 +90,7 @@ def test_an_external_event_holds_up_its_stream_and_those_behind_it():
 
 
 def test_a_wait_that_would_never_end_is_an_error(monkeypatch):
-    monkeypatch.setattr("uncann.ascend.device.ordering._PATIENCE", 0)
+    monkeypatch.setattr("uncann.ascend.device.ordering._WAIT_SECONDS", 0)
     event, x = torch.npu.ExternalEvent(), torch.ones(1).npu()
     event.record()
     event.wait()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from uncann.ascend.aclnn import memory, messages
-from uncann.ascend.aclnn.signatures import NEW_ARRAYS, WRITTEN, Entry, Parameter
+from uncann.ascend.aclnn.signatures import NEW_ARRAYS, WRITTEN, CParameter, Entry
 from uncann.ascend.aclnn.values import HANDLES
 from uncann.ascend.bindings.c import entries  # the one import that points up: built SDKs name this module
 from uncann.ascend.contract import MAX_RANK
@@ -29,7 +29,7 @@ _allocate = getattr(_process := ctypes.CDLL(None), "_Znam", _process.malloc)
 _allocate.argtypes, _allocate.restype = (ctypes.c_size_t,), ctypes.c_void_p
 
 
-def _checked(parameter: Parameter, value: Any) -> Any:
+def _checked(parameter: CParameter, value: Any) -> Any:
     """A Python caller's value, as one that C could have passed. None is a null pointer."""
     try:
         if parameter.length:
@@ -90,7 +90,7 @@ FUNCTIONS = {entry.name: _for_python(entry) for entry in ENTRIES}
 _BY_NAME = {entry.name: entry for entry in ENTRIES}
 
 
-def _read(parameter: Parameter, given: dict[str, Any]) -> Any:
+def _read(parameter: CParameter, given: dict[str, Any]) -> Any:
     value = given[parameter.name]
     if not parameter.length:
         return value.decode(errors="backslashreplace") if isinstance(value, bytes) else value
@@ -117,7 +117,7 @@ def _places(entry: Entry, given: dict[str, Any]) -> dict[str, Any]:
     return places
 
 
-def _write(output: Parameter, value: Any, places: dict[str, Any]) -> None:
+def _write(output: CParameter, value: Any, places: dict[str, Any]) -> None:
     if output.length:
         address = _allocate(ctypes.sizeof(array := NEW_ARRAYS[output.type] * len(value)))
         array.from_address(address)[:] = value

@@ -29,5 +29,5 @@ class Handles(Generic[_Thing]):
         try:
             return self.live.pop(handle) if remove else self.live[handle]
         except KeyError:
-            came = f"{handle:#x}, which never was one or has been {self._ended_by}"
-            raise Refusal(self._stale, f"{name} must be {self._kind}, got {came}") from None
+            got = f"{handle:#x}, which never was one or has been {self._ended_by}"
+            raise Refusal(self._stale, f"{name} must be {self._kind}, got {got}") from None

@@ -58,8 +58,8 @@ def check_mapped(status: Status, name: str, address: int, size: int) -> None:
     """
     before, possible = address % mmap.PAGESIZE, 0 < address < 2**63 - size
     if not possible or (_msync(address - before, before + size, _MS_ASYNC) and ctypes.get_errno() == errno.ENOMEM):
-        came = f"{address:#x}, where the process does not have them"
-        raise Refusal(status, f"{name} must point to {size} bytes of memory, got {came}")
+        got = f"{address:#x}, where the process does not have them"
+        raise Refusal(status, f"{name} must point to {size} bytes of memory, got {got}")
 
 
 def _page_size(size: int) -> int:
@@ -92,9 +92,9 @@ def free(name: str, address: int, *, on_host: bool) -> None:
     with _lock:
         if address not in live or live[address].on_host != on_host:
             source = "aclrtMallocHost" if on_host else "aclrtMalloc"
-            came = f"{address:#x}, which is not, or has been freed" if address else "a null pointer"
+            got = f"{address:#x}, which is not, or has been freed" if address else "a null pointer"
             status = Status.ACL_ERROR_RT_PARAM_INVALID if address else Status.ACL_ERROR_INVALID_PARAM
-            raise Refusal(status, f"{name} must be a pointer from {source}, got {came}")
+            raise Refusal(status, f"{name} must be a pointer from {source}, got {got}")
         _, size, _, arena = live.pop(address)
         del _addresses[bisect.bisect_left(_addresses, address)]
         arena.allocations -= 1
@@ -122,8 +122,8 @@ def find(
         ours = any(arena.start <= address < arena.end for arena in _arenas)
     found = below if below and address < below.address + below.size else None if ours else _of_a_tensor(address)
     if found is None and (ours or on_host is False):
-        came = "memory that has been freed or was never allocated" if ours else "other memory"
-        raise Refusal(status, f"{name} must point into a live allocation of aclrtMalloc, got {address:#x}, in {came}")
+        got = "memory that has been freed or was never allocated" if ours else "other memory"
+        raise Refusal(status, f"{name} must point into a live allocation of aclrtMalloc, got {address:#x}, in {got}")
     if found is None:
         check_mapped(status, name, address, size)
     if found and on_host not in (None, found.on_host):

@@ -18,7 +18,7 @@ _histories: dict[int, list[accesses.Access]] = {}
 """The accesses to each allocation of `aclrtMalloc`, by its address."""
 
 
-def _line(stream: int) -> tuple[clocks.Line, str]:
+def _line(stream: int) -> tuple[clocks.Timeline, str]:
     if stream and not queues.was_made(stream):
         return clocks.line("aclrt", -1, stream % (clocks.POOL - 3)), f"stream {stream:#x}"  # a prime, for aligned ones
     index = 0
@@ -93,7 +93,7 @@ def copying(
         return
     if source is not None and not source.on_host:
         actor = accesses.on_host("aclrtMemcpy") if stream is None else _actor("aclrtMemcpyAsync", stream)
-        access = accesses.Access(actor, accesses.Extent(src - source.address, count), False)
+        access = accesses.Access(actor, accesses.ByteRuns(src - source.address, count), False)
         accesses.check(_history(source), access, rules.ACLNN)
     if stream is not None and (source is None or target is None):
         host_waits(mark(stream))

@@ -27,7 +27,7 @@ WRITTEN: dict[str, Any] = {
 """The types that a function writes through, and what each points to."""
 
 
-class Parameter(NamedTuple):
+class CParameter(NamedTuple):
     type: str
     name: str
     length: str | None
@@ -42,22 +42,22 @@ class Entry:
     headers: Sequence[str]
     returns: str
     name: str
-    parameters: tuple[Parameter, ...]
+    parameters: tuple[CParameter, ...]
     function: Callable[..., Any]
     """Takes the `inputs`, and returns the `outputs`, or what the C function returns other than a status."""
 
     @cached_property
-    def _counted(self) -> list[Parameter]:
+    def _counted(self) -> list[CParameter]:
         """The parameters, less the lengths of arrays."""
         lengths = {parameter.length for parameter in self.parameters}
         return [parameter for parameter in self.parameters if parameter.name not in lengths]
 
     @cached_property
-    def outputs(self) -> list[Parameter]:
+    def outputs(self) -> list[CParameter]:
         return [parameter for parameter in self._counted if parameter.type in WRITTEN]
 
     @cached_property
-    def inputs(self) -> list[Parameter]:
+    def inputs(self) -> list[CParameter]:
         return [parameter for parameter in self._counted if parameter.type not in WRITTEN]
 
     @property
@@ -74,10 +74,10 @@ class Entry:
         return f"{self.returns} {self.name}({', '.join(map(str, self.parameters)) or 'void'})"
 
 
-def parameters_of(text: str) -> tuple[Parameter, ...]:
+def parameters_of(text: str) -> tuple[CParameter, ...]:
     found = re.findall(r"\s*([^,]+?) (\w+)(?:\[(\w+)\])?\s*(?:,|$)", text)
     return tuple(
-        Parameter(kind, name, found[place + 1][1] if kind in NEW_ARRAYS else length or None)
+        CParameter(kind, name, found[place + 1][1] if kind in NEW_ARRAYS else length or None)
         for place, (kind, name, length) in enumerate(found)
     )
 

@@ -8,7 +8,7 @@ from importlib import resources
 
 from uncann.ascend.aclnn import enums
 from uncann.ascend.aclnn.entries import ENTRIES
-from uncann.ascend.aclnn.signatures import Entry, Parameter
+from uncann.ascend.aclnn.signatures import CParameter, Entry
 from uncann.ascend.aclnn.table import ACLNN_HEADER, BASE_HEADER, IN_C, META_HEADER, RUNTIME_HEADER
 
 _OPAQUE = ("Tensor", "Scalar", "IntArray", "FloatArray", "BoolArray", "TensorList", "ScalarList", "OpExecutor")
@@ -90,7 +90,7 @@ def headers() -> dict[str, str]:
     return found | {path: _header(path, [f'"{included}"']) for path, included in other_names.items()}
 
 
-def _passing(parameter: Parameter) -> tuple[str, str]:
+def _passing(parameter: CParameter) -> tuple[str, str]:
     """A parameter's letter for `Py_BuildValue`, and the expression that goes with that."""
     if parameter.type in ("const char*", "double", "float"):  # a variadic call passes a float as a double
         return "y" if parameter.type == "const char*" else "d", parameter.name

@@ -113,8 +113,8 @@ class Descriptor:
         is_paired = not self._in_nibbles or self._in_pairs()
         if layout.ndim < 2 or self.offset or not is_paired or not (layout.is_contiguous() or layout.mT.is_contiguous()):
             expected = f"whole matrices of whole bytes, contiguous or transposed, for {self.format_name}"
-            came = f"shape {list(self.shape)}, strides {list(self.strides)} and offset {self.offset}"
-            raise Refusal(INVALID, f"{name} must be {expected}, got {came}")
+            got = f"shape {list(self.shape)}, strides {list(self.strides)} and offset {self.offset}"
+            raise Refusal(INVALID, f"{name} must be {expected}, got {got}")
         transposed = layout.shape[-2] != self.shape[-2] or not layout.is_contiguous()
         stated = self.storage_shape[-1] if len(self.storage_shape) == layout.ndim + 2 else tiles.TILE_BITS // element
         width = tiles.TILE_WIDTHS[self.format] or stated
@@ -127,8 +127,8 @@ class Descriptor:
         """The memory as a contiguous tensor of its `storageDims`, for an operator that knows its private format."""
         shape = self.storage_shape
         if self.offset or math.prod(filter(None, shape)) * bits(self.type_name) >= 2**63:
-            came = f"storageDims {list(shape)} and offset {self.offset}"
-            raise Refusal(INVALID, f"{name} must be all of a storage that fits in memory, got {came}")
+            got = f"storageDims {list(shape)} and offset {self.offset}"
+            raise Refusal(INVALID, f"{name} must be all of a storage that fits in memory, got {got}")
         return Descriptor(shape, self.type_name, _contiguous(shape), 0, self.format, self.address, is_storage=True)
 
     def tile_in_place(self, name: str) -> "Descriptor":
@@ -294,8 +294,8 @@ class Descriptor:
             if layout is None:
                 layout = torch.empty(0, device="meta").new_empty_strided(self.shape, self.strides)
             if overlaps_itself(layout):
-                came = f"shape {tuple(layout.shape)} and strides {layout.stride()}"
-                raise Refusal(INVALID, f"{name} must not overlap itself, got {came}")
+                got = f"shape {tuple(layout.shape)} and strides {layout.stride()}"
+                raise Refusal(INVALID, f"{name} must not overlap itself, got {got}")
             self._apart = True
 
 

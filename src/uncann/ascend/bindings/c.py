@@ -8,7 +8,7 @@ from uncann.ascend import settings
 from uncann.ascend.aclnn import executors, table, values
 from uncann.ascend.aclnn.signatures import Entry, entry
 from uncann.ascend.aclnn.tensors import Descriptor
-from uncann.ascend.bindings import brought, limits
+from uncann.ascend.bindings import limits, out_arguments
 from uncann.ascend.bindings.planning import Plan, call_of, check_one_device
 from uncann.ascend.contract import C, Operands, VendorOperator
 from uncann.ascend.contract.forms import TENSOR, TENSOR_LIST
@@ -42,14 +42,14 @@ class _Launch:
         for role, own in self.replaced.items():
             self.tensors[role] = own.storage(form.names[role])
             self.stand_ins.append((self.tensors[role], own))
-        self.outputs = {role: self.tensors[role] for role in form.brought}
+        self.outputs = {role: self.tensors[role] for role in form.out_roles}
         self.inputs = {role: found for role, found in self.tensors.items() if role not in self.outputs}
 
     def _arguments(self, inputs_as: Callable[[Descriptor, str], Any]) -> dict[str, Any]:
         arguments = dict(self.options)
         for role, found in self.tensors.items():
             convert = Descriptor.layout if role in self.outputs else inputs_as
-            tensors = [convert(tensor, name) for name, tensor in brought.each(self.form.names[role], found)]
+            tensors = [convert(tensor, name) for name, tensor in out_arguments.each(self.form.names[role], found)]
             arguments[role] = tensors if isinstance(found, list) else tensors[0] if tensors else None
         return arguments
 
@@ -58,7 +58,7 @@ class _Launch:
         if unset := [role for role in self.form.names if not hasattr(call, role)]:
             raise Operands(call).refusal(unset[0], "must be a string", "a null pointer", NULL)
         plan = Plan(call, self.tensors)
-        brought.check_outputs(self.form.names, self.outputs, plan.outputs, self.form.shape_status)
+        out_arguments.check_outputs(self.form.names, self.outputs, plan.outputs, self.form.shape_status)
         return plan, call
 
     def _layouts(self) -> tuple[Any, ...]:
@@ -73,7 +73,7 @@ class _Launch:
     def _check_layouts(self) -> tuple[Plan, list[str], list[Any]]:
         """Returns the plan, the outputs that it writes, and the limits that it exceeds."""
         plan, call = self._plan(Descriptor.layout)
-        written = [role for role in self.outputs if brought.is_computed(plan.outputs.get(role))]
+        written = [role for role in self.outputs if out_arguments.is_computed(plan.outputs.get(role))]
         used, given = [*self.inputs, *written] if written else [], Operands(call, self.tensors)
         given.check_plain_format(*(role for role in used if role not in (*self.form.private_formats, self.form.tiled)))
         check_one_device(self._named(used))
@@ -83,7 +83,7 @@ class _Launch:
         return plan, written, exceeded
 
     def _named(self, roles: Iterable[str]) -> list[tuple[str, Descriptor]]:
-        return [named for role in roles for named in brought.each(self.form.names[role], self.tensors[role])]
+        return [named for role in roles for named in out_arguments.each(self.form.names[role], self.tensors[role])]
 
     def check(self) -> None:
         if (known := _checked.get(layouts := self._layouts())) is None:
@@ -104,7 +104,7 @@ class _Launch:
             self._expect_tiles(self.form.tiled)
 
     def _expect_tiles(self, role: str) -> None:
-        for name, tensor in brought.each(self.form.names[role], self.tensors[role]):
+        for name, tensor in out_arguments.each(self.form.names[role], self.tensors[role]):
             if role in self.outputs:
                 plain = tensor.tile_in_place(name)
                 self.inputs = {other: plain if found is tensor else found for other, found in self.inputs.items()}
@@ -126,7 +126,7 @@ class _Launch:
         else:
             call = plan.call(self._arguments(Descriptor.read), self.tensors)
         with state.on_host:
-            brought.fill(call, plan.outputs, self.inputs, self.outputs)
+            out_arguments.fill(call, plan.outputs, self.inputs, self.outputs)
 
 
 def _first_phase(form: C, *passed: Any) -> tuple[int, int]:

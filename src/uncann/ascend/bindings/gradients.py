@@ -20,7 +20,7 @@ _C: Any = torch._C
 _BACKENDS = (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)
 
 
-class _Last(torch.autograd.Function):
+class _NoSecondDerivative(torch.autograd.Function):
     """A backward pass under `create_graph=True`, whose results would otherwise pass for constants."""
 
     @staticmethod
@@ -127,7 +127,7 @@ def _function(form: Torch) -> Any:
             return None, *ctx.inputs.tensors({role: found.get(role) for role in call.needed})
 
         if torch.is_grad_enabled() and not operator.twice_differentiable:
-            return _Last.apply(form.name, run, *saved, *grads)
+            return _NoSecondDerivative.apply(form.name, run, *saved, *grads)
         return run()
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}

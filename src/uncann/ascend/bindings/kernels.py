@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from uncann.ascend import findings, settings
 from uncann.ascend.aclnn.tensors import Descriptor
-from uncann.ascend.bindings import brought, limits
+from uncann.ascend.bindings import limits, out_arguments
 from uncann.ascend.bindings.planning import Plan, call_of, check_one_device
 from uncann.ascend.contract import Outputs, Placeholder, Spec, Torch
 from uncann.ascend.contract.outputs import Output
@@ -28,16 +28,18 @@ prepared: dict[tuple[Any, ...], "_Prepared"] = {}
 def binder(form: Torch) -> Callable[[tuple[Any, ...], Mapping[str, Any]], dict[str, Any]]:
     """A function from the dispatcher's arguments, which leave out defaults, to all of them by role."""
     roles = {name: role for role, name in reversed(form.names.items()) if role not in form.operator.outputs}
-    roles = {name: roles.get(name) or next(r for r in form.brought if form.names[r] == name) for name in form.defaults}
+    roles = {
+        name: roles.get(name) or next(r for r in form.out_roles if form.names[r] == name) for name in form.defaults
+    }
     defaults, in_order = {roles[name]: value for name, value in form.defaults.items()}, list(roles.values())
-    twins = [(role, roles[form.names[role]]) for role in form.brought if role not in in_order]
+    in_place = [(role, roles[form.names[role]]) for role in form.out_roles if role not in in_order]
 
     def bind(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         arguments = defaults.copy()
         arguments.update(zip(in_order, args, strict=False))
         for name in kwargs:
             arguments[roles[name]] = kwargs[name]
-        for output, written_in_place in twins:
+        for output, written_in_place in in_place:
             arguments[output] = arguments[written_in_place]
         return arguments
 
@@ -46,7 +48,7 @@ def binder(form: Torch) -> Callable[[tuple[Any, ...], Mapping[str, Any]], dict[s
 
 def _tensors(form: Torch, arguments: Mapping[str, Any]) -> Iterator[tuple[str, Tensor]]:
     for role, name in form.names.items():
-        yield from (named for named in brought.each(name, arguments[role]) if isinstance(named[1], Tensor))
+        yield from (named for named in out_arguments.each(name, arguments[role]) if isinstance(named[1], Tensor))
 
 
 def _first_tensor(form: Torch, arguments: Mapping[str, Any]) -> Tensor:
@@ -64,13 +66,13 @@ def _described(form: Torch, arguments: Mapping[str, Any], *, outputs: bool) -> d
             return [describe(item) for item in value if isinstance(item, Tensor)]
         return Descriptor.of(value) if isinstance(value, Tensor) else None
 
-    return {role: describe(arguments[role]) for role in form.names if (role in form.brought) == outputs}
+    return {role: describe(arguments[role]) for role in form.names if (role in form.out_roles) == outputs}
 
 
 def _plan(form: Torch, chip: str, arguments: dict[str, Any]) -> Plan:
     plan = Plan(call_of(form, chip, dict(arguments)))
-    if form.brought:
-        brought.check_outputs(form.names, _described(form, arguments, outputs=True), plan.outputs, INVALID)
+    if form.out_roles:
+        out_arguments.check_outputs(form.names, _described(form, arguments, outputs=True), plan.outputs, INVALID)
     return plan
 
 
@@ -98,27 +100,27 @@ class _Prepared:
         self.plan, make = _plan(form, chip, arguments), functools.partial(allocator, device=first.device)
         outputs: Outputs = self.plan.outputs
         self.computed = [
-            (role, _maker(outputs[role] if brought.is_computed(outputs.get(role)) else None, make))
+            (role, _maker(outputs[role] if out_arguments.is_computed(outputs.get(role)) else None, make))
             for role in form.operator.outputs
         ]
         self.others = [
             (role, _maker(outputs.get(role), make))
             for role in form.returns
-            if not brought.is_computed(outputs.get(role))
+            if not out_arguments.is_computed(outputs.get(role))
         ]
         call = self.plan.call(dict(arguments))
         self.exceeded = [(limit, refusal.with_traceback(None)) for limit, refusal in call.exceeded(call.given)]
         self.on_cpu = first.is_cpu
         self.any_requires_grad = any(tensor.requires_grad for _, tensor in _tensors(form, arguments))
-        self.written = [role for role in form.brought if brought.is_computed(outputs.get(role))]
+        self.written = [role for role in form.out_roles if out_arguments.is_computed(outputs.get(role))]
         tensors = {role: arguments[role] for role in form.names if isinstance(arguments[role], Tensor)}
         has_lists = len(tensors) != len(list(_tensors(form, arguments)))
         is_plain = not has_lists and all(isinstance(outputs[role], Spec) for role in self.written)
-        self.placements = brought.Placements(tensors, self.written) if self.written and is_plain else None
+        self.placements = out_arguments.Placements(tensors, self.written) if self.written and is_plain else None
 
 
-def _fill_brought(form: Torch, ready: _Prepared, arguments: dict[str, Any]) -> dict[str, Any]:
-    own, placements = {role: arguments[role] for role in form.brought}, ready.placements
+def _fill_out_arguments(form: Torch, ready: _Prepared, arguments: dict[str, Any]) -> dict[str, Any]:
+    own, placements = {role: arguments[role] for role in form.out_roles}, ready.placements
     if placements is None:
         return _check_and_fill(form, ready.plan, arguments) | own
     if (placement := placements.of(arguments)) not in placements.allowed:
@@ -137,12 +139,12 @@ def _fill_brought(form: Torch, ready: _Prepared, arguments: dict[str, Any]) -> d
 
 def _check_and_fill(form: Torch, plan: Plan, arguments: dict[str, Any]) -> dict[str, Any]:
     inputs, outputs = (_described(form, arguments, outputs=outputs) for outputs in (False, True))
-    own = {role: arguments[role] for role in form.brought}
-    for role in filter(lambda role: brought.is_computed(plan.outputs.get(role)), outputs):
-        for name, tensor in brought.each(form.names[role], outputs[role]):
+    own = {role: arguments[role] for role in form.out_roles}
+    for role in filter(lambda role: out_arguments.is_computed(plan.outputs.get(role)), outputs):
+        for name, tensor in out_arguments.each(form.names[role], outputs[role]):
             tensor.check_memory(name, written=True)
-    results = brought.fill(plan.call(arguments), plan.outputs, inputs, outputs)
-    torch._C._increment_version([tensor for found in own.values() for _, tensor in brought.each("", found)])
+    results = out_arguments.fill(plan.call(arguments), plan.outputs, inputs, outputs)
+    torch._C._increment_version([tensor for found in own.values() for _, tensor in out_arguments.each("", found)])
     return results
 
 
@@ -190,8 +192,8 @@ def real_kernel(form: Torch) -> Callable[..., Any]:
             findings.found(rules.CPU_TENSORS, f"{form.name} was given CPU tensors")
         if ready.exceeded:
             limits.report(call_of(form, chip, {}), ready.exceeded)
-        if form.brought:
-            results = _fill_brought(form, ready, arguments)
+        if form.out_roles:
+            results = _fill_out_arguments(form, ready, arguments)
             results |= {role: make() for role, make in ready.others if results.get(role) is None}
             return _returned([results[role] for role in returns])
         call, results = ready.plan.call(arguments), {role: make() for role, make in ready.computed}
@@ -220,7 +222,7 @@ def fake_kernel(form: Torch) -> Callable[..., Any]:
             return lambda: first.new_empty(shape, dtype=dtype)
 
         return _returned(
-            [arguments[role] if role in form.brought else _maker(outputs.get(role), make)() for role in form.returns]
+            [arguments[role] if role in form.out_roles else _maker(outputs.get(role), make)() for role in form.returns]
         )
 
     return kernel

@@ -28,8 +28,8 @@ def check_one_device(named: Iterable[tuple[str, Any]]) -> Any:
     first_name, first = next(rest := iter(named), ("", None))
     for name, tensor in rest:
         if tensor.device != first.device:
-            came = f"{first_name} is on {first.device} and {name} is on {tensor.device}"
-            raise Refusal(INVALID, f"Expected all tensors to be on the same device, but {came}")
+            got = f"{first_name} is on {first.device} and {name} is on {tensor.device}"
+            raise Refusal(INVALID, f"Expected all tensors to be on the same device, but {got}")
     return first
 
 

@@ -58,11 +58,11 @@ def _register(form: Torch) -> None:
         lib.impl(form.name, real, key)
     torch.library.register_fake(f"{form.namespace}::{form.name}", fake, lib=lib)
     autograd = gradients.autograd_kernel(form, overload_of(form), real)
-    if form.redirect or ((operator.gradient or operator.backward_raises) and not form.brought):
+    if form.redirect or ((operator.gradient or operator.backward_raises) and not form.out_roles):
         lib.impl(form.name, autograd, "Autograd", with_keyset=True)
     else:
         lib.impl(form.name, torch.library.fallthrough_kernel, "Autograd")
-        if not form.brought and form.namespace == "npu":
+        if not form.out_roles and form.namespace == "npu":
             _without_derivative.append((form, autograd))
     for kernel in (real, fake, autograd):
         hide_code_from_dynamo(kernel.__code__)

@@ -12,7 +12,7 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.fx import Graph, GraphModule
 from torch.utils.checkpoint import CheckpointPolicy
 
-from uncann.ascend.compiling import bridge, relabelling, running, twins
+from uncann.ascend.compiling import bridge, relabelling, running, shims
 from uncann.ascend.device import generators
 
 _JOINT_HOOK = "joint_custom_post_pass"
@@ -51,10 +51,10 @@ def _compile(module: GraphModule, inputs: Any, **options: Any) -> Any:
         return compile_fx_inner(module, inputs, **options)
     if not relabelling.can_move(module) or not any(node.op == "call_function" for node in module.graph.nodes):
         return running.NodeByNode(module)
-    examples = [twins.on_host(value) if isinstance(value, Tensor) else value for value in inputs]
+    examples = [shims.on_host(value) if isinstance(value, Tensor) else value for value in inputs]
     context = torch._guards.TracingContext.try_get()
     if any(map(relabelling.needs_the_npu, module.graph.nodes)):
-        options["cpp_wrapper"] = False  # which cannot call a twin
+        options["cpp_wrapper"] = False  # which cannot call a shim
     with config.patch(cpp_wrapper=options.get("cpp_wrapper", False)):
         compiled = compile_fx_inner(relabelling.on_host(module), examples, **options)
     if context and context.output_strides:  # Inductor's report to AOTAutograd, which knows of no further output

@@ -13,8 +13,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 from torch.utils import _pytree
 
-from uncann.ascend.compiling import private, twins
-from uncann.ascend.compiling.twins import HOST
+from uncann.ascend.compiling import private, shims
+from uncann.ascend.compiling.shims import HOST
 from uncann.ascend.device import generators
 from uncann.ascend.device.private import is_lasting
 from uncann.compiler.graph import arguments, aten
@@ -116,23 +116,23 @@ def written_inputs(module: GraphModule) -> set[int]:
     }
 
 
-def _argument_devices(node: Node) -> twins.Devices:
+def _argument_devices(node: Node) -> shims.Devices:
     given = dict(node.kwargs) if _higher_order(node) else arguments(node)
     bases: Any = given.pop("_all_bases", ())
-    for key, index in list(given.items()):  # how `auto_functionalized_v2` spells a written argument
+    for key, index in list(given.items()):  # how `auto_functionalized_v2` passes a written argument
         if (found := _BASE.fullmatch(key)) and index is not None:
             given.setdefault(found[1], []).append(bases[index])  # type: ignore[union-attr]
     return tuple((name, tuple(devices_in(value))) for name, value in given.items() if devices_in(value))
 
 
-def _call_in_turn(node: Node, turn: Node) -> Node:
-    """Replace a node by its ordered wrapper, and return the token that the next one takes."""
+def _call_in_order(node: Node, token: Node) -> Node:
+    """Replace a node by its ordered shim, and return the token that the next one takes."""
     graph, op, traced = node.graph, operator_of(node), node.meta.get("val")
-    twin, count = twins.twin_of(op, _argument_devices(node), ordered=True), len(op._schema.returns)
-    following = turn.meta["val"].fake_mode.from_tensor(_real_turn(), static_shapes=True)
-    node.target, node.args = twin, (turn, *node.args)
+    shim, count = shims.shim_of(op, _argument_devices(node), ordered=True), len(op._schema.returns)
+    following = token.meta["val"].fake_mode.from_tensor(_real_token(), static_shapes=True)
+    node.target, node.args = shim, (token, *node.args)
     if eager := node.meta.get("eager_input_vals"):
-        node.meta["eager_input_vals"] = (turn.meta["val"], *eager[0]), eager[1]
+        node.meta["eager_input_vals"] = (token.meta["val"], *eager[0]), eager[1]
     if not count:
         node.meta["val"] = following
         return node
@@ -143,35 +143,35 @@ def _call_in_turn(node: Node, turn: Node) -> Node:
             result.meta["val"], traced = traced, (traced,)
             if bound := node.meta.get("unbacked_bindings"):
                 node.meta["unbacked_bindings"] = {s: (_pytree.SequenceKey(0), *path) for s, path in bound.items()}
-        turn = graph.call_function(operator.getitem, (node, count))
-    node.meta["val"], turn.meta["val"] = (*traced, following), following  # type: ignore[misc]
-    return turn
+        token = graph.call_function(operator.getitem, (node, count))
+    node.meta["val"], token.meta["val"] = (*traced, following), following  # type: ignore[misc]
+    return token
 
 
-def _real_turn() -> Tensor:
+def _real_token() -> Tensor:
     with private.without_modes():
         return torch.empty(1, dtype=torch.float32, device=HOST)
 
 
-def _use_twins(module: GraphModule, nodes: list[Node]) -> None:
-    """Call the wrappers of these nodes' operators.
+def _use_shims(module: GraphModule, nodes: list[Node]) -> None:
+    """Call the shims of these nodes' operators.
 
     A chain of tokens through them, which ends as one more output, keeps Inductor from reordering random draws.
     """
     graph, output = module.graph, module.graph.output_node()
     mode: Any = torch._guards.detect_fake_mode([node.meta.get("val") for node in graph.nodes])
     with graph.inserting_before(nodes[0]):
-        turn = graph.call_function(aten.empty.memory_format, ([1],), {"dtype": torch.float32, "device": HOST})
-    turn.meta["val"] = mode.from_tensor(_real_turn(), static_shapes=True)
+        token = graph.call_function(aten.empty.memory_format, ([1],), {"dtype": torch.float32, "device": HOST})
+    token.meta["val"] = mode.from_tensor(_real_token(), static_shapes=True)
     for node in nodes:
         if node.target is _DEVICE_PUT:  # whose fake kernel keeps strides that the real one does not
             node.target, node.args, node.kwargs = aten._to_copy.default, node.args[:1], {"device": devices_in(node)[0]}
             node.meta.pop("eager_input_vals", None)
         if _higher_order(node):
-            node.update_arg(0, twins.twin_of(operator_of(node), _argument_devices(node), ordered=False))
+            node.update_arg(0, shims.shim_of(operator_of(node), _argument_devices(node), ordered=False))
         else:
-            turn = _call_in_turn(node, turn)
-    output.args = ((*output.args[0], turn),)  # type: ignore[misc]
+            token = _call_in_order(node, token)
+    output.args = ((*output.args[0], token),)  # type: ignore[misc]
     if (strides := output.meta.get("original_output_strides")) is not None:
         output.meta["original_output_strides"] = [*strides, None]
 
@@ -202,7 +202,7 @@ def on_host(module: GraphModule) -> GraphModule:
     """A copy of a graph that `can_move`, in which every npu tensor is the CPU's. It may have a further output."""
     moved = copy_of(module)
     if staying := [node for node in moved.graph.nodes if needs_the_npu(node)]:
-        _use_twins(moved, staying)
+        _use_shims(moved, staying)
     for name, child in moved.named_children():
         if isinstance(child, GraphModule):
             setattr(moved, name, on_host(child))
@@ -210,9 +210,9 @@ def on_host(module: GraphModule) -> GraphModule:
         if node not in staying:
             node.args, node.kwargs = torch.fx.node.map_aggregate((node.args, node.kwargs), _renamed)
         for key in node.meta.keys() & {"val", "example_value", "eager_input_vals"}:
-            node.meta[key] = _pytree.tree_map_only(Tensor, twins.on_host, node.meta[key])
+            node.meta[key] = _pytree.tree_map_only(Tensor, shims.on_host, node.meta[key])
         if node.op == "get_attr" and isinstance(constant := getattr(moved, str(node.target), None), Tensor):
             with private.without_modes():
-                setattr(moved, str(node.target), twins.on_host(constant))
+                setattr(moved, str(node.target), shims.on_host(constant))
     moved.recompile()
     return moved

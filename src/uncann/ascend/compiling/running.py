@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from uncann.ascend.compiling import private, relabelling, twins
+from uncann.ascend.compiling import private, relabelling, shims
 from uncann.ascend.device import dispatch, queues
 from uncann.ascend.device.races import clocks
 from uncann.ascend.device.signatures import Signature
@@ -82,11 +82,11 @@ class OnHost:
         def keep(*views: Any, device: Any) -> None:
             results.extend(self._function(*views))
 
-        with twins.knowing(given) as labels:
+        with shims.knowing(given) as labels:
             dispatch.call_on_host(self._signature, keep, given, {"device": self._device})
             if clocks.on and self._host_waits:
                 clocks.synchronize(queues.current(self._device.index))
             return [
-                twins.on_device(result, device, labels) if device and isinstance(result, Tensor) else result
+                shims.on_device(result, device, labels) if device and isinstance(result, Tensor) else result
                 for result, device in zip(results, self._placed, strict=True)
             ]

@@ -13,11 +13,11 @@ from uncann.ascend.dtypes import dtype_name
 from uncann.ascend.operators.quant.mx_options import MX_FORMATS, MXOptions
 from uncann.compiler import graph, spellings
 from uncann.compiler.graph import Builder, Decline, aten, value
-from uncann.compiler.spellings import Norm, Pre, Quantiser
+from uncann.compiler.spellings import Norm, Pre, Quantizer
 from uncann.mx.formats import BLOCK, FORMATS
 
 
-def _dynamic_mx_quant(node: Node, given: dict[str, Any]) -> Quantiser:
+def _dynamic_mx_quant(node: Node, given: dict[str, Any]) -> Quantizer:
     x, fmt = given["input"], MX_FORMATS[str(dtype_name(given["dst_type"]))]
     spellings.require_last_axis(x, given["axis"])
     if given["block_size"] != BLOCK or given["scale_alg"] == 2 or given["max_low_bound"]:
@@ -29,7 +29,7 @@ def _dynamic_mx_quant(node: Node, given: dict[str, Any]) -> Quantiser:
         pairs = build(aten.reshape.default, padded, [*build.sizes(scales)[:-1], (blocks + 1) // 2, 2])
         return codes if FORMATS[fmt].bits == 4 else build(aten.view.dtype, codes, FORMATS[fmt].dtype), pairs
 
-    return Quantiser(x, MXOptions.of(fmt, given["round_mode"], given["scale_alg"]), present)
+    return Quantizer(x, MXOptions.of(fmt, given["round_mode"], given["scale_alg"]), present)
 
 
 def _one_dimension(gamma: Node) -> Node:
@@ -77,7 +77,7 @@ def _vllms_post(node: Node, given: dict[str, Any]) -> tuple[Any, ...]:
     return x, h_res, h_out, h_post
 
 
-spellings.QUANTISERS["npu.npu_dynamic_mx_quant"] = _dynamic_mx_quant
+spellings.QUANTIZERS["npu.npu_dynamic_mx_quant"] = _dynamic_mx_quant
 spellings.NORMS.update({"npu.npu_rms_norm": _rms_norm, "npu.npu_add_rms_norm": _add_rms_norm})
 spellings.PRES.update(
     {"cann_ops_transformer.mhc_pre_sinkhorn": _transformers_pre, "_C_ascend.npu_hc_pre_v2": _vllms_pre}

@@ -36,12 +36,12 @@ def check_not_empty(name: str, operand: Tensor) -> None:
 
 
 def check_dtype(
-    name: str, operand: Tensor, dtypes: Collection[torch.dtype], *, came: str | None = None, status: Status = INVALID
+    name: str, operand: Tensor, dtypes: Collection[torch.dtype], *, got: str | None = None, status: Status = INVALID
 ) -> None:
-    """Refuse any other dtype. `came` is the caller's name for the operand's dtype, where PyTorch has none."""
+    """Refuse any other dtype. `got` is the caller's name for the operand's dtype, where PyTorch has none."""
     if operand.dtype not in dtypes:
         expected = either(torch_name(dtype).upper() for dtype in dict.fromkeys(dtypes))
-        raise Refusal(status, f"{name} dtype must be {expected}, got {(came or torch_name(operand.dtype)).upper()}")
+        raise Refusal(status, f"{name} dtype must be {expected}, got {(got or torch_name(operand.dtype)).upper()}")
 
 
 def check_rank(name: str, operand: Tensor, least: int, most: int | None = None, *, status: Status = INVALID) -> None:
@@ -106,5 +106,5 @@ def check_block_table(name: str, table: Tensor, counts: Sequence[int], blocks: i
     if least < 0 or most >= blocks:
         used = torch.arange(table.shape[1], device=table.device) < table.new_tensor(counts)[:, None]
         for place in (used & ((table < 0) | (table >= blocks))).nonzero()[:1].tolist():
-            came = f"{int(table[tuple(place)])} at {place}"
-            raise Refusal(INVALID, f"{name} must be from 0 to {blocks - 1}, got {came}")
+            got = f"{int(table[tuple(place)])} at {place}"
+            raise Refusal(INVALID, f"{name} must be from 0 to {blocks - 1}, got {got}")

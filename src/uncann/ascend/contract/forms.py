@@ -79,7 +79,7 @@ class Form:
             raise TypeError(f"{self.name} has no parameter for {', '.join(lacking)}")
         required = {parameter.name for parameter in self.parameters if parameter.required}
         self.required = [role for role, name in self.names.items() if name in required]
-        self.brought = [role for role in self.names if role in operator.outputs]
+        self.out_roles = [role for role in self.names if role in operator.outputs]
         """The outputs that the caller passes in."""
 
 
@@ -126,7 +126,9 @@ class Torch(Form):
     @property
     def differentiable(self) -> bool:
         return (
-            bool(self.operator.gradient and not self.brought) if self._differentiable is None else self._differentiable
+            bool(self.operator.gradient and not self.out_roles)
+            if self._differentiable is None
+            else self._differentiable
         )
 
     @property

@@ -74,13 +74,13 @@ class Operands:
         """A result's size, when `values` gave None."""
         return UNKNOWN if self.in_c else torch.library.get_ctx().new_dynamic_size()
 
-    def refusal(self, role: str, expected: str, came: Any, status: Status = INVALID) -> Refusal:
-        return Refusal(status, f"{self.name(role)} {expected}, got {came}")
+    def refusal(self, role: str, expected: str, got: Any, status: Status = INVALID) -> Refusal:
+        return Refusal(status, f"{self.name(role)} {expected}, got {got}")
 
-    def lacks(self, mode: str, came: Any = None) -> NotImplementedError:
+    def lacks(self, mode: str, got: Any = None) -> NotImplementedError:
         """The error for a mode in the definition's `missing`. Roles in backticks take the caller's names."""
         words = [self.name(part) if index % 2 else part for index, part in enumerate(mode.split("`"))]
-        ending = "" if came is None else f", got {came}"
+        ending = "" if got is None else f", got {got}"
         return NotImplementedError(f"uncann's {self._call.form.name} does not support {''.join(words)}{ending}")
 
     def require(self, *roles: str, why: str = "") -> None:
@@ -97,8 +97,8 @@ class Operands:
     def check_dtype(self, allowed: Collection[torch.dtype], *roles: str, status: Status = INVALID) -> None:
         for role in roles:
             for name, tensor in self.tensors([role]):
-                came = self.element_type(role) if role in self._described and name == self.name(role) else None
-                checks.check_dtype(name, tensor, allowed, came=came, status=status)
+                got = self.element_type(role) if role in self._described and name == self.name(role) else None
+                checks.check_dtype(name, tensor, allowed, got=got, status=status)
 
     def check_rank(self, ranks: Sequence[int], *roles: str, status: Status = INVALID) -> None:
         """Refuse any other rank. `ranks` holds the one rank, or the least and the most."""
@@ -159,6 +159,6 @@ class Operands:
         if (name := self.dtype_name(role)) is None or name not in choices:
             numbers = dtypes.GE_NUMBERS if self.in_c else dtypes.CONSTANTS
             expected = either(f"{choice} ({numbers[choice]})" if choice in numbers else choice for choice in choices)
-            came = f"{name} ({self[role]})" if name and isinstance(self[role], int) else self[role]
-            raise self.refusal(role, f"must be {expected}", came, status)
+            got = f"{name} ({self[role]})" if name and isinstance(self[role], int) else self[role]
+            raise self.refusal(role, f"must be {expected}", got, status)
         return choices[name]

@@ -41,7 +41,7 @@ class Recorder:
         self.unrehearsed: list[Any] = []
         self.checks: list[Callable[[], None]] = []
         """The checks to make when the recording ends."""
-        self.astray: set[queues.Queue] = set()
+        self.unjoined: set[queues.Queue] = set()
         """The streams that have joined by a wait, and that no other has waited for since."""
         self._joined: list[queues.Queue] = []
 

@@ -158,10 +158,12 @@ def call_on_host(signature: Signature, function: Callable[..., Any], args: Any, 
     if signature.is_random and call.device is not None:
         function = generators.drawing(function, call.device.index)
 
-    followed = races.Call(signature, *given) if clocks.on else None
+    followed = races.FollowedCall(signature, *given) if clocks.on else None
     try:
         if capture.under_way and (recorder := call.recorder()):
-            later = steps.Call(signature.name, signature.op, args, kwargs, call.writes(args, kwargs), call.storages)
+            later = steps.DeferredCall(
+                signature.name, signature.op, args, kwargs, call.writes(args, kwargs), call.storages
+            )
             with state.on_host:
                 result = later.defer(recorder, function, waits=waits, to_host=target == _HOST)
             if target is not None and target.type != "npu":
@@ -189,8 +191,8 @@ def call_on_host(signature: Signature, function: Callable[..., Any], args: Any, 
 
 def run(op: Any, *args: Any, **kwargs: Any) -> Any:
     """The kernel of nearly every operator. Where there is a fast path, it gets the calls that are not common."""
-    if limits.is_doubtful(op, args, kwargs):
-        return limits.judged(run, op, args, kwargs)
+    if limits.may_exceed(op, args, kwargs):
+        return limits.call_checked(run, op, args, kwargs)
     signature = signature_of(op)
     function = promotion.kernel_for(op, args) or (op if signature.is_random else op._op)
     if not torch.autograd.profiler._is_profiler_enabled:

@@ -46,8 +46,8 @@ def get_storage_size(tensor: Tensor) -> int:
 def npu_change_data_ptr(dst: Tensor, src: Tensor, index: int) -> int:
     """Point the storage of `dst` into that of `src`, from its element `index`. Nothing is copied."""
     if not (dst.is_npu and dst.device == src.device and dst.dtype == src.dtype):  # type: ignore[attr-defined]
-        came = f"{dst.dtype} on {dst.device} and {src.dtype} on {src.device}"
-        raise RuntimeError(f"dst and src must have one dtype and one npu device, got {came}")
+        got = f"{dst.dtype} on {dst.device} and {src.dtype} on {src.device}"
+        raise RuntimeError(f"dst and src must have one dtype and one npu device, got {got}")
     size, storage = get_storage_size(dst), src.untyped_storage()
     last = get_storage_size(src) - size
     if not 0 <= index <= last:

@@ -181,8 +181,8 @@ def _taking_a_generator(op: Any) -> tuple[Any, int] | None:
         if "generator" in (found := [argument.name for argument in theirs]):
             place = found.index("generator")
             rest = [(argument.name, str(argument.type)) for argument in theirs if argument.name != "generator"]
-            is_twin = theirs[place].kwarg_only and rest == [(a.name, str(a.type)) for a in op._schema.arguments]
-            if other is op or (is_twin and "generator" not in names):
+            is_alike = theirs[place].kwarg_only and rest == [(a.name, str(a.type)) for a in op._schema.arguments]
+            if other is op or (is_alike and "generator" not in names):
                 return other, place
     return None
 

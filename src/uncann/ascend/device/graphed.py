@@ -65,10 +65,10 @@ class _Graphed:
 
     def __call__(self, *args: Any) -> Any:
         given = _pytree.tree_leaves(args)
-        expected, came = ([getattr(each, "shape", each) for each in tensors] for tensors in (self._inputs, given))
-        if expected != came:
+        expected, got = ([getattr(each, "shape", each) for each in tensors] for tensors in (self._inputs, given))
+        if expected != got:
             raise RuntimeError(
-                f"a graphed callable's arguments must have the shapes of sample_args, {expected}, got {came}"
+                f"a graphed callable's arguments must have the shapes of sample_args, {expected}, got {got}"
             )
         return _pytree.tree_unflatten(_Replay.apply(self, *given, *self._parameters), self._structure)
 

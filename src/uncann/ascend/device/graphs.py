@@ -96,7 +96,7 @@ class NPUGraph:
             raise capture.Refused("graph_task_group_end must come before the end of the capture, and did not")
         for check in recorder.checks:
             check()
-        for queue in recorder.astray:
+        for queue in recorder.unjoined:
             findings.found(rules.UNJOINED, f"the capture ended, and no stream had waited for stream {queue.handle:#x}")
         self._tasks = recorder.tasks
         self._temporaries = list(filter(_is_a_large_temporary, recorder.on_the_npu()))

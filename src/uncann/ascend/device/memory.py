@@ -94,8 +94,8 @@ def lies_within(tensor: Tensor, storage: UntypedStorage) -> bool:
 
 def check_within(name: str, tensor: Tensor, storage: UntypedStorage) -> None:
     if not lies_within(tensor, storage):
-        came = f"shape {tuple(tensor.shape)} on {storage.nbytes()} bytes"
-        raise FreedStorageError(f"{name} must lie within its storage, which was freed or shrunk, got {came}")
+        got = f"shape {tuple(tensor.shape)} on {storage.nbytes()} bytes"
+        raise FreedStorageError(f"{name} must lie within its storage, which was freed or shrunk, got {got}")
 
 
 class FreedStorageError(RuntimeError, ValueError):

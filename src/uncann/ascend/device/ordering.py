@@ -15,7 +15,7 @@ from uncann.ascend.device.distributed import work
 from uncann.ascend.device.queues import Queue
 from uncann.ascend.device.races import clocks, pinned
 
-_PATIENCE = 30
+_WAIT_SECONDS = 30
 """The seconds that the host waits for another thread to record an `ExternalEvent`."""
 
 _changed = threading.Condition()
@@ -128,7 +128,7 @@ def _block(name: str, is_done: Callable[[], bool]) -> None:
         return
     _resume()
     with _changed:
-        if not _changed.wait_for(is_done, _PATIENCE if threading.active_count() > 1 else 0):
+        if not _changed.wait_for(is_done, _WAIT_SECONDS if threading.active_count() > 1 else 0):
             raise RuntimeError(
                 f"{name} would never return: a stream waits for an ExternalEvent that nothing records. "
                 "Record the event, or call NPUGraph.update, once for each replay"
@@ -173,9 +173,9 @@ def wait(queue: Queue, signal: Signal) -> None:
         was_outside = queue.recorder is None
         found.join(queue)
         if was_outside and queue.recorder is found:
-            found.astray.add(queue)
+            found.unjoined.add(queue)
         if signal.captured_on not in (None, queue):
-            found.astray -= {signal.captured_on}
+            found.unjoined -= {signal.captured_on}
     if signal.is_external or signal.time is None:
         _outside_a_group("a wait for an event", queue)
         submit(queue, Wait(signal))

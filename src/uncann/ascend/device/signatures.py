@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from uncann.ascend.device import generators, native, private, promotion
-from uncann.ascend.device.limits.calls import plan_of
+from uncann.ascend.device.limits.calls import checks_of
 
 # As on any device, these arguments may be CPU tensors of any size.
 _ON_HOST = {"indices", "input_lengths", "target_lengths", "batch_sizes"}
@@ -81,7 +81,7 @@ def hand_to_fast_path(op: Any) -> None:
     signature = signature_of(op)
     if not private.is_lasting(op.namespace) or signature.is_random or op._opname == "_efficientzerotensor":
         return
-    if (limits := plan_of(op)).falls_back_as:  # every call is a finding
+    if (limits := checks_of(op)).falls_back_as:  # every call is a finding
         return
 
     def described(name: str) -> native.Argument:

@@ -120,7 +120,7 @@ class Step:
         return f"{self.name} must give {before}, as when it was captured, but gave {now}. {why}"
 
 
-class Call:
+class DeferredCall:
     """A call that is not to run now.
 
     `storages` has the npu storage of each host view, and `op` is None for a function.

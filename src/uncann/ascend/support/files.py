@@ -26,7 +26,7 @@ _MAGIC = re.compile(r"^([ \t]*)(?:(?:\w+ *= *)?[%!](?!=).*|\?*[\w.]+\?+|\?+[\w.]
 _OTHER_LANGUAGE = re.compile(r"\s*%%(?!time|capture|prun|(write)?file .*\.py\b)")
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     tree: ast.Module
     text: bytes
     cells: Cells = ()
@@ -98,7 +98,7 @@ def _parse_cell(text: str) -> ast.Module:
         return _parse(_MAGIC.sub(r"\1pass", _TIMED.sub(r"\1", text)))
 
 
-def _notebook(path: Path, data: bytes, skip: Skip) -> Source:
+def _notebook(path: Path, data: bytes, skip: Skip) -> SourceFile:
     """A notebook's cells of Python, as one module."""
     try:
         cells = enumerate(json.loads(data)["cells"], 1)
@@ -113,17 +113,17 @@ def _notebook(path: Path, data: bytes, skip: Skip) -> Source:
             skip(path, f"cell {number} only: {cause(error)}")
         starts.append((lines, number))
         lines += len(text.splitlines())
-    return Source(ast.Module(body, []), "\n".join(texts.values()).encode(errors="replace"), starts)
+    return SourceFile(ast.Module(body, []), "\n".join(texts.values()).encode(errors="replace"), starts)
 
 
-def read(path: Path, skip: Skip) -> Source:
+def read(path: Path, skip: Skip) -> SourceFile:
     status, most = path.stat(), _MOST_MIB.get(path.suffix.lower(), _MOST_MIB[".py"])
     if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for its writer
         raise ValueError("it is not a regular file")
     if status.st_size > most << 20:
         raise ValueError(f"it is larger than {most} MiB")
     data = path.read_bytes()
-    return _notebook(path, data, skip) if path.suffix.lower() == ".ipynb" else Source(_parse(data), data)
+    return _notebook(path, data, skip) if path.suffix.lower() == ".ipynb" else SourceFile(_parse(data), data)
 
 
 def has_own(module: str, path: Path) -> bool:

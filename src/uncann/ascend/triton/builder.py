@@ -28,7 +28,7 @@ _ATOMICS: dict[str, Callable[[Array, Array], Array]] = {
 }
 
 
-class Launch(Memory):
+class LaunchState(Memory):
     """What a running program knows beside its registers."""
 
     def __init__(self, grid: Sequence[int]) -> None:
@@ -45,7 +45,7 @@ def _lacking(what: str) -> Callable[..., NoReturn]:
     return refuse
 
 
-class Builder(Blocks):
+class KernelBuilder(Blocks):
     def __init__(self, options: Any, module_map: dict[str, Any]) -> None:
         super().__init__()
         self.options, self.module_map = options, module_map
@@ -72,7 +72,7 @@ class Builder(Blocks):
             operands = [self.launch, pointers]
             return self.compute(lambda launch, p: launch.read(p, dtype, where), operands, kind, shape, pointers.held)
 
-        def load(launch: Launch, p: Array, m: Array, fill: Array) -> Array:
+        def load(launch: LaunchState, p: Array, m: Array, fill: Array) -> Array:
             if not shape:
                 return launch.read(p, dtype, where) if m else fill
             values = filled(fill, shape)
@@ -93,7 +93,7 @@ class Builder(Blocks):
         if (mask := self._mask(mask)) is None:
             return self.compute(lambda launch, p, x: launch.write(p, x, where), operands, "void", ())
 
-        def store(launch: Launch, p: Array, x: Array, m: Array) -> None:
+        def store(launch: LaunchState, p: Array, x: Array, m: Array) -> None:
             if shape:
                 launch.write(p[m], x[m] if x.ndim else x, where)
             elif m:
@@ -108,7 +108,7 @@ class Builder(Blocks):
         where, shape = self.where, pointers.shape
         self.written.append(pointers)
 
-        def update(launch: Launch, *arrays: Array) -> Array:
+        def update(launch: LaunchState, *arrays: Array) -> Array:
             p, m, *operands = (filled(each, shape) for each in arrays)
             before = np.zeros(shape, operands[0].dtype)
             before[m] = launch.update(p[m], [each[m] for each in operands], combine, where)
@@ -137,7 +137,7 @@ class Builder(Blocks):
     def _window(self, base: Value, parts: Sequence[Sequence[Value]], block: Any, padding: Any = None) -> Value:
         kind = f"{base.kind} {'x'.join(map(str, integers(block)))} {getattr(padding, 'name', '')}"
 
-        def window(launch: Launch, pointer: Array, *numbers: Array) -> tuple[Array, ...]:
+        def window(launch: LaunchState, pointer: Array, *numbers: Array) -> tuple[Array, ...]:
             return pointer, *np.array([each.item() for each in numbers], np.int64).reshape(3, -1)
 
         return self.compute(window, [self.launch, base, *(each for part in parts for each in part)], kind, ())
@@ -193,7 +193,7 @@ class Builder(Blocks):
         return self.create_tensor_pointer_store(self.create_advance(window, offsets), values, None)
 
     def create_print(self, prefix: str, in_hex: bool, values: Sequence[Value], are_signed: Sequence[bool]) -> Value:
-        def show(launch: Launch, *arrays: Array) -> None:
+        def show(launch: LaunchState, *arrays: Array) -> None:
             signed = (
                 x if x.dtype.kind == "f" or sign else unsigned(x) for x, sign in zip(arrays, are_signed, strict=True)
             )
@@ -205,7 +205,7 @@ class Builder(Blocks):
     def create_assert(self, condition: Value, message: str) -> Value:
         where = self.where
 
-        def check(launch: Launch, holds: Array) -> None:
+        def check(launch: LaunchState, holds: Array) -> None:
             if not holds.all():
                 raise AssertionError(f"{message or 'an assertion failed'}, at {where}")
 

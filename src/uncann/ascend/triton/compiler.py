@@ -37,7 +37,7 @@ _FOR_THE_FRONT_END = {
 }
 
 
-class Backend(BaseBackend):
+class NPUBackend(BaseBackend):
     @staticmethod
     def supports_target(target: Any) -> bool:
         return bool(target.backend == TARGET)

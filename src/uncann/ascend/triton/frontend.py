@@ -16,7 +16,7 @@ from triton.compiler.errors import CompilationError
 from triton.runtime.interpreter import InterpretedFunction
 
 from uncann.ascend.triton import dialect
-from uncann.ascend.triton.builder import Builder
+from uncann.ascend.triton.builder import KernelBuilder
 from uncann.ascend.triton.cann import extension
 from uncann.ascend.triton.program import Value
 
@@ -28,7 +28,7 @@ _RETURNS_CONSTANTS = hasattr(stock.CodeGenerator, "decide_return_type")
 os.register_at_fork(before=_reading.acquire, after_in_parent=_reading.release, after_in_child=_reading._at_fork_reinit)  # type: ignore[attr-defined]
 
 
-class _Twin(triton.JITFunction):
+class _NPUFunction(triton.JITFunction):
     @property
     def cache_key(self) -> str:
         """A function's key.
@@ -38,14 +38,14 @@ class _Twin(triton.JITFunction):
         return f"{self.__name__}-{id(self)}"
 
 
-def as_jit_function(function: Any, *, twin: bool = False) -> Any:
+def as_jit_function(function: Any, *, copy: bool = False) -> Any:
     """A function as Triton's front end knows it. Under TRITON_INTERPRET, `triton.jit` makes other objects."""
-    if not (twin or isinstance(function, InterpretedFunction)):
+    if not (copy or isinstance(function, InterpretedFunction)):
         return function
     if "_for_npu" not in vars(function):
         names = ("do_not_specialize", "debug")
         options = getattr(function, "kwargs", None) or {name: getattr(function, name) for name in names}
-        function._for_npu = _Twin(function.fn, **options)
+        function._for_npu = _NPUFunction(function.fn, **options)
         function._for_npu.pre_run_hooks = function.pre_run_hooks
     return function._for_npu
 
@@ -69,7 +69,7 @@ def _may_join(first: Any, second: Any) -> bool:
     return first is second or bool(_handles([first, second])) or bool(first == second)
 
 
-class Reader(stock.CodeGenerator):
+class FunctionReader(stock.CodeGenerator):
     """Reads one call of a function. Every call is inlined."""
 
     cur_node: Any
@@ -91,7 +91,7 @@ class Reader(stock.CodeGenerator):
             file_name=code.co_filename,
             begin_line=code.co_firstlineno + definition,
         )
-        self.builder: Builder = builder
+        self.builder: KernelBuilder = builder
         self.semantic = semantic
         self._look_up, self.dereference_name = self.dereference_name, self._dereference
         self._loops = self._conditions = 0
@@ -149,7 +149,9 @@ class Reader(stock.CodeGenerator):
         function = as_jit_function(function)
         bound = function.signature.bind(*args, **kwargs)
         bound.apply_defaults()
-        return Reader(function, self.semantic).read({name: as_value(each) for name, each in bound.arguments.items()})
+        return FunctionReader(function, self.semantic).read(
+            {name: as_value(each) for name, each in bound.arguments.items()}
+        )
 
     def _as_tensors(self, value: Any) -> Any:
         if isinstance(value, tl.tuple):
@@ -297,4 +299,4 @@ def as_value(argument: Any) -> Any:
 def read_kernel(function: Any, semantic: dialect.Semantic, arguments: dict[str, Any]) -> None:
     """Fills the semantic's builder with the kernel's steps."""
     with _reading, dialect.blocks_of_any_size(), np.errstate(all="ignore"):
-        Reader(function, semantic).read({name: as_value(each) for name, each in arguments.items()})
+        FunctionReader(function, semantic).read({name: as_value(each) for name, each in arguments.items()})

@@ -39,9 +39,9 @@ def _with_our_driver(function: Callable[..., Any], /, *args: Any, **kwargs: Any)
         _is_our_launch.reset(token)
 
 
-def _run_a_twin(stock: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _run_a_copy(stock: Callable[..., Any], kernel: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Launch a copy of the function, since a kernel remembers one backend for each index of a device."""
-    return _with_our_driver(stock, as_jit_function(kernel, twin=True), *args, **kwargs)
+    return _with_our_driver(stock, as_jit_function(kernel, copy=True), *args, **kwargs)
 
 
 def _interpret(stock: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -69,7 +69,7 @@ def _divert_launches() -> None:
     ours, active = Driver(), type(_driver).active
     type(_driver).active = property(lambda self: ours if _is_our_launch.get() else active.fget(self))
     compiled, tuned, interpreted = triton.JITFunction, triton.runtime.Autotuner, interpreter.InterpretedFunction
-    run = functools.partial(_run_a_twin, compiled.run)
+    run = functools.partial(_run_a_copy, compiled.run)
     tracing.install(run)
     interpreted.run = _diverting(run, functools.partial(_interpret, interpreted.run))
     break_graphs_at(interpreted.run)  # Dynamo knows only compiled functions
@@ -99,7 +99,7 @@ def install() -> None:
     tl.extra.cann = cann
     if not hooks.run_on_host:  # "npu" is a name for another device, whose own backend compiles the kernels
         return
-    triton.backends.backends["ascend"] = triton.backends.Backend(compiler.Backend, Driver)
+    triton.backends.backends["ascend"] = triton.backends.Backend(compiler.NPUBackend, Driver)
     triton.compile = triton.compiler.compile = functools.partial(_compile, triton.compiler.compile)
     triton.autotune = _autotune(triton.autotune)
     sys.modules["triton.runtime.libentry"] = triton.runtime.libentry = libentry

@@ -16,7 +16,7 @@ from torch.utils import _pytree
 from uncann.ascend.device import capture, memory, queues, rules, steps
 from uncann.ascend.device.races import accesses, clocks
 from uncann.ascend.triton import compiler, frontend, kinds, program
-from uncann.ascend.triton.builder import Builder, Launch
+from uncann.ascend.triton.builder import KernelBuilder, LaunchState
 from uncann.ascend.triton.dialect import Semantic
 from uncann.ascend.triton.driver import is_tuning
 from uncann.ascend.triton.memory import OutOfBounds
@@ -56,15 +56,15 @@ class Kernel:
 
     def __init__(self, src: Any, target: Any, options: dict[str, Any]) -> None:
         self.src, self.name = src, src.fn.__name__
-        self._backend = compiler.Backend(target)
+        self._backend = compiler.NPUBackend(target)
         self._options = self._backend.parse_options(options)
         self.metadata = SimpleNamespace(**vars(self._options), name=self.name, target=target, shared=0)
         self.asm: dict[str, str] = {}
 
     @functools.cached_property
-    def _read(self) -> tuple[Builder, list[tuple[str, tuple[int, ...], Value]]]:
+    def _read(self) -> tuple[KernelBuilder, list[tuple[str, tuple[int, ...], Value]]]:
         """The steps, and for each argument that is no constant its name, its path through tuples and its register."""
-        builder, parameters = Builder(self._options, self._backend.get_module_map()), []
+        builder, parameters = KernelBuilder(self._options, self._backend.get_module_map()), []
 
         def argument(name: str, path: tuple[int, ...], type: Any) -> Any:
             if path in self.src.constants:
@@ -119,8 +119,8 @@ class Kernel:
         if not isinstance(argument, Tensor) and hasattr(argument, "data_ptr"):  # which is all that Triton asks for
             return operator.index(argument.data_ptr())
         if not isinstance(argument, Tensor) or not (argument.is_npu or argument.is_pinned()):  # type: ignore[attr-defined]
-            came = f"a tensor on {argument.device}" if isinstance(argument, Tensor) else type(argument).__name__
-            wanted = f"{self.name}'s {name} must be on the npu or in pinned memory, got {came}"
+            got = f"a tensor on {argument.device}" if isinstance(argument, Tensor) else type(argument).__name__
+            wanted = f"{self.name}'s {name} must be on the npu or in pinned memory, got {got}"
             raise ValueError(f"{wanted}, which cannot be accessed from Triton (cpu tensor?)")
         memory.check_within(f"{self.name}'s {name}", argument, argument.untyped_storage())
         if argument.numel() and not _has_memory(argument):
@@ -156,9 +156,9 @@ class Kernel:
                     actor = accesses.on_stream(self.name, queues.current(tensor.device.index))
                     accesses.touch(actor, tensor, writes=region.was_written, in_part=True)
 
-    def _execute(self, grid: Sequence[int], values: Sequence[Any]) -> Launch:
+    def _execute(self, grid: Sequence[int], values: Sequence[Any]) -> LaunchState:
         """Run the programs one after another, with the first axis changing fastest."""
-        (builder, parameters), launch = self._read, Launch(grid)
+        (builder, parameters), launch = self._read, LaunchState(grid)
         registers = builder.registers.copy()
         registers[builder.launch.register] = launch
         for (name, _, parameter), value in zip(parameters, values, strict=True):

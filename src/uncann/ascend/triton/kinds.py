@@ -60,7 +60,7 @@ def widening(kind: str) -> Callable[[Array], Array]:
     if kind == "fp16":
         return lambda x: x.astype(np.float32)
     values = _fp8_values(kind)
-    return lambda codes: values[codes]  # a negative code counts from the end, as its unsigned twin does from the start
+    return lambda codes: values[codes]  # a negative code counts from the end, as the unsigned code does from the start
 
 
 _ONE, _SIXTEEN, _BELOW_HALF = np.int32(1), np.int32(16), np.int32(0x7FFF)

@@ -23,7 +23,7 @@ def rename_backends(names: dict[str, str]) -> None:
 
 def install() -> None:
     # Not at the top: streams import `work` from this package, and the group needs them.
-    from uncann.ascend.device.distributed import functions, lines
+    from uncann.ascend.device.distributed import functions, links
     from uncann.ascend.device.distributed.group import ProcessGroupHCCL
 
     if (kind := torch.device("npu").type) == "npu":
@@ -31,7 +31,7 @@ def install() -> None:
     else:
         dist.Backend.HCCL = _NATIVE[kind]  # type: ignore[attr-defined]
         rename_backends({"npu": kind, "hccl": _NATIVE[kind]})
-        lines.name_native_groups(kind)
+        links.name_native_groups(kind)
         if kind == "cuda" and dist.is_nccl_available():  # which takes only its own options
             native = dist.ProcessGroupNCCL.Options
             ProcessGroupHCCL.Options = type("Options", (native,), {"hccl_config": {}})  # type: ignore[misc, assignment]

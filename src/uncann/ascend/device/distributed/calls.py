@@ -13,7 +13,7 @@ Tensors = list[Tensor]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Call:
+class GroupCall:
     name: str
     """The function's name in `torch.distributed`."""
     written: Tensors
@@ -24,13 +24,13 @@ class Call:
     """The root, or the other end of a message. A receive from any rank has none."""
 
 
-def on_host(call: Call) -> tuple[Tensors, Tensors]:
+def on_host(call: GroupCall) -> tuple[Tensors, Tensors]:
     """The host views of what a call writes, and of what it reads."""
     views = [memory.host_view(tensor).detach() for tensor in (*call.written, *call.read)]
     return views[: len(call.written)], views[len(call.written) :]
 
 
-def held(call: Call, views: tuple[Tensors, Tensors]) -> tuple[Tensors, Tensors]:
+def held(call: GroupCall, views: tuple[Tensors, Tensors]) -> tuple[Tensors, Tensors]:
     """The views, on memory that outlasts a resize of the tensors' storages, as a device's does for work in flight."""
 
     def hold(tensor: Tensor, view: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ def held(call: Call, views: tuple[Tensors, Tensors]) -> tuple[Tensors, Tensors]:
     return list(map(hold, call.written, views[0])), list(map(hold, call.read, views[1]))
 
 
-def check(call: Call) -> None:
+def check(call: GroupCall) -> None:
     checks.alike(call.name, call.written + call.read)
     checks.allocated(call.name, call.written + call.read)
     for output in call.written:

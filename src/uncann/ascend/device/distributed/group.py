@@ -16,8 +16,8 @@ from torch.distributed import distributed_c10d as c10d
 
 from uncann.ascend import missing
 from uncann.ascend.device import capture, memory, steps
-from uncann.ascend.device.distributed import calls, checks, lines, private, rules, work
-from uncann.ascend.device.distributed.calls import Call, Tensors
+from uncann.ascend.device.distributed import calls, checks, links, private, rules, work
+from uncann.ascend.device.distributed.calls import GroupCall, Tensors
 from uncann.ascend.device.distributed.wire import Wire
 from uncann.ascend.device.distributed.work import Work
 from uncann.ascend.device.races import collectives
@@ -97,8 +97,8 @@ class ProcessGroupHCCL(_ProcessGroup):
         self._in_use |= bool(init_comm)
         if not self._in_use:
             return ""
-        self._comm_name = self._comm_name or lines.unused_name(f"group_name_{self.options.group_id}")
-        lines.named[self._comm_name] = self
+        self._comm_name = self._comm_name or links.unused_name(f"group_name_{self.options.group_id}")
+        links.named[self._comm_name] = self
         return self._comm_name
 
     def _set_hccl_comm_name(self, name: str, /) -> None:
@@ -108,11 +108,11 @@ class ProcessGroupHCCL(_ProcessGroup):
             raise RuntimeError(f"_set_hccl_comm_name: the group is already named {self._comm_name!r}, got {name!r}")
         self._comm_name = name
 
-    def line(self) -> lines.Line:
+    def link(self) -> links.Link:
         """The group's links for a fused operator, once the collectives that are under way have ended."""
         if self._idle is not None:
             self._idle.wait()
-        return lines.Line(self.rank(), self.size(), self._wire.trade, torch.device("cpu"))
+        return links.Link(self.rank(), self.size(), self._wire.trade, torch.device("cpu"))
 
     # What PyTorch asks of a group.
 
@@ -149,8 +149,8 @@ class ProcessGroupHCCL(_ProcessGroup):
 
     def shutdown(self) -> None:
         work.settle()
-        if lines.named.get(self._comm_name) is self:
-            del lines.named[self._comm_name]
+        if links.named.get(self._comm_name) is self:
+            del links.named[self._comm_name]
         super().shutdown()
 
     def _start_coalescing(self, device: torch.device) -> None:
@@ -161,7 +161,7 @@ class ProcessGroupHCCL(_ProcessGroup):
 
     # How a call runs.
 
-    def _submit(self, call: Call, begin: Callable[[Call], Work]) -> Work:
+    def _submit(self, call: GroupCall, begin: Callable[[GroupCall], Work]) -> Work:
         """Check and start a call.
 
         Every collective, send and receive passes through here once, on the caller's thread.
@@ -176,14 +176,14 @@ class ProcessGroupHCCL(_ProcessGroup):
         self._in_use = True
         return collectives.submit(self, call, begin)
 
-    def _start(self, call: Call, job: Job, options: Any) -> Work:
+    def _start(self, call: GroupCall, job: Job, options: Any) -> Work:
         """Start a job in order with the group's other collectives, as on a stream."""
 
         def replayed(outputs: Tensors, inputs: Tensors) -> None:
             checks.allocated(call.name, outputs + inputs)
             job(outputs, inputs)
 
-        def begin(call: Call) -> Work:
+        def begin(call: GroupCall) -> Work:
             views, in_background = calls.on_host(call), getattr(options, "asyncOp", True)
             if capture.recorder() is not None:
                 capture.now_or_later(steps.Step(call.name, self._enqueue, (replayed, views, call.written, False), {}))
@@ -207,7 +207,7 @@ class ProcessGroupHCCL(_ProcessGroup):
     # The collectives that move data.
 
     def barrier(self, opts: Any = None) -> Work:
-        return self._start(Call("barrier", [], []), lambda *_: self._wire.agree("barrier"), opts)
+        return self._start(GroupCall("barrier", [], []), lambda *_: self._wire.agree("barrier"), opts)
 
     def broadcast(self, tensors: Tensors, opts: Any = None) -> Work:
         checks.count("broadcast", "tensors", tensors, 1)
@@ -218,7 +218,9 @@ class ProcessGroupHCCL(_ProcessGroup):
             received = self._at(root, [] if self.rank() == root else outputs)
             self._wire.exchange(f"broadcast from {root}", others, received)
 
-        return self._start(Call("broadcast", tensors, tensors if self.rank() == root else [], peer=root), job, opts)
+        return self._start(
+            GroupCall("broadcast", tensors, tensors if self.rank() == root else [], peer=root), job, opts
+        )
 
     def allgather(self, output_tensors: list[Tensors], input_tensors: Tensors, opts: Any = None) -> Work:
         checks.count("all_gather", "input_tensors", input_tensors, 1)
@@ -227,7 +229,7 @@ class ProcessGroupHCCL(_ProcessGroup):
         def job(outputs: Tensors, inputs: Tensors) -> None:
             self._wire.exchange("all_gather", inputs * self.size(), outputs)
 
-        return self._start(Call("all_gather", output_tensors[0], input_tensors), job, opts)
+        return self._start(GroupCall("all_gather", output_tensors[0], input_tensors), job, opts)
 
     def allgather_coalesced(self, output_lists: list[Tensors], input_list: Tensors, opts: Any = None) -> Work:
         checks.count("all_gather_coalesced", "output_tensor_lists", output_lists, self.size())
@@ -243,7 +245,7 @@ class ProcessGroupHCCL(_ProcessGroup):
         def job(outputs: Tensors, inputs: Tensors) -> None:
             self._wire.gather_into(call, outputs[0], inputs[0])
 
-        return self._start(Call(call, [output], [input]), job, opts)
+        return self._start(GroupCall(call, [output], [input]), job, opts)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         return _together([self.all_gather_single(*pair, opts) for pair in zip(outputs, inputs, strict=True)])
@@ -256,7 +258,7 @@ class ProcessGroupHCCL(_ProcessGroup):
         def job(outputs: Tensors, inputs: Tensors) -> None:
             self._wire.exchange(f"gather to {root}", self._at(root, inputs), outputs or self._at(root, []))
 
-        return self._start(Call("gather", gathered, input_tensors, peer=root), job, opts)
+        return self._start(GroupCall("gather", gathered, input_tensors, peer=root), job, opts)
 
     def scatter(self, output_tensors: Tensors, input_tensors: list[Tensors], opts: Any = None) -> Work:
         root = self._root("scatter", "src", opts or dist.ScatterOptions())
@@ -266,7 +268,7 @@ class ProcessGroupHCCL(_ProcessGroup):
         def job(outputs: Tensors, inputs: Tensors) -> None:
             self._wire.exchange(f"scatter from {root}", inputs or self._at(root, []), self._at(root, outputs))
 
-        return self._start(Call("scatter", output_tensors, scattered, peer=root), job, opts)
+        return self._start(GroupCall("scatter", output_tensors, scattered, peer=root), job, opts)
 
     def alltoall(self, output_tensors: Tensors, input_tensors: Tensors, opts: Any = None) -> Work:
         checks.count("all_to_all", "output_tensor_list", output_tensors, self.size())
@@ -275,7 +277,7 @@ class ProcessGroupHCCL(_ProcessGroup):
         def job(outputs: Tensors, inputs: Tensors) -> None:
             self._wire.exchange("all_to_all", inputs, outputs)
 
-        return self._start(Call("all_to_all", output_tensors, input_tensors), job, opts)
+        return self._start(GroupCall("all_to_all", output_tensors, input_tensors), job, opts)
 
     def all_to_all_single(
         self, output: Tensor, input: Tensor, output_split_sizes: Any, input_split_sizes: Any, opts: Any = None
@@ -286,11 +288,11 @@ class ProcessGroupHCCL(_ProcessGroup):
         def job(outputs: Tensors, inputs: Tensors) -> None:
             self._wire.exchange("all_to_all_single", inputs[0].split(sent), outputs[0].split(received))
 
-        return self._start(Call("all_to_all_single", [output], [input]), job, opts)
+        return self._start(GroupCall("all_to_all_single", [output], [input]), job, opts)
 
     # Those that reduce.
 
-    def _reduce(self, call: Call, opts: Any, share: Callable[..., Any]) -> Work:
+    def _reduce(self, call: GroupCall, opts: Any, share: Callable[..., Any]) -> Work:
         """Start a reduction. All ranks reduce all of the inputs, and `share` picks what fills this rank's outputs."""
         given = dist.ReduceOp.SUM if opts is None else getattr(opts, "reduceOp", opts)  # or the op itself
         op = checks.reduction(call.name, given, call.read[0].dtype)
@@ -310,19 +312,19 @@ class ProcessGroupHCCL(_ProcessGroup):
 
     def allreduce(self, tensors: Tensors | Tensor, opts: Any = None) -> Work:
         tensors = [tensors] if isinstance(tensors, Tensor) else tensors
-        return self._reduce(Call("all_reduce", tensors, tensors), opts, list)
+        return self._reduce(GroupCall("all_reduce", tensors, tensors), opts, list)
 
     def reduce(self, tensors: Tensors, opts: Any = None) -> Work:
         root = self._root("reduce", "dst", opts or dist.ReduceOptions())
         return self._reduce(
-            Call("reduce", tensors, tensors, peer=root), opts, lambda parts: parts if self.rank() == root else []
+            GroupCall("reduce", tensors, tensors, peer=root), opts, lambda parts: parts if self.rank() == root else []
         )
 
     def reduce_scatter(self, output_tensors: Tensors, input_tensors: list[Tensors], opts: Any = None) -> Work:
         checks.count("reduce_scatter", "input_list", input_tensors[0], self.size())
         checks.elements("reduce_scatter", "output", output_tensors[0], input_tensors[0][self.rank()].numel())
         return self._reduce(
-            Call("reduce_scatter", output_tensors, input_tensors[0]), opts, lambda parts: [parts[self.rank()]]
+            GroupCall("reduce_scatter", output_tensors, input_tensors[0]), opts, lambda parts: [parts[self.rank()]]
         )
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Work:
@@ -331,7 +333,7 @@ class ProcessGroupHCCL(_ProcessGroup):
         def share(parts: Tensors) -> Tensors:
             return [parts[0].flatten().tensor_split(self.size())[self.rank()]]
 
-        return self._reduce(Call("reduce_scatter_tensor", [output], [input]), opts, share)
+        return self._reduce(GroupCall("reduce_scatter_tensor", [output], [input]), opts, share)
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
         return _together([self.reduce_scatter_single(*pair, opts) for pair in zip(outputs, inputs, strict=True)])
@@ -344,7 +346,7 @@ class ProcessGroupHCCL(_ProcessGroup):
 
     # Point to point. These never wait, nor keep order with the collectives.
 
-    def _message(self, call: Call, name: str, post: Callable[[Tensor, Any, int], Any], tag: int) -> Work:
+    def _message(self, call: GroupCall, name: str, post: Callable[[Tensor, Any, int], Any], tag: int) -> Work:
         checks.count(call.name, "tensors", call.written + call.read, 1)
         if capture.recorder() is not None:
             raise NotImplementedError(f"uncann's NPUGraph captures collectives, but not {call.name}")
@@ -352,17 +354,17 @@ class ProcessGroupHCCL(_ProcessGroup):
         if self.size() == 1 or (peer is not None and checks.rank(call.name, name, peer, self.size()) == self.rank()):
             raise ValueError(f"{call.name}: {name} must be another rank than this one, {self.rank()}, got {peer}")
 
-        def begin(call: Call) -> Work:
+        def begin(call: GroupCall) -> Work:
             written, read = calls.held(call, calls.on_host(call))
             return Work(post((written or read)[0], peer, tag), call.written).start(True)
 
         return self._submit(call, begin)
 
     def send(self, tensors: Tensors, dstRank: int, tag: int) -> Work:
-        return self._message(Call("send", [], tensors, peer=dstRank), "dst", self._wire.send, tag)
+        return self._message(GroupCall("send", [], tensors, peer=dstRank), "dst", self._wire.send, tag)
 
     def recv(self, tensors: Tensors, srcRank: int | None, tag: int) -> Work:
-        return self._message(Call("recv", tensors, [], peer=srcRank), "src", self._wire.receive, tag)
+        return self._message(GroupCall("recv", tensors, [], peer=srcRank), "src", self._wire.receive, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)

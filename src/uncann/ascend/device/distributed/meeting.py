@@ -13,7 +13,7 @@ from torch import Tensor
 
 from uncann.ascend.device import capture
 from uncann.ascend.device.distributed import wire
-from uncann.ascend.device.distributed.lines import Line
+from uncann.ascend.device.distributed.links import Link
 from uncann.ascend.device.distributed.wire import Parts
 
 
@@ -29,10 +29,10 @@ class Meeting:
         members: The ranks of the group that take part, in the order in which they are numbered here. By default, all.
     """
 
-    def __init__(self, line: Line, call: str, terms: Mapping[str, Any], members: Sequence[int] | None = None) -> None:
-        self._line, self._call, self._terms = line, call, terms
-        self.members = list(range(line.size) if members is None else members)
-        self.rank, self.size = self.members.index(line.rank), len(self.members)
+    def __init__(self, link: Link, call: str, terms: Mapping[str, Any], members: Sequence[int] | None = None) -> None:
+        self._link, self._call, self._terms = link, call, terms
+        self.members = list(range(link.size) if members is None else members)
+        self.rank, self.size = self.members.index(link.rank), len(self.members)
         self._is_over = self.size == 1
         self.seconds = 0.0
         """The time that this rank has spent on exchanges with the others."""
@@ -61,36 +61,38 @@ class Meeting:
 
     def _trade(self, sent: Parts, received: Parts) -> None:
         """Send and receive. Both lists have a part for each rank of the whole group."""
-        device, others = self._line.device, set(self.members) - {self._line.rank}
+        device, others = self._link.device, set(self.members) - {self._link.rank}
         outgoing, incoming = (
             [part.to(device) if rank in others and part is not None else None for rank, part in enumerate(parts)]
             for parts in (sent, received)
         )
-        self._line.trade(outgoing, incoming)
+        self._link.trade(outgoing, incoming)
         for part, arrived in zip(received, incoming, strict=True):
             if part is not None and arrived is not None and arrived is not part:
                 part.copy_(arrived)
 
     def _by_group_rank(self, values: Sequence[Any], absent: Any = None) -> list[Any]:
         found = dict(zip(self.members, values, strict=True))
-        return [found.get(rank, absent) for rank in range(self._line.size)]
+        return [found.get(rank, absent) for rank in range(self._link.size)]
 
     def _call_roll(self, counts: Sequence[int], remarks: Mapping[str, Any]) -> list[int]:
         """Tells each rank how many rows it will get from this one, and returns how many come from each."""
-        note, size = json.dumps({**self._terms, **remarks}, default=str).encode(), self._line.size
+        note, size = json.dumps({**self._terms, **remarks}, default=str).encode(), self._link.size
         digest = [len(note), -1 if "error" in remarks else zlib.crc32(note)]
         numbers = [*self._by_group_rank(counts, 0), *digest, *[0] * (size - len(digest))]
         with self._in_step():
-            table = wire.compare(self._trade, self._line.rank, self._call, numbers)[self.members].tolist()
+            table = wire.compare(self._trade, self._link.rank, self._call, numbers)[self.members].tolist()
             if any(row[size : size + 2] != digest or row[size + 1] < 0 for row in table):
-                raise dist.DistBackendError(f"hccl: in {self._call}, {self._discord(note, [r[size] for r in table])}")
-        return [row[self._line.rank] for row in table]
+                raise dist.DistBackendError(
+                    f"hccl: in {self._call}, {self._disagreement(note, [r[size] for r in table])}"
+                )
+        return [row[self._link.rank] for row in table]
 
-    def _discord(self, note: bytes, lengths: Sequence[int]) -> str:
+    def _disagreement(self, note: bytes, lengths: Sequence[int]) -> str:
         """Say why the ranks' notes differ. They trade the notes, and so all find the same fault."""
         own = torch.frombuffer(bytearray(note), dtype=torch.uint8)
         texts = [own if rank == self.rank else own.new_empty(length) for rank, length in enumerate(lengths)]
-        self._trade([own] * self._line.size, self._by_group_rank(texts))
+        self._trade([own] * self._link.size, self._by_group_rank(texts))
         notes = {rank: json.loads(text.numpy().tobytes()) for rank, text in zip(self.members, texts, strict=True)}
         for rank, other in notes.items():
             if "error" in other:

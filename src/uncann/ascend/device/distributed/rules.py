@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from uncann.ascend import findings, settings
-from uncann.ascend.device.distributed.calls import Call
+from uncann.ascend.device.distributed.calls import GroupCall
 from uncann.ascend.dtypes import torch_name
 from uncann.ascend.findings import Kind, Rule
 from uncann.runtime.aliasing import extent
@@ -58,7 +58,7 @@ def _is_contiguous(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=channels_last)
 
 
-def _misfits(call: Call) -> list[Tensor]:
+def _misfits(call: GroupCall) -> list[Tensor]:
     """A call's tensors whose strides HCCL refuses.
 
     The side that is a list, or is coalesced, has a weaker rule or none.
@@ -75,13 +75,13 @@ def _misfits(call: Call) -> list[Tensor]:
     return [tensor for tensor in contiguous if not _is_contiguous(tensor)] + gapped
 
 
-def _reduces(call: Call, dtype: torch.dtype) -> bool:
+def _reduces(call: GroupCall, dtype: torch.dtype) -> bool:
     if dtype in _REDUCED_ON_950:
         return settings.chip() == settings.ASCEND_950
     return dtype in _REDUCED or (dtype in _WIDENED and call.name in ("all_reduce", "reduce"))
 
 
-def check(call: Call) -> None:
+def check(call: GroupCall) -> None:
     """Report what HCCL would refuse of a call. CPU tensors go through gloo on the chip too."""
     tensors = call.written + call.read
     if not tensors or tensors[0].device.type != "npu":
@@ -89,8 +89,8 @@ def check(call: Call) -> None:
     if call.name == "recv" and call.peer is None:
         findings.found(ANY_SOURCE, "recv was given no src")
     for tensor in _misfits(call)[:1]:
-        came = f"shape {list(tensor.shape)} and strides {tensor.stride()}"
-        findings.found(CONTIGUOUS, f"{call.name} got a tensor of {came}")
+        got = f"shape {list(tensor.shape)} and strides {tensor.stride()}"
+        findings.found(CONTIGUOUS, f"{call.name} got a tensor of {got}")
     if (dtype := tensors[0].dtype) not in _MOVED:
         findings.found(DTYPE, f"{call.name} got a tensor of {torch_name(dtype)}")
     elif call.op is not None and not _reduces(call, dtype):

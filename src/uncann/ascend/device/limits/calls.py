@@ -24,7 +24,7 @@ _FLOAT8 = frozenset({torch.float8_e4m3fn, torch.float8_e5m2})
 _FILLED_BY = {"randn": "normal_", "rand": "uniform_", "randint": "random_.from"}
 
 
-class Finding(NamedTuple):
+class Violation(NamedTuple):
     rule: Rule
     message: str
     warning: str | None = None
@@ -40,18 +40,18 @@ class Watch(NamedTuple):
     max_rank: int
 
 
-class Plan(NamedTuple):
-    """An overload's limits."""
+class Checks(NamedTuple):
+    """What is checked in a call of one overload."""
 
     overload: str
     arguments: tuple[str, ...]
     operands: tuple[str, ...]
     """The arguments that may take part in promotion."""
-    limits: list[table.Limit]
+    limits: list[table.ArgumentLimit]
     watches: list[Watch]
     falls_back_as: str | None
 
-    def is_doubtful(self, args: Any, kwargs: Mapping[str, Any]) -> bool:
+    def may_exceed(self, args: Any, kwargs: Mapping[str, Any]) -> bool:
         for place, name, values, max_rank in self.watches:
             given = args[place] if place < len(args) else kwargs.get(name)
             for value in given if isinstance(given, list | tuple) else (given,):
@@ -63,19 +63,19 @@ class Plan(NamedTuple):
         """The argument's description, narrowed so that a call that may exceed a limit is left to Python."""
         for watch in self.watches:
             if watch.name == name:
-                doubtful = sum(1 << number for dtype, number in table.DTYPES.values() if dtype in watch.values)
-                values = _CONTIGUOUS_OR_PRESERVE if name == "memory_format" else ~doubtful
+                ever_refused = sum(1 << number for dtype, number in table.DTYPES.values() if dtype in watch.values)
+                values = _CONTIGUOUS_OR_PRESERVE if name == "memory_format" else ~ever_refused
                 argument = native.Argument(argument.flags, argument.values & values, watch.max_rank)
         return argument
 
 
 @functools.cache
-def plan_of(op: Any) -> Plan:
+def checks_of(op: Any) -> Checks:
     overload, schema = op.name().removeprefix("aten::"), op._schema.arguments
     names = tuple(argument.name for argument in schema)
     limits = table.limits_of(overload)
     watched: dict[str, tuple[frozenset[Any], int]] = {
-        name: (limit.doubtful, limit.max_rank or native.ANY) for limit in limits for name in limit.arguments
+        name: (limit.ever_refused, limit.max_rank or native.ANY) for limit in limits for name in limit.arguments
     }
     cast = _FLOAT8 if overload in ("_to_copy", "copy_") else frozenset()
     watched |= dict.fromkeys(_COPIES.get(overload, ()), (cast, rules.MAX_RANK))
@@ -84,10 +84,10 @@ def plan_of(op: Any) -> Plan:
     if overload == "_to_copy":
         watched["dtype"] = _FLOAT8 | {torch.float64}, native.ANY
     if filler := _filler(overload):
-        watched |= dict.fromkeys(("self", "dtype"), (table.limits_of(filler)[0].doubtful, native.ANY))
+        watched |= dict.fromkeys(("self", "dtype"), (table.limits_of(filler)[0].ever_refused, native.ANY))
     operands = [a.name for a in schema if not a.is_out and any(kind in str(a.type) for kind in ("Tensor", "number"))]
     watches = [Watch(place, name, *watched[name]) for place, name in enumerate(names) if name in watched]
-    return Plan(overload, names, tuple(operands), limits, watches, table.fallbacks().get(overload))
+    return Checks(overload, names, tuple(operands), limits, watches, table.fallbacks().get(overload))
 
 
 def _items(value: Any) -> list[Any]:
@@ -102,12 +102,14 @@ def _on_npu(value: Any) -> list[Tensor]:
     return [item for item in _items(value) if isinstance(item, Tensor) and item.device.type == "npu"]
 
 
-def _becomes(plan: Plan, limit: table.Limit, tensor: Tensor, given: Mapping[str, Any]) -> Iterator[torch.dtype]:
+def _becomes(
+    checks: Checks, limit: table.ArgumentLimit, tensor: Tensor, given: Mapping[str, Any]
+) -> Iterator[torch.dtype]:
     """The dtypes that a tensor may have by the time that it is checked."""
     yield tensor.dtype
     if isinstance(dtype := given.get("dtype"), torch.dtype):
         yield dtype
-    for name in plan.operands if limit.promotes else ():
+    for name in checks.operands if limit.promotes else ():
         for other in _items(given.get(name)):
             if isinstance(other, Tensor | int | float | complex):
                 with contextlib.suppress(RuntimeError):  # some dtypes promote with no other
@@ -117,36 +119,36 @@ def _becomes(plan: Plan, limit: table.Limit, tensor: Tensor, given: Mapping[str,
                     yield torch.promote_types(tensor.dtype, own)
 
 
-def _too_many_dimensions(plan: Plan, name: str, tensor: Tensor, source: str = rules.RANK.source) -> Finding:
-    operator = plan.overload.partition(".")[0]
-    came = f"{name} of {tensor.ndim} dimensions, {list(tensor.shape)}"
-    what = f"a copy ({operator})" if plan.overload in _COPIES else operator
-    return Finding(rules.RANK._replace(source=source), f"{what} got {came}")
+def _too_many_dimensions(checks: Checks, name: str, tensor: Tensor, source: str = rules.RANK.source) -> Violation:
+    operator = checks.overload.partition(".")[0]
+    got = f"{name} of {tensor.ndim} dimensions, {list(tensor.shape)}"
+    what = f"a copy ({operator})" if checks.overload in _COPIES else operator
+    return Violation(rules.RANK._replace(source=source), f"{what} got {got}")
 
 
-def _of_tensors(plan: Plan, given: Mapping[str, Any]) -> Iterator[Finding]:
-    if any(not tensor.numel() for name in plan.operands for tensor in _on_npu(given.get(name))):
+def _of_tensors(checks: Checks, given: Mapping[str, Any]) -> Iterator[Violation]:
+    if any(not tensor.numel() for name in checks.operands for tensor in _on_npu(given.get(name))):
         return  # many adapters return before aclnn is called
     if isinstance(correction := given.get("correction"), float) and not correction.is_integer():
         return  # with which the vendor computes a variance on the CPU
-    for limit in plan.limits:
+    for limit in checks.limits:
         refused = limit.refused[settings.chip()]
         for name in limit.arguments:
             for tensor in _on_npu(given.get(name)):
-                if refused.issuperset(_becomes(plan, limit, tensor, given)):
-                    message = f"{plan.overload.partition('.')[0]} got {name} of dtype {rules.name_of(tensor.dtype)}"
-                    yield Finding(rules.for_dtype(plan.overload, limit, name, tensor.dtype), message)
+                if refused.issuperset(_becomes(checks, limit, tensor, given)):
+                    message = f"{checks.overload.partition('.')[0]} got {name} of dtype {rules.name_of(tensor.dtype)}"
+                    yield Violation(rules.for_dtype(checks.overload, limit, name, tensor.dtype), message)
                 if limit.max_rank and tensor.ndim > limit.max_rank:
-                    yield _too_many_dimensions(plan, name, tensor, limit.source)
+                    yield _too_many_dimensions(checks, name, tensor, limit.source)
 
 
-def _of_a_copy(plan: Plan, given: Mapping[str, Any]) -> Iterator[Finding]:
-    """The findings of a copy.
+def _of_a_copy(checks: Checks, given: Mapping[str, Any]) -> Iterator[Violation]:
+    """The violations of a copy.
 
     A copy within a device is an operator. One to or from the host needs that only for a strided npu tensor.
     """
     tensor = given["self"]
-    if plan.overload == "contiguous" and tensor.is_contiguous():
+    if checks.overload == "contiguous" and tensor.is_contiguous():
         return
     other = given["src"].device if "src" in given else given.get("device") or tensor.device
     if "src" in given and tensor.device.type != "npu":
@@ -154,28 +156,28 @@ def _of_a_copy(plan: Plan, given: Mapping[str, Any]) -> Iterator[Finding]:
     if tensor.device.type == "npu" and tensor.ndim > rules.MAX_RANK and tensor.numel():
         is_within = other.type == "npu" and other.index in (None, tensor.device.index)
         if is_within or (other.type == "cpu" and not tensor.is_contiguous()):
-            yield _too_many_dimensions(plan, "a tensor", tensor)
+            yield _too_many_dimensions(checks, "a tensor", tensor)
 
 
-def _of_a_format(plan: Plan, given: Mapping[str, Any]) -> Iterator[Finding]:
+def _of_a_format(checks: Checks, given: Mapping[str, Any]) -> Iterator[Violation]:
     wanted = given.get("memory_format")
     # PyTorch's own code asks for the format that a tensor's strides suggest, and the chip's results have other strides.
     if wanted in _CHANNELS_LAST and not (
-        plan.overload == "contiguous" and suggest_memory_format(given["self"]) == wanted
+        checks.overload == "contiguous" and suggest_memory_format(given["self"]) == wanted
     ):
-        operator = "to" if plan.overload == "_to_copy" else plan.overload.partition(".")[0]
-        yield Finding(rules.MEMORY_FORMAT, f"{operator} got memory_format={wanted}")
+        operator = "to" if checks.overload == "_to_copy" else checks.overload.partition(".")[0]
+        yield Violation(rules.MEMORY_FORMAT, f"{operator} got memory_format={wanted}")
 
 
-def _of_a_cast(given: Mapping[str, Any]) -> Iterator[Finding]:
+def _of_a_cast(given: Mapping[str, Any]) -> Iterator[Violation]:
     dtype, is_bare = given["self"].dtype, given.get("device") is None and given.get("layout") is None
     if is_bare and given.get("dtype") == torch.float64 and dtype != torch.float64:
         message = f"a tensor of dtype {rules.name_of(dtype)} was cast to float64"
-        yield Finding(rules.FLOAT64_CAST, message, rules.FLOAT64_WARNING)
+        yield Violation(rules.FLOAT64_CAST, message, rules.FLOAT64_WARNING)
 
 
-def _of_a_float8_cast(given: Mapping[str, Any]) -> Iterator[Finding]:
-    """The findings of a cast to or from float8 within a device. A copy to or from the host casts on the CPU."""
+def _of_a_float8_cast(given: Mapping[str, Any]) -> Iterator[Violation]:
+    """The violations of a cast to or from float8 within a device. A copy to or from the host casts on the CPU."""
     source = given.get("src", given["self"])
     target = {"device": given["self"].device, "dtype": given["self"].dtype} if "src" in given else given
     device, dtype = target.get("device") or source.device, target.get("dtype") or source.dtype
@@ -183,41 +185,43 @@ def _of_a_float8_cast(given: Mapping[str, Any]) -> Iterator[Finding]:
     is_refused = settings.chip() == settings.ASCEND_910B and dtype != source.dtype and _FLOAT8 & {dtype, source.dtype}
     if is_within and is_refused and source.numel():
         message = f"a tensor of dtype {rules.name_of(source.dtype)} was cast to {rules.name_of(dtype)}"
-        yield Finding(rules.FLOAT8_CAST, message)
+        yield Violation(rules.FLOAT8_CAST, message)
 
 
 def _filler(overload: str) -> str | None:
     return _FILLED_BY.get(overload.partition(".")[0].removesuffix("_like"))
 
 
-def _of_a_draw(plan: Plan, filler: str, given: Mapping[str, Any]) -> Iterator[Finding]:
+def _of_a_draw(checks: Checks, filler: str, given: Mapping[str, Any]) -> Iterator[Violation]:
     (limit,), like = table.limits_of(filler), given.get("self")
     dtype, device = (given.get(name) or getattr(like, name, None) for name in ("dtype", "device"))
     is_empty = 0 in given.get("size", getattr(like, "shape", ()))
     if dtype and dtype in limit.refused[settings.chip()] and device and device.type == "npu" and not is_empty:
         rule = rules.for_dtype(filler, limit, "dtype", dtype)
         cure = "Draw on the CPU, or in a dtype that the chip takes. torch.complex joins two real draws."
-        yield Finding(rule._replace(cure=cure), f"{plan.overload.partition('.')[0]} got dtype {rules.name_of(dtype)}")
+        yield Violation(
+            rule._replace(cure=cure), f"{checks.overload.partition('.')[0]} got dtype {rules.name_of(dtype)}"
+        )
 
 
-def judge(plan: Plan, args: Any, kwargs: Mapping[str, Any]) -> list[Finding]:
-    """A call's findings on the chosen chip, with at most one for each rule."""
-    given = {**dict(zip(plan.arguments, args, strict=False)), **kwargs}
-    found = list(_of_tensors(plan, given))
-    if plan.overload in _REFUSING_FORMATS:
-        found += _of_a_format(plan, given)
-    if plan.overload in _COPIES:
-        found += _of_a_copy(plan, given)
-    if plan.overload == "_to_copy":
+def violations(checks: Checks, args: Any, kwargs: Mapping[str, Any]) -> list[Violation]:
+    """A call's violations on the chosen chip, with at most one for each rule."""
+    given = {**dict(zip(checks.arguments, args, strict=False)), **kwargs}
+    found = list(_of_tensors(checks, given))
+    if checks.overload in _REFUSING_FORMATS:
+        found += _of_a_format(checks, given)
+    if checks.overload in _COPIES:
+        found += _of_a_copy(checks, given)
+    if checks.overload == "_to_copy":
         found += _of_a_cast(given)
-    if plan.overload in ("_to_copy", "copy_"):
+    if checks.overload in ("_to_copy", "copy_"):
         found += _of_a_float8_cast(given)
-    if filler := _filler(plan.overload):
-        found += _of_a_draw(plan, filler, given)
-    if named := plan.falls_back_as:
+    if filler := _filler(checks.overload):
+        found += _of_a_draw(checks, filler, given)
+    if named := checks.falls_back_as:
         warning = rules.FALLBACK_WARNING.format(named)
-        found.append(Finding(rules.for_fallback(plan.overload), f"{named} falls back to the CPU", warning))
-    firsts: dict[str, Finding] = {}
-    for finding in found:
-        firsts.setdefault(finding.rule.name, finding)
+        found.append(Violation(rules.for_fallback(checks.overload), f"{named} falls back to the CPU", warning))
+    firsts: dict[str, Violation] = {}
+    for violation in found:
+        firsts.setdefault(violation.rule.name, violation)
     return list(firsts.values())

@@ -40,7 +40,7 @@ _HARMLESS = ("_tensor_str.py", "grad_scaler.py")
 
 
 class _Thread(threading.local):
-    is_judged = False
+    is_checked = False
     """Whether this thread is inside a call that has been checked."""
 
 
@@ -57,11 +57,11 @@ def _is_ours(file: str) -> bool | None:
     return None if Path(file).parent in (_DEVICE, _DEVICE / "limits", _DEVICE / "races") else True
 
 
-def is_doubtful(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+def may_exceed(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a call may exceed a limit, and is one that the chip would see too."""
-    if op.namespace != "aten" or not calls.plan_of(op).is_doubtful(args, kwargs):
+    if op.namespace != "aten" or not calls.checks_of(op).may_exceed(args, kwargs):
         return False
-    if _thread.is_judged or state.is_on_host() or private.running_derivative() in _OWN_DERIVATIVES:
+    if _thread.is_checked or state.is_on_host() or private.running_derivative() in _OWN_DERIVATIVES:
         return False
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and _is_ours(frame.f_code.co_filename) is None:
@@ -69,45 +69,45 @@ def is_doubtful(op: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return frame is None or not _is_ours(frame.f_code.co_filename)
 
 
-def _report(finding: calls.Finding) -> bool:
-    return findings.found(finding.rule, finding.message, warning=finding.warning)
+def _report(violation: calls.Violation) -> bool:
+    return findings.found(violation.rule, violation.message, warning=violation.warning)
 
 
-def _unjudged(call: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    before, _thread.is_judged = _thread.is_judged, True
+def _call_unchecked(call: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    before, _thread.is_checked = _thread.is_checked, True
     try:
         return call(op, *args, **kwargs)
     finally:
-        _thread.is_judged = before
+        _thread.is_checked = before
 
 
-def judged(call: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_checked(call: Callable[..., Any], op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Make a call, and report its findings.
 
     A call that fails here too gives its own error and no finding. But a call that is refused must write nothing.
     """
     later = []
-    for finding in calls.judge(calls.plan_of(op), args, kwargs):
-        if finding.rule is rules.FLOAT64_CAST:
-            if _report(finding):
+    for violation in calls.violations(calls.checks_of(op), args, kwargs):
+        if violation.rule is rules.FLOAT64_CAST:
+            if _report(violation):
                 kwargs["dtype"] = torch.float32
         elif op._schema.is_mutable and settings.strict():
-            _report(finding)
+            _report(violation)
         else:
-            later.append(finding)
-    result = _unjudged(call, op, args, kwargs)
-    if clocks.on and calls.plan_of(op).falls_back_as:  # its tensors go to the CPU, for which the host waits
+            later.append(violation)
+    result = _call_unchecked(call, op, args, kwargs)
+    if clocks.on and calls.checks_of(op).falls_back_as:  # its tensors go to the CPU, for which the host waits
         clocks.synchronize(queues.current())
-    for finding in later:
-        _report(finding)
+    for violation in later:
+        _report(violation)
     return result
 
 
 def _run_own(op: Any, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Run an operator that this device makes of others. The chip sees it whole, so its parts are not checked."""
-    if not private.is_plain(args[0]):  # its parts are judged, if they ever reach a real tensor
+    if not private.is_plain(args[0]):  # its parts are checked, if they ever reach a real tensor
         return kernel(*args, **kwargs)
-    run = judged if is_doubtful(op, args, kwargs) else _unjudged
+    run = call_checked if may_exceed(op, args, kwargs) else _call_unchecked
     return run(lambda _, /, *args, **kwargs: kernel(*args, **kwargs), op, args, kwargs)
 
 

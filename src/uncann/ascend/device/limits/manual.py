@@ -15,11 +15,11 @@ def _table(heads: Iterable[str], rows: Iterable[Iterable[str]]) -> Iterator[str]
     yield ""
 
 
-def _dtypes(limits: list[tuple[str, table.Limit]], chip: str) -> str:
+def _dtypes(limits: list[tuple[str, table.ArgumentLimit]], chip: str) -> str:
     """The dtypes that an operator takes, as a cell. Arguments and overloads are named only where their lists differ."""
     groups: dict[str, dict[str, dict[str, None]]] = {}
     for overload, limit in limits:
-        if limit.doubtful:
+        if limit.ever_refused:
             taken = " ".join(name for name, (dtype, _) in table.DTYPES.items() if dtype not in limit.refused[chip])
             for argument in limit.arguments:
                 groups.setdefault(taken, {}).setdefault(argument, {})[overload] = None
@@ -36,7 +36,7 @@ def _dtypes(limits: list[tuple[str, table.Limit]], chip: str) -> str:
 
 
 def _operators() -> Iterator[list[str]]:
-    operators: dict[str, list[tuple[str, table.Limit]]] = {}
+    operators: dict[str, list[tuple[str, table.ArgumentLimit]]] = {}
     for overload in table.overloads():
         operators.setdefault(table.operator_of(overload), []).extend((overload, x) for x in table.limits_of(overload))
     for operator, limits in operators.items():

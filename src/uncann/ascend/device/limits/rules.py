@@ -110,7 +110,7 @@ def _dtype_rule(operator: str, source: str) -> Rule:
     return Rule(f"aten.{operator}.dtype", Kind.REFUSED, says, "Cast the tensor to one of them.", source, status=INVALID)
 
 
-def for_dtype(overload: str, limit: table.Limit, argument: str, dtype: torch.dtype) -> Rule:
+def for_dtype(overload: str, limit: table.ArgumentLimit, argument: str, dtype: torch.dtype) -> Rule:
     """An operator's rule on dtypes, worded for the argument and the dtype that came."""
     takes = limit.takes(settings.chip())
     says = f"{argument} must be {_either(takes)}."
@@ -138,7 +138,7 @@ def every() -> Iterator[Rule]:
         table.operator_of(overload): limit.source
         for overload in table.overloads()
         for limit in table.limits_of(overload)
-        if limit.doubtful
+        if limit.ever_refused
     }
     yield from (_dtype_rule(operator, source) for operator, source in sources.items())
     yield from dict.fromkeys(map(for_fallback, table.fallbacks()))

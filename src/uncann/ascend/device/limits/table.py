@@ -43,10 +43,10 @@ DTYPES = {
 No other dtype is ever refused.
 """
 
-JUDGED = tuple(dtype for dtype, _ in DTYPES.values())
+CHECKED_DTYPES = tuple(dtype for dtype, _ in DTYPES.values())
 
 
-class Limit(NamedTuple):
+class ArgumentLimit(NamedTuple):
     """What an overload takes for some of its tensor arguments."""
 
     arguments: tuple[str, ...]
@@ -58,12 +58,12 @@ class Limit(NamedTuple):
     source: str
 
     @property
-    def doubtful(self) -> frozenset[torch.dtype]:
+    def ever_refused(self) -> frozenset[torch.dtype]:
         """The dtypes that either chip refuses."""
         return frozenset().union(*self.refused.values())
 
     def takes(self, chip: str) -> list[torch.dtype]:
-        return [dtype for dtype in JUDGED if dtype not in self.refused[chip]]
+        return [dtype for dtype in CHECKED_DTYPES if dtype not in self.refused[chip]]
 
 
 def operator_of(overload: str) -> str:
@@ -89,7 +89,7 @@ def _columns() -> dict[str, list[list[str]]]:
 
 @functools.cache
 def _refused(taken: str) -> frozenset[torch.dtype]:
-    return frozenset(() if taken == "-" else set(JUDGED) - {DTYPES[name][0] for name in taken.split()})
+    return frozenset(() if taken == "-" else set(CHECKED_DTYPES) - {DTYPES[name][0] for name in taken.split()})
 
 
 def overloads() -> list[str]:
@@ -97,9 +97,9 @@ def overloads() -> list[str]:
     return sorted(_columns(), key=lambda overload: (operator_of(overload).strip("_"), overload))
 
 
-def limits_of(overload: str) -> list[Limit]:
+def limits_of(overload: str) -> list[ArgumentLimit]:
     return [
-        Limit(
+        ArgumentLimit(
             tuple(arguments.split()),
             {settings.ASCEND_910B: _refused(older), settings.ASCEND_950: _refused(older if newer == "=" else newer)},
             tested == "promoted",

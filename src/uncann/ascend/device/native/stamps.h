@@ -1,5 +1,5 @@
 // What the fast path leaves for the race detector: who last wrote a block on its default stream, and who last read it.
-// `races/accesses.py` takes the stamps and judges them.
+// `races/accesses.py` takes the stamps and checks them.
 
 #pragma once
 

@@ -16,7 +16,7 @@ _REMEMBERED = 32
 _ROWS_COMPARED = 64
 
 
-class Extent(NamedTuple):
+class ByteRuns(NamedTuple):
     """`rows` runs of `length` bytes, `step` apart. It may leave out bytes of a tensor, but never has another's."""
 
     start: int
@@ -32,29 +32,29 @@ class Extent(NamedTuple):
         row = max((start - self.start - self.length) // self.step + 1, 0)  # the first that ends after `start`
         return row < self.rows and self.start + row * self.step < start + length
 
-    def overlaps(self, other: "Extent") -> bool:
+    def overlaps(self, other: "ByteRuns") -> bool:
         few, many = (self, other) if self.rows <= other.rows else (other, self)
         first = max((many.start - few.start - few.length) // few.step + 1, 0)
         rows = range(first, min(few.rows, first + _ROWS_COMPARED))
         return any(many._meets(few.start + row * few.step, few.length) for row in rows)
 
-    def covers(self, other: "Extent") -> bool:
+    def covers(self, other: "ByteRuns") -> bool:
         return self == other or (self.rows == 1 and self.start <= other.start and other.end <= self.end)
 
 
-def extent(start: int, itemsize: int, shape: Sequence[int], strides: Sequence[int]) -> Extent:
+def extent(start: int, itemsize: int, shape: Sequence[int], strides: Sequence[int]) -> ByteRuns:
     length = 1
     for stride, size in sorted(zip(strides, shape, strict=True)):
         if size > 1 and stride > length:
-            return Extent(start, length * itemsize, stride * itemsize, size)
+            return ByteRuns(start, length * itemsize, stride * itemsize, size)
         length += (size - 1) * stride
-    return Extent(start, length * itemsize)
+    return ByteRuns(start, length * itemsize)
 
 
-def extent_of(tensor: Tensor) -> Extent:
+def extent_of(tensor: Tensor) -> ByteRuns:
     start = int(tensor.storage_offset()) * tensor.itemsize
     if tensor.is_contiguous():
-        return Extent(start, tensor.nbytes)
+        return ByteRuns(start, tensor.nbytes)
     return extent(start, tensor.itemsize, tensor.shape, tensor.stride())
 
 
@@ -62,7 +62,7 @@ class Actor(NamedTuple):
     """A call, and where it runs. The host has no timeline."""
 
     operator: str
-    line: clocks.Line | None
+    line: clocks.Timeline | None
     tick: int
     where: str
     place: places.Place
@@ -87,7 +87,7 @@ def on_host(operator: str) -> Actor:
 
 class Access(NamedTuple):
     actor: Actor
-    extent: Extent
+    extent: ByteRuns
     writes: bool
     in_part: bool = False
 
@@ -166,7 +166,7 @@ def history_of(storage: Any) -> list[Access]:
             queue, place = queues.default(device.index), places.Place(_files[stamp.file], stamp.line)
             actor = Actor(native.operators[stamp.op], clocks.of(queue), stamp.tick, clocks.name_of(queue), place)
             if not actor.is_done:
-                remember(history, Access(actor, Extent(stamp.start, stamp.bytes), writes))
+                remember(history, Access(actor, ByteRuns(stamp.start, stamp.bytes), writes))
     return history
 
 

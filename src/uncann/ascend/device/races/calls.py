@@ -13,7 +13,7 @@ from uncann.ascend.device.signatures import Signature
 
 _COPIES = {"copy_", "_to_copy", "_foreach_copy_"}
 
-differentiated: set[clocks.Line] = set()
+differentiated: set[clocks.Timeline] = set()
 """The streams that have had a tensor that requires a gradient, and so may run a part of a backward pass."""
 
 
@@ -44,7 +44,7 @@ def _copies_later(host: Tensor, other: Tensor, *, is_new: bool) -> bool:
     return is_pinned and plain and host.is_contiguous() and host.shape == other.shape
 
 
-class Call:
+class FollowedCall:
     """An operator's call, as the race detector follows it.
 
     It is made first, so a race keeps the operator from running.

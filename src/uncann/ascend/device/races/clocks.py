@@ -11,7 +11,7 @@ from uncann.ascend.device import queues
 POOL = 64
 """Streams whose numbers differ by this share a clock, as the vendor's pool makes them share a stream."""
 
-Clock = dict["Line", int]
+Clock = dict["Timeline", int]
 
 on = False
 """Whether PyTorch's calls are followed."""
@@ -22,10 +22,10 @@ default_ticks = (ctypes.c_int64 * 64)(*[1] * 64)
 """The tick of each device's default stream, which the fast path reads."""
 host: Clock = {}
 """What the host has waited for. All later work, of any thread, comes after it."""
-_lines: dict[tuple[str, int, int], "Line"] = {}
+_lines: dict[tuple[str, int, int], "Timeline"] = {}
 
 
-class Line:
+class Timeline:
     """Work that runs in order. Its tick goes up whenever something learns how far it has come."""
 
     def __init__(self, kind: str, index: int, slot: int) -> None:
@@ -42,16 +42,16 @@ class Line:
                 default_ticks[self.index] = self.tick
         return clock
 
-    def is_after(self, other: "Line", tick: int) -> bool:
+    def is_after(self, other: "Timeline", tick: int) -> bool:
         return other is self or self.seen.get(other, 0) >= tick or host.get(other, 0) >= tick
 
 
-def line(kind: str, index: int, slot: int) -> Line:
+def line(kind: str, index: int, slot: int) -> Timeline:
     key = kind, index, slot
-    return _lines.get(key) or _lines.setdefault(key, Line(*key))
+    return _lines.get(key) or _lines.setdefault(key, Timeline(*key))
 
 
-def of(queue: queues.Queue) -> Line:
+def of(queue: queues.Queue) -> Timeline:
     return line("stream", queue.index, queue.id and 1 + queue.id % POOL)
 
 
@@ -66,18 +66,18 @@ def merge(into: Clock, clock: Clock | None) -> None:
                 into[each] = tick
 
 
-def marks(lines: Iterable[Line]) -> Clock:
+def marks(lines: Iterable[Timeline]) -> Clock:
     clock: Clock = {}
     for each in lines:
         merge(clock, each.mark())
     return clock
 
 
-def every(kind: str | None = None) -> list[Line]:
+def every(kind: str | None = None) -> list[Timeline]:
     return [each for each in list(_lines.values()) if kind in (None, each.kind)]
 
 
-def meet(lines: Iterable[Line]) -> None:
+def meet(lines: Iterable[Timeline]) -> None:
     """Make each timeline wait for all the others."""
     clock = marks(lines := list(lines))
     for each in lines:

@@ -41,9 +41,9 @@ def _with_lists(name: str, *args: Any, **kwargs: Any) -> Any:
 
 def _into(name: str, outputs: tuple[str, ...], inputs: int, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
     """The overload `.out`. The workspace, which follows the `inputs`, is not used."""
-    brought = {key: kwargs.pop(key) for key in outputs}
+    passed = {key: kwargs.pop(key) for key in outputs}
     kwargs.pop("workspace", None)
-    results = zip(brought.items(), _with_lists(name, *args[:inputs], **kwargs), strict=True)
+    results = zip(passed.items(), _with_lists(name, *args[:inputs], **kwargs), strict=True)
     pairs = [(key, out, found) for (key, out), found in results if found is not None and found.numel()]
     for key, out, found in pairs:
         if out is None:
@@ -51,11 +51,11 @@ def _into(name: str, outputs: tuple[str, ...], inputs: int, *args: Any, **kwargs
         if overlaps_itself(out):
             raise Refusal(INVALID, f"{key} must not overlap itself, got strides {out.stride()}")
         if (out.shape, out.dtype) != (found.shape, found.dtype):
-            expected, came = (f"{t.dtype} of shape {list(t.shape)}" for t in (found, out))
-            raise Refusal(INVALID, f"{key} must be {expected}, got {came}")
+            expected, got = (f"{t.dtype} of shape {list(t.shape)}" for t in (found, out))
+            raise Refusal(INVALID, f"{key} must be {expected}, got {got}")
     for _, out, found in pairs:
         out.copy_(found)
-    return tuple(brought.values())
+    return tuple(passed.values())
 
 
 def _forms(name: str, arguments: str, outputs: dict[str, str], **renamed: str) -> list[Torch]:

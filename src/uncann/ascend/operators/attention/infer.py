@@ -183,7 +183,7 @@ class FusedInferAttentionScore(Serving):
     def plan(self, given: Operands) -> Outputs:
         given.check_option("pse_type", (0,))
         out, lse = self.plan_results(given)
-        if self.form.brought and not given.in_c:  # its caller knows them as the members of `out`
+        if self.form.out_roles and not given.in_c:  # its caller knows them as the members of `out`
             for index, role, spec in [(0, "attention_out", out), (1, "softmax_lse", lse)][: 1 + self.softmax_lse_flag]:
                 checks.check_dtype(f"out[{index}]", given[role], (spec.dtype,))
                 checks.check_shape(f"out[{index}]", given[role], spec.shape)

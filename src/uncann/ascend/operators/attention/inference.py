@@ -19,7 +19,7 @@ from uncann.ascend.operators.attention.layouts import (
     rope_width,
     unpack,
 )
-from uncann.ascend.operators.attention.quantised import SCALES, QuantisedAttention
+from uncann.ascend.operators.attention.quantized import SCALES, QuantizedAttention
 from uncann.ascend.settings import ASCEND_910B
 from uncann.ascend.status import TILING
 from uncann.runtime.checks import either
@@ -42,7 +42,7 @@ TREE = 9
 MISSING = ("key_rope_antiquant_scale",)
 
 
-class InferenceAttention(QuantisedAttention):
+class InferenceAttention(QuantizedAttention):
     has_decoding_kernel: ClassVar[bool] = True
 
     input_layout: str = "BSH"

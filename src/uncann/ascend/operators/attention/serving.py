@@ -10,8 +10,8 @@ from uncann.ascend.operators.attention.base import UNBOUNDED, attend, blank_soft
 from uncann.ascend.operators.attention.inference import TREE, InferenceAttention
 from uncann.ascend.operators.attention.layouts import NZ, as_bnsd
 from uncann.ascend.operators.attention.problem import Problem, Segment, Softmax
-from uncann.ascend.operators.attention.quantised import MX_PAIR
-from uncann.ascend.operators.attention.storage import Place, movable
+from uncann.ascend.operators.attention.quantized import MX_PAIR
+from uncann.ascend.operators.attention.storage import KeyPlace, movable
 
 
 class Serving(InferenceAttention):
@@ -31,7 +31,7 @@ class Serving(InferenceAttention):
         else:
             largest, total = self._one_by_one(segments, out, sink)
         if self.quant_scale2 is not None:
-            self.quantise(attention_out, out, as_bnsd(out, self.output_layout, self.heads, 1), total == 0)
+            self.quantize(attention_out, out, as_bnsd(out, self.output_layout, self.heads, 1), total == 0)
         elif out is not attention_out:
             attention_out.copy_(out)
         if softmax_lse is not None:
@@ -82,7 +82,7 @@ class Serving(InferenceAttention):
     def _one_by_one(self, segments: list[Segment], out: Tensor, sink: Tensor | None) -> Softmax:
         query = self._view(self.query, "query")[: 1 if self.is_packed else None]
         rope = None if self.query_rope is None else self._view(self.query_rope, "query")[: len(query)]
-        query = self.dequantised_query(query, rope, self.layout)
+        query = self.dequantized_query(query, rope, self.layout)
         softmax, by_head = (
             blank_softmax(out, query.shape[:3], sink),
             as_bnsd(out.zero_(), self.output_layout, self.heads, 1),
@@ -100,18 +100,18 @@ class Serving(InferenceAttention):
         for sequence, own in enumerate(segments):
             if own.queries and own.keys:
                 pages = None if table is None else table[sequence, : -(-own.keys // self.block_size)]
-                place = Place(sequence, own.first_key, own.keys, pages, 0 if self.is_packed else own.first_key)
+                place = KeyPlace(sequence, own.first_key, own.keys, pages, 0 if self.is_packed else own.first_key)
                 key, value = (self._cache(side, place, groups) for side in ("key", "value"))
                 queries = query[
                     0 if self.is_packed else sequence, None, :, own.first_query : own.first_query + own.queries
                 ]
-                hidden = self._tree(sequence, own, flags) if self.mode == TREE else self._part(mask, sequence, own)
+                masked = self._tree(sequence, own, flags) if self.mode == TREE else self._part(mask, sequence, own)
                 alone = [own._replace(first_query=0, first_key=0)]
-                p = Problem(queries, key, value, self.scale, alone, hidden, self._part(bias, sequence, own))
+                p = Problem(queries, key, value, self.scale, alone, masked, self._part(bias, sequence, own))
                 yield sequence, p._replace(bias_scale=1.0)
             groups, flags = groups - (-own.keys // MX_PAIR), flags + own.queries**2
 
-    def _cache(self, side: str, place: Place, groups: int) -> Tensor:
+    def _cache(self, side: str, place: KeyPlace, groups: int) -> Tensor:
         """One sequence's keys with their rope part, or its values, after the shared prefix: `[1, N, keys, D]`."""
         own = place._replace(keys=place.keys - self.shared_keys)
         stored = own.read(self._view(movable(getattr(self, side)), side)).flatten(2)
@@ -120,7 +120,7 @@ class Serving(InferenceAttention):
         rope = (
             None if side == "value" or self.key_rope is None else own.read(self._view(self.key_rope, side)).flatten(2)
         )
-        return self.dequantised_cache(side, stored, rope, place, groups)[None]
+        return self.dequantized_cache(side, stored, rope, place, groups)[None]
 
     def _part(self, tensor: Tensor | None, sequence: int, own: Segment) -> Tensor | None:
         """One sequence's part of a mask or a bias, which covers the padding on the left too."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-class Place(NamedTuple):
+class KeyPlace(NamedTuple):
     """Where one sequence's keys lie."""
 
     sequence: int
@@ -17,7 +17,7 @@ class Place(NamedTuple):
     column: int = 0
     """Where the keys start in a tensor that has a row for each sequence, such as a scale."""
 
-    def in_rows(self) -> "Place":
+    def in_rows(self) -> "KeyPlace":
         return self._replace(first=self.column, pages=None)
 
     def read(self, tensor: Tensor) -> Tensor:

@@ -56,8 +56,8 @@ def prefix(lengths: Sequence[int], segments: Sequence[Segment], device: torch.de
     """Hides what is neither among a sequence's first `length` keys, nor causal from the bottom right."""
 
     def term(sequence: int, heads: slice, rows: slice, columns: slice) -> Tensor:
-        hidden = _ahead(rows, columns, device) > segments[sequence].keys - segments[sequence].queries
-        hidden[:, : max(lengths[sequence] - columns.start, 0)] = False
-        return torch.where(hidden, -torch.inf, 0.0)
+        masked = _ahead(rows, columns, device) > segments[sequence].keys - segments[sequence].queries
+        masked[:, : max(lengths[sequence] - columns.start, 0)] = False
+        return torch.where(masked, -torch.inf, 0.0)
 
     return term

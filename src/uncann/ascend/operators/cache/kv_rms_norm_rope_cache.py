@@ -147,7 +147,7 @@ class KvRmsNormRopeCache(VendorOperator):
         given.check_option("cache_mode", _MODES, status=TILING)
         self.has_v = self.chip == ASCEND_910B and self.v is not None and self.v.ndim > 0
         widths = self._check_tokens(given)
-        self.kinds = {cache: self._check_quantisation(given, cache, width) for cache, width in widths.items()}
+        self.kinds = {cache: self._check_quantization(given, cache, width) for cache, width in widths.items()}
         self._check_caches(given, widths)
         result = Spec if self.is_output_kv else Placeholder
         results = {_RESULTS[role]: result((*self.kv.shape[:3], size), self.kv.dtype) for role, size in widths.items()}
@@ -175,7 +175,7 @@ class KvRmsNormRopeCache(VendorOperator):
         given.check_shape("v", (batch, heads, length, 128), status=TILING)
         return {"k_cache": normed, "ckv_cache": 128}
 
-    def _check_quantisation(self, given: Operands, cache: str, width: int) -> str | None:
+    def _check_quantization(self, given: Operands, cache: str, width: int) -> str | None:
         """Check a cache's scales, and return the kind of its codes, if it has any."""
         kind, scale, offset = given.element_type(cache), f"{_RESULTS[cache]}_scale", f"{_RESULTS[cache]}_offset"
         if given[stated := f"{cache}_dtype"] is not None:
@@ -301,8 +301,8 @@ class KvRmsNormRopeCache(VendorOperator):
             "sin": normal(1, 1, 3, 16),
         }
         common |= {"k_cache": normal(2, 2, 1, 16), "ckv_cache": normal(2, 2, 1, 32), "index": torch.tensor([3, -1, 0])}
-        quantised = {"ckv_cache": torch.ones(2, 2, 1, 32, dtype=torch.int8), "c_kv_scale": torch.full((32,), 9.0)}
+        quantized = {"ckv_cache": torch.ones(2, 2, 1, 32, dtype=torch.int8), "c_kv_scale": torch.full((32,), 9.0)}
         yield Sample(common, cache_mode="PA", is_output_kv=True)
-        yield Sample(common | quantised, cache_mode="PA_BLK_NZ", index=torch.tensor([2, 0]))
+        yield Sample(common | quantized, cache_mode="PA_BLK_NZ", index=torch.tensor([2, 0]))
         yield Sample(common, cache_mode="PA", index=torch.tensor([0, 4, 1]), refused=(INVALID, "index"))
         yield Sample(common, cache_mode="PA", chip=ASCEND_910B, refused=(TILING, "gamma"))

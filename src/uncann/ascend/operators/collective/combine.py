@@ -10,7 +10,7 @@ from torch import Tensor
 from uncann.ascend.contract import HALVES, C, Operands, Outputs, Sample, Spec, Torch, normal, vendor
 from uncann.ascend.device.distributed.meeting import Meeting
 from uncann.ascend.operators.collective import experts, payloads
-from uncann.ascend.operators.collective.experts import Deployment, ExpertParallel, Routes
+from uncann.ascend.operators.collective.experts import Deployment, ExpertParallel, RankRoutes
 from uncann.ascend.operators.matmul.quant_modes import refuse_tensors
 from uncann.ascend.operators.moe import sums
 from uncann.ascend.settings import ASCEND_910B, ASCEND_950
@@ -192,7 +192,7 @@ class MoeDistributeCombine(ExpertParallel):
                 )
             return counts, rows + others
 
-    def _bring_back(self, meeting: Meeting, deployment: Deployment) -> tuple[Routes, Tensor]:
+    def _bring_back(self, meeting: Meeting, deployment: Deployment) -> tuple[RankRoutes, Tensor]:
         """Returns this rank's routes, and their results in the order of the slots."""
         (counts, rows), routes = self._own_rows(deployment), self.routes(deployment)
         places = torch.repeat_interleave(counts, output_size=len(rows))  # expert * W + rank
@@ -201,14 +201,14 @@ class MoeDistributeCombine(ExpertParallel):
             order = (places % deployment.size).argsort(stable=True)
             slots, rows = slots[order], rows.index_select(0, order)
         _, (slots, rows) = meeting.all_to_all(counts.view(-1, deployment.size).sum(0).tolist(), slots, rows)
-        came = torch.bincount(slots, minlength=deployment.nowhere)
-        for slot in (came != routes.counts[:-1]).nonzero()[:1, 0].tolist():
+        got = torch.bincount(slots, minlength=deployment.nowhere)
+        for slot in (got != routes.counts[:-1]).nonzero()[:1, 0].tolist():
             rank, expert = divmod(slot, deployment.per_rank)
-            expected = f"must choose expert {expert} of rank {rank} for the {int(came[slot])} rows that it sends back"
+            expected = f"must choose expert {expert} of rank {rank} for the {int(got[slot])} rows that it sends back"
             raise self.given.refusal("expert_ids", expected, f"{int(routes.counts[slot])} such choices")
         return routes, payloads.as_returned(rows, self.comm_quant_mode)
 
-    def _rows_of_copies(self, routes: Routes, is_sent: Tensor) -> Tensor:
+    def _rows_of_copies(self, routes: RankRoutes, is_sent: Tensor) -> Tensor:
         choices = self.expert_ids.shape[1]
         indices = self.expand_idx[: self.expert_ids.numel()].reshape(-1, choices).long()
         indices = torch.cat([indices, is_sent[:, choices:].cumsum(0) - 1], 1)

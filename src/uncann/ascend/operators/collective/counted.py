@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.contract import HALVES, Operands, Spec, VendorOperator, normal
-from uncann.ascend.device.distributed.lines import ALONE
+from uncann.ascend.device.distributed.links import ALONE
 from uncann.ascend.device.distributed.meeting import Meeting
 from uncann.ascend.operators.collective import groups
 from uncann.ascend.operators.matmul.quant_modes import refuse_tensors

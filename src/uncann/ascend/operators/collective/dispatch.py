@@ -21,7 +21,7 @@ from uncann.ascend.contract import (
 )
 from uncann.ascend.device.distributed.meeting import Meeting
 from uncann.ascend.operators.collective import experts, payloads
-from uncann.ascend.operators.collective.experts import Deployment, ExpertParallel, Routes
+from uncann.ascend.operators.collective.experts import Deployment, ExpertParallel, RankRoutes
 from uncann.ascend.settings import ASCEND_910B, ASCEND_950
 from uncann.ascend.status import INVALID, NO_KERNEL, TILING
 from uncann.runtime.transfer import as_bits
@@ -194,7 +194,7 @@ class MoeDistributeDispatch(ExpertParallel):
             ),
         }
 
-    def _outgoing(self, routes: Routes, copies: Tensor) -> list[Tensor]:
+    def _outgoing(self, routes: RankRoutes, copies: Tensor) -> list[Tensor]:
         """The rows for these copies, and their scales if they have any, as integers."""
         (_, columns), choices, scales = routes.slots.shape, self.expert_ids.shape[1], self.scales
         tokens = copies // columns

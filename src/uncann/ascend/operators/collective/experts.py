@@ -9,7 +9,7 @@ from torch import Tensor
 
 from uncann.ascend.contract import Operands, VendorOperator, limit
 from uncann.ascend.contract.checks import check_chip, check_indices
-from uncann.ascend.device.distributed.lines import ALONE
+from uncann.ascend.device.distributed.links import ALONE
 from uncann.ascend.device.distributed.meeting import Meeting
 from uncann.ascend.operators.collective import groups
 from uncann.ascend.settings import ASCEND_950, ONLY_950
@@ -70,7 +70,7 @@ class Deployment(NamedTuple):
         return [(index * replicas + self.rank % replicas) * self.per_rank for index in range(self.shared_experts)]
 
 
-class Routes(NamedTuple):
+class RankRoutes(NamedTuple):
     """Where this rank's copies go. They are `[BS, K + shared experts]`."""
 
     slots: Tensor
@@ -139,8 +139,8 @@ class ExpertParallel(VendorOperator):
             check_chip(f"{given.name('const_expert_num')}={self.const_expert_num}", ONLY_950)
         most = min(total, _MAX_CHOICES)
         if not 1 <= self.expert_ids.shape[1] <= most:
-            came = f"shape {list(self.expert_ids.shape)}"
-            raise given.refusal("expert_ids", f"must have 1 to {most} choices for a token", came, TILING)
+            got = f"shape {list(self.expert_ids.shape)}"
+            raise given.refusal("expert_ids", f"must have 1 to {most} choices for a token", got, TILING)
 
     def plan_routes(self, given: Operands) -> Deployment:
         """Check the routing arguments, and return the deployment before any rank is lost."""
@@ -223,12 +223,12 @@ class ExpertParallel(VendorOperator):
             groups.check_place(self.given, "group_tp", "tp_world_size", "tp_rank_id")
             yield meeting
 
-    def routes(self, deployment: Deployment) -> Routes:
+    def routes(self, deployment: Deployment) -> RankRoutes:
         """This rank's routes. The ids of the active choices, and the mask, are checked."""
         ids, mask, given = self.expert_ids.long(), self.x_active_mask, self.given
         if mask is not None and mask.ndim == 1 and len(late := (mask[1:] > mask[:-1]).nonzero()):
-            came = f"a False and then a True at {int(late[0]) + 1}"
-            raise given.refusal("x_active_mask", "must have every True before any False", came)
+            got = f"a False and then a True at {int(late[0]) + 1}"
+            raise given.refusal("x_active_mask", "must have every True before any False", got)
         active = torch.ones_like(ids, dtype=torch.bool) if mask is None else mask.reshape(len(ids), -1).expand_as(ids)
         known = deployment.experts + sum(given[role] for role in _SPECIAL)
         check_indices(given.name("expert_ids"), ids if mask is None else ids[active], known)
@@ -238,7 +238,7 @@ class ExpertParallel(VendorOperator):
         if deployment.shared_experts:
             shared = torch.where(active.any(1, keepdim=True), ids.new_tensor(deployment.shared_slots()), nowhere)
             slots = torch.cat([slots, shared], 1)
-        return Routes(slots, active, torch.bincount(slots.flatten(), minlength=nowhere + 1))
+        return RankRoutes(slots, active, torch.bincount(slots.flatten(), minlength=nowhere + 1))
 
     @limit(PAGE)
     def sizes(self, given: Operands) -> None:

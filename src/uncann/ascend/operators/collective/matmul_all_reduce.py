@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.contract import HALVES, C, Operands, Outputs, Sample, Spec, Torch, normal, vendor
-from uncann.ascend.device.distributed.lines import ALONE
+from uncann.ascend.device.distributed.links import ALONE
 from uncann.ascend.operators.collective import groups, payloads, sharded
 from uncann.ascend.operators.matmul import factors
 from uncann.ascend.operators.matmul.factors import FP8, Product

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.contract import C, Operands, Outputs, Sample, Spec, Torch, normal, vendor
-from uncann.ascend.device.distributed.lines import ALONE
+from uncann.ascend.device.distributed.links import ALONE
 from uncann.ascend.operators.collective import groups, sharded
 from uncann.ascend.operators.matmul.sample_operands import e4m3, int8, scales
 from uncann.ascend.settings import ASCEND_910B, ASCEND_950

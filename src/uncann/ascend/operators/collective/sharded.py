@@ -165,7 +165,7 @@ class Sequenced(Sharded):
 
     def _plan_size(self, given: Operands) -> None:
         if given.in_c:
-            self.world_size, given.varies = groups.line_of(given, "hcom").size, True
+            self.world_size, given.varies = groups.link_of(given, "hcom").size, True
         sizes = (2, 4, 8, 16, 32, *([64] if given.in_c or given.has("amax_output") else []))
         groups.check_size(given, "hcom", "world_size", sizes)
 

@@ -24,7 +24,7 @@ from uncann.ascend.contract import (
     normal,
     vendor,
 )
-from uncann.ascend.operators.format.images import PLAIN_FORMATS, Grouping
+from uncann.ascend.operators.format.images import PLAIN_FORMATS, ChannelGroups
 from uncann.ascend.operators.format.labels import Format, define_on_labels, format_of, label
 from uncann.ascend.settings import ASCEND_950, ONLY_950
 from uncann.ascend.status import INVALID, WRONG_CHIP, Refusal
@@ -119,7 +119,7 @@ def _size_and_format(handle: int, target: int, additional: int) -> tuple[list[in
         private, plain = _image_formats(chip, source.format, target)
         if len(source.shape) != len(plain.name):
             raise Refusal(INVALID, f"srcTensor must have the dimensions {plain}, got shape {list(source.shape)}")
-        grouping = Grouping(private, plain, tiles.TILE_BITS // tensors.bits(sizing))
+        grouping = ChannelGroups(private, plain, tiles.TILE_BITS // tensors.bits(sizing))
         shape = grouping.stored_shape(source.shape) if target == private else source.shape
     return list(shape), int(target)
 
@@ -206,7 +206,7 @@ class NpuFormatCast(VendorOperator):
     input_dtype: int | None = None
 
     def plan(self, given: Operands) -> Outputs:
-        self.grouping: Grouping | None = None
+        self.grouping: ChannelGroups | None = None
         if not given.in_c:
             self.result = self._format(Format.ND if self.acl_format is None else self.acl_format)
             return {"y": like(self.x)}
@@ -228,7 +228,7 @@ class NpuFormatCast(VendorOperator):
         stored = given[private_role].shape
         if not stored or not stored[-1]:
             raise given.refusal(private_role, f"must have the storageDims of {private}", list(stored))
-        self.grouping = Grouping(private, plain, stored[-1])
+        self.grouping = ChannelGroups(private, plain, stored[-1])
         given.check_shape(private_role, self.grouping.stored_shape(given[plain_role].shape))
         return Spec(given["y"].shape, self.x.dtype)
 

@@ -17,7 +17,7 @@ PLAIN_FORMATS = {
 """The plain formats that each private one is cast from and to. Their names list their dimensions."""
 
 
-class Grouping(NamedTuple):
+class ChannelGroups(NamedTuple):
     private: Format
     plain: Format
     width: int

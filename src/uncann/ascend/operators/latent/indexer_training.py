@@ -155,7 +155,7 @@ def _in_c(version: str, further: str) -> C:
     _in_c("", ""),
     _in_c("V2", "sinksOptional, "),
 )
-class SparseLightningIndexerGradKlLoss(sparse_steps.Attention):
+class SparseLightningIndexerGradKlLoss(sparse_steps.SparseAttentionBase):
     """The loss that trains the indexer to follow attention, with its gradients. Each query counts its chosen keys only.
 
     The target `p` is attention's probabilities, summed over the heads and divided by their number. They are recomputed
@@ -193,7 +193,7 @@ class SparseLightningIndexerGradKlLoss(sparse_steps.Attention):
 
     def plan(self, given: Operands) -> Outputs:
         self.check_attention(given)
-        self.check_unquantised(given)
+        self.check_unquantized(given)
         self.check_statistics(given)
         if self.sparse_mode is not None:
             given.check_option("sparse_mode", (CAUSAL,), status=TILING)

@@ -33,7 +33,7 @@ _SCALES = (
 )
 
 
-class Sizes(NamedTuple):
+class PrologSizes(NamedTuple):
     """The sizes, which in the vendor's letters are T or B * S, He, Hcq, N, D, Hckv and Dr."""
 
     tokens: int
@@ -66,7 +66,7 @@ def modes(given: Operands, form: str) -> tuple[int, int]:
     return weights, cache
 
 
-def check_weights(given: Operands, mode: int) -> Sizes:
+def check_weights(given: Operands, mode: int) -> PrologSizes:
     given.check_rank((2, 3), "token_x", status=TILING)
     given.check_rank((2,), "weight_dq", "weight_dkv_kr", status=TILING)
     given.check_rank((3,), "weight_uk", status=TILING)
@@ -90,10 +90,10 @@ def check_weights(given: Operands, mode: int) -> Sizes:
     given.check_dtype((torch.bfloat16,), "weight_uk", "rmsnorm_gamma_cq", "rmsnorm_gamma_ckv", status=TILING)
     if mode == MXFP8 and (hidden % BLOCK or rank % BLOCK):
         raise given.refusal("weight_dq", "must have sizes that are multiples of 32 for MXFP8", [hidden, rank], TILING)
-    return Sizes(math.prod(lead), hidden, rank, heads, head, latent, rope)
+    return PrologSizes(math.prod(lead), hidden, rank, heads, head, latent, rope)
 
 
-def check_tables(given: Operands, sizes: Sizes) -> None:
+def check_tables(given: Operands, sizes: PrologSizes) -> None:
     for role in ("rope_sin", "rope_cos"):
         if given["do_rope"]:
             given.require(role, why=" for the rotary embedding")
@@ -103,7 +103,7 @@ def check_tables(given: Operands, sizes: Sizes) -> None:
             raise given.refusal(role, "must be empty without doRope", f"shape {list(given[role].shape)}")
 
 
-def check_scales(given: Operands, sizes: Sizes, weights: int, cache: int) -> None:
+def check_scales(given: Operands, sizes: PrologSizes, weights: int, cache: int) -> None:
     """Check the scales. Each mode needs some, may have others, and refuses the rest."""
     needed: dict[str, list[tuple[int, ...]]] = {}
     for name in ("dq", "uq_qr", "dkv_kr") if weights > 1 else ("uq_qr",) if weights else ():
@@ -151,7 +151,7 @@ def _check_nz(given: Operands, role: str) -> None:
         raise given.refusal(role, "must have contiguous blocks in NZ", f"strides {list(cache.stride())}", TILING)
 
 
-def check_caches(given: Operands, sizes: Sizes, weights: int, cache: int) -> None:
+def check_caches(given: Operands, sizes: PrologSizes, weights: int, cache: int) -> None:
     layout = given["cache_mode"]
     given.check_option("cache_mode", CACHE_MODES if is_v3(given) else CACHE_MODES[:2], status=TILING)
     if layout.startswith("PA"):
@@ -180,7 +180,7 @@ def check_caches(given: Operands, sizes: Sizes, weights: int, cache: int) -> Non
             _check_nz(given, role)
 
 
-def check_chip_sizes(given: Operands, sizes: Sizes, cache: int) -> None:
+def check_chip_sizes(given: Operands, sizes: PrologSizes, cache: int) -> None:
     newer = is_v3(given)
     lacks_rope = newer and cache == PER_TILE and given["weight_quant_mode"] == 2 and given.chip != ASCEND_950
     lacks_rope = lacks_rope and not sizes.rope

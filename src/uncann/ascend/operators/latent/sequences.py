@@ -51,7 +51,7 @@ def scatter_add(total: Tensor, slots: Tensor, rows: Tensor) -> None:
     total.flatten(0, -2).index_add_(0, slots.flatten(), rows.flatten(0, -2))
 
 
-class Span(NamedTuple):
+class SequenceSpan(NamedTuple):
     """One sequence, which has queries and keys."""
 
     first_query: int
@@ -185,12 +185,13 @@ class OverSequences(VendorOperator):
             raise self.given.refusal(role, f"must be from 0 to {room}", wrong[0])
         return [(index * room, length) for index, length in enumerate(lengths)]
 
-    def spans(self) -> list[Span]:
+    def spans(self) -> list[SequenceSpan]:
         """The sequences, once the lengths and the block table are checked."""
         queries = self._extents("query_lengths", self.layouts[0], self.query)
         keys = self._extents("key_lengths", self.layouts[1], self.key)
         spans = [
-            Span(*of_query, *of_key, self.sparse_mode != 0) for of_query, of_key in zip(queries, keys, strict=True)
+            SequenceSpan(*of_query, *of_key, self.sparse_mode != 0)
+            for of_query, of_key in zip(queries, keys, strict=True)
         ]
         if self.block_table is not None:
             size = self.key.shape[1]
@@ -218,7 +219,9 @@ class OverSequences(VendorOperator):
         return itertools.chain.from_iterable(_tiles(*found, each, block) for found in checked)
 
 
-def _tiles(span: Span, indices: Tensor, counts: Tensor, seen: Tensor, each: int, block: int) -> Iterator[Chosen]:
+def _tiles(
+    span: SequenceSpan, indices: Tensor, counts: Tensor, seen: Tensor, each: int, block: int
+) -> Iterator[Chosen]:
     widths, device = counts.flatten().tolist(), indices.device
     for own, rows in span.tiles(max(1, *widths) * block * each, device):
         if not (width := max(widths[own])):

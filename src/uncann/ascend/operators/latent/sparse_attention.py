@@ -61,7 +61,7 @@ def _in_c(version: str, further: str) -> C:
     _in_c("", ""),
     _in_c("V2", "sinksOptional, "),
 )
-class SparseFlashAttention(steps.Attention):
+class SparseFlashAttention(steps.SparseAttentionBase):
     """`softmax(scale_value * (query @ key.T + query_rope @ key_rope.T)) @ value`, over each query's chosen keys.
 
     `query` has at most 128 heads of 512, in float16 or bfloat16 like `key` and `value`. The rotary parts have heads of
@@ -100,7 +100,7 @@ class SparseFlashAttention(steps.Attention):
 
     def plan(self, given: Operands) -> Outputs:
         self.check_forward(given, _LARGEST_BLOCK)
-        self.check_unquantised(given)
+        self.check_unquantized(given)
         statistic = self.statistics_spec() if self.return_softmax_lse else Placeholder((0,), torch.float32)
         return {"attention": like(self.query), "softmax_max": statistic, "softmax_sum": statistic}
 
@@ -158,7 +158,7 @@ def _grad_in_c(version: str, sinks: str, d_sinks: str) -> C:
     _grad_in_c("", "", ""),
     _grad_in_c("V2", "sinksOptional, ", ", dSinksOptional"),
 )
-class SparseFlashAttentionGrad(steps.Attention):
+class SparseFlashAttentionGrad(steps.SparseAttentionBase):
     """The gradients of `query`, `key`, `value`, `query_rope` and `key_rope`, from `d_out` and the forward results.
 
     The last two are empty without the rotary parts. `attention_mode` and `deterministic` change nothing. In C, a null
@@ -191,7 +191,7 @@ class SparseFlashAttentionGrad(steps.Attention):
     def plan(self, given: Operands) -> Outputs:
         self.check_attention(given)
         self.check_block(given, _LARGEST_BLOCK)
-        self.check_unquantised(given)
+        self.check_unquantized(given)
         self.check_statistics(given)
         given.check_matches(like(self.query), "d_out", "out")
         absent = Placeholder((0,), self.query.dtype)

@@ -40,7 +40,7 @@ def _in_c(version: str, further: str) -> C:
     _in_c("", ""),
     _in_c("V2", "sinksOptional, "),
 )
-class KvQuantSparseFlashAttention(steps.Attention):
+class KvQuantSparseFlashAttention(steps.SparseAttentionBase):
     """`npu_sparse_flash_attention` over keys that the prolog has written with `kv_cache_quant_mode=3`.
 
     A head of `query` is 512 latent values and then 64 rotary ones. A token of `key` is 656 bytes: 512 quantised values,

@@ -24,7 +24,7 @@ def probabilities(scores: Tensor, skipped: Tensor, most: Tensor, total: Tensor) 
     return scores.sub_(most).exp_().div_(total).masked_fill_(skipped, 0)
 
 
-class Attention(OverSequences):
+class SparseAttentionBase(OverSequences):
     """The inputs of sparse attention. Queries and keys are lists of *parts*: the latent one, and any rotary one."""
 
     sparse_indices: Tensor
@@ -53,7 +53,7 @@ class Attention(OverSequences):
             expected = f"must divide the cache's block size, {self.key.shape[1]}"
             raise given.refusal("sparse_block_size", expected, self.sparse_block_size, TILING)
 
-    def check_unquantised(self, given: Operands) -> None:
+    def check_unquantized(self, given: Operands) -> None:
         self.check_head_size(given, LATENT, "query", "key")
         given.check_dtype((self.query.dtype,), "key", "value", "query_rope", "key_rope", status=TILING)
         given.check_shape("value", self.key.shape, status=TILING)

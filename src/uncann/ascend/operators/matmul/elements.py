@@ -55,7 +55,7 @@ def apply_in_blocks(
         step(values[..., whole * down :, :], factors[..., whole : whole + 1, :])
 
 
-def antiquantised(
+def antiquantized(
     codes: Tensor, scale: Tensor | None, offset: Tensor | None, matrix: Matrix, dtype: torch.dtype
 ) -> Tensor:
     """(codes + offset) * scale, with each step rounded to `dtype`. Scales may be packed words, or bytes of E8M0."""

@@ -105,8 +105,8 @@ def choose_output(given: Operands, default: torch.dtype, choices: Collection[tor
         return next((tensor.dtype for _, tensor in given.tensors(["y"])), next(iter(choices)))
     name = torch_name(default) if given["output_dtype"] is None else given.dtype_name("output_dtype")
     if name is None or name not in map(torch_name, choices):
-        came = f"None, which means {name}" if given["output_dtype"] is None else name or given["output_dtype"]
-        raise given.refusal("output_dtype", f"must be {either(map(torch_name, choices))} {case}", came)
+        got = f"None, which means {name}" if given["output_dtype"] is None else name or given["output_dtype"]
+        raise given.refusal("output_dtype", f"must be {either(map(torch_name, choices))} {case}", got)
     return getattr(torch, name)
 
 
@@ -142,8 +142,8 @@ def check_same_order(side: Side, dim: int = -2) -> None:
     """Check that scales lie in memory as their matrix does. `dim` is the first of their two dimensions for it."""
     values, scale = side.values, _require_scale(side)
     if {is_transposed(values), is_transposed(scale, dim)} == {True, False}:
-        names, came = f"{side.name} and {side.scale_name}", f"strides {values.stride()} and {scale.stride()}"
-        raise Refusal(INVALID, f"{names} must be both transposed views or both not, got {came}")
+        names, got = f"{side.name} and {side.scale_name}", f"strides {values.stride()} and {scale.stride()}"
+        raise Refusal(INVALID, f"{names} must be both transposed views or both not, got {got}")
 
 
 def _mx_matrix(given: Operands, side: Side) -> Matrix:
@@ -170,8 +170,8 @@ def _check_depths(x: Side, weight: Side, left: Matrix, right: Matrix) -> None:
         shapes = f"shapes {tuple(x.values.shape)} and {tuple(weight.values.shape)}"
         is_packed = any(matrix.fmt == "e2m1" or matrix.kind in ("int4", E2M1) for matrix in (left, right))
         packing = "; 4-bit codes are packed along the dimension of stride 1" if is_packed else ""
-        came = f"{left.depth} and {right.depth}, from {shapes}{packing}"
-        raise Refusal(INVALID, f"{x.name} and {weight.name} must have the same K, got {came}")
+        got = f"{left.depth} and {right.depth}, from {shapes}{packing}"
+        raise Refusal(INVALID, f"{x.name} and {weight.name} must have the same K, got {got}")
 
 
 def plain_matrices(x: Side, weight: Side) -> tuple[Matrix, Matrix]:
@@ -187,11 +187,11 @@ def plan_mx(given: Operands, x: Side, weight: Side) -> Product:
     left, right = _mx_matrix(given, x), _mx_matrix(given, weight)
     mixed = (left.fmt == "e2m1") != (right.fmt == "e2m1")
     if mixed and left.fmt != "e4m3":
-        came = " and ".join(str(side.fmt).upper() for side in (left, right))
-        raise Refusal(INVALID, f"{names} must be both FP8, both E2M1, or E4M3 and E2M1, got {came}")
+        got = " and ".join(str(side.fmt).upper() for side in (left, right))
+        raise Refusal(INVALID, f"{names} must be both FP8, both E2M1, or E4M3 and E2M1, got {got}")
     if mixed and not right.along_k:
-        came = f"strides {weight.values.stride()}"
-        raise Refusal(INVALID, f"{weight.name} must be a transposed view for E4M3 with E2M1, got {came}")
+        got = f"strides {weight.values.stride()}"
+        raise Refusal(INVALID, f"{weight.name} must be a transposed view for E4M3 with E2M1, got {got}")
     _check_depths(x, weight, left, right)
     if mixed and left.depth % 8:
         raise Refusal(INVALID, f"{names} must have a K that is a multiple of 8 for E4M3 with E2M1, got {left.depth}")

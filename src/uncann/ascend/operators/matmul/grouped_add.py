@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.contract import HALVES, C, Operands, Outputs, Sample, Torch, like, limit, normal, vendor
-from uncann.ascend.operators.matmul.grouped_fused import FusedProduct, check_quantised
+from uncann.ascend.operators.matmul.grouped_fused import FusedProduct, check_quantized
 from uncann.ascend.operators.matmul.grouped_products import multiply_depth
 from uncann.ascend.operators.matmul.grouping import DEPTH, unsign_bytes
 from uncann.ascend.operators.matmul.sample_operands import e4m3, e8m0
@@ -181,7 +181,7 @@ class AddQuantGmm(_Accumulating):
     def plan(self, given: Operands) -> Outputs:
         given.check_option("group_sizes", (None,))
         given.check_option("group_size", (0,))
-        check_quantised(given)
+        check_quantized(given)
         return self.plan_total(given, may_be_flat=False)
 
     @staticmethod

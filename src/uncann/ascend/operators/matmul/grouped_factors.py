@@ -33,7 +33,7 @@ class Extras(NamedTuple):
     antiquant_offset: Named
 
 
-class Setting(NamedTuple):
+class GroupSetting(NamedTuple):
     groups: int
     cuts_depth: bool
     is_fused: bool
@@ -56,7 +56,7 @@ def _require(case: str, named: Named) -> Tensor:
     return named[1]
 
 
-def _antiquantised(weight: Side, extras: Extras) -> Side:
+def _antiquantized(weight: Side, extras: Extras) -> Side:
     """The weight with `antiquant_scale` for its scales."""
     name, scale = extras.antiquant_scale
     return weight._replace(scale_name=name, scale=scale, dtype_roles=("weight_dtype", "antiquant_scale_dtype"))
@@ -87,7 +87,7 @@ def _plan_floats(given: Operands, x: Side, weight: Side, extras: Extras) -> Prod
 def _plan_antiquant(given: Operands, x: Side, weight: Side, extras: Extras) -> Product:
     case = "for a float x and a quantised weight"
     _check_absent(case, _scale(weight), _scale(x), extras.offset)
-    weight, scale = _antiquantised(weight, extras), _require(case, extras.antiquant_scale)
+    weight, scale = _antiquantized(weight, extras), _require(case, extras.antiquant_scale)
     left, right, dtype = factors.plan_antiquant(given, x, weight, extras.antiquant_offset)
     check_dtype(weight.scale_name, scale, SCALE_DTYPES if right.kind == E2M1 else (dtype,))
     if right.kind == E2M1:
@@ -146,11 +146,11 @@ def _is_mixed(product: Product) -> bool:
     return (product.left.fmt in FP4) != (product.right.fmt in FP4)
 
 
-def _plan_mx(given: Operands, x: Side, weight: Side, extras: Extras, setting: Setting) -> Product:
+def _plan_mx(given: Operands, x: Side, weight: Side, extras: Extras, setting: GroupSetting) -> Product:
     _check_absent("for MX operands", extras.offset, extras.antiquant_offset)
     if extras.antiquant_scale[1] is not None:
         _check_absent(f"beside {extras.antiquant_scale[0]} of E8M0", _scale(weight))
-        weight = _antiquantised(weight, extras)
+        weight = _antiquantized(weight, extras)
     if setting.cuts_depth:
         x, weight = _as_if_uncut(x, setting.groups), _as_if_uncut(weight, setting.groups)
     product = _plan_pairs(given, x, weight)
@@ -158,12 +158,14 @@ def _plan_mx(given: Operands, x: Side, weight: Side, extras: Extras, setting: Se
         _check_absent("unless E4M3 meets FP4", extras.antiquant_scale)
     for side, matrix in zip((x, weight), product[:2], strict=True):
         if setting.cuts_depth and matrix.fmt in FP4 and matrix.along_k:
-            came = f"strides {side.values.stride()}"
-            raise Refusal(INVALID, f"{side.name} must not pack its FP4 codes along a K that is cut, got {came}")
+            got = f"strides {side.values.stride()}"
+            raise Refusal(INVALID, f"{side.name} must not pack its FP4 codes along a K that is cut, got {got}")
     return product
 
 
-def _plan_int4(given: Operands, x: Side, weight: Side, extras: Extras, setting: Setting, product: Product) -> Matrix:
+def _plan_int4(
+    given: Operands, x: Side, weight: Side, extras: Extras, setting: GroupSetting, product: Product
+) -> Matrix:
     """Check a product with an int4 weight, and return the weight's matrix."""
     left, right, _ = product
     case, experts = f"for {left.kind} with int4", weight.values.shape[:-2]
@@ -176,7 +178,7 @@ def _plan_int4(given: Operands, x: Side, weight: Side, extras: Extras, setting: 
         check_dtype(*extras.antiquant_scale, (torch.float16,))
         check_dtype(*_scale(weight), (torch.float32,))
         check_shape(*_scale(weight), (*experts, right.size))
-        return _by_channel_or_run(_antiquantised(weight, extras), right)
+        return _by_channel_or_run(_antiquantized(weight, extras), right)
     _check_absent(case, extras.antiquant_scale, *((extras.bias, extras.offset) if left.kind == "int4" else ()))
     check_dtype(*_scale(weight), (*PACKED, torch.float32) if setting.is_fused else PACKED)
     if left.kind == "int8":
@@ -187,7 +189,7 @@ def _plan_int4(given: Operands, x: Side, weight: Side, extras: Extras, setting: 
     return _by_channel_or_run(weight, right)
 
 
-def _in_tiles(x: Side, weight: Side, product: Product, setting: Setting) -> Product | None:
+def _in_tiles(x: Side, weight: Side, product: Product, setting: GroupSetting) -> Product | None:
     """The product with a scale for each 1 x 128 of x and each 128 x 128 of the weight, if the scales' ranks say so."""
     left, right, dtype = product
     if x.scale is None or weight.scale is None or left.kind in INTEGERS or weight.scale.ndim != weight.values.ndim:
@@ -205,7 +207,7 @@ def _in_tiles(x: Side, weight: Side, product: Product, setting: Setting) -> Prod
     return Product(left, right, dtype)
 
 
-def _plan_scaled(given: Operands, x: Side, weight: Side, extras: Extras, setting: Setting) -> Product:
+def _plan_scaled(given: Operands, x: Side, weight: Side, extras: Extras, setting: GroupSetting) -> Product:
     bias, outputs = ((extras.bias[0], None), HALVES) if setting.is_fused else (extras.bias, None)
     left, right, dtype = product = factors.plan_scaled(given, x, weight, bias, outputs)
     case = f"for {left.kind} with {right.kind}"
@@ -231,7 +233,7 @@ def _plan_scaled(given: Operands, x: Side, weight: Side, extras: Extras, setting
     return product
 
 
-def plan_product(given: Operands, x: Side, weight: Side, extras: Extras, setting: Setting) -> Product:
+def plan_product(given: Operands, x: Side, weight: Side, extras: Extras, setting: GroupSetting) -> Product:
     antiquant_scale = extras.antiquant_scale[1]
     if x.values.is_floating_point() and x.values.itemsize > 1:
         is_plain = antiquant_scale is None and weight.values.itemsize > 1 and weight.values.dtype != torch.int32

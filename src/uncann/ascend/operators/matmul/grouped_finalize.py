@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uncann.ascend.contract import C, Operands, Outputs, Sample, Spec, Torch, normal, vendor
 from uncann.ascend.contract.checks import check_indices
-from uncann.ascend.operators.matmul.grouped_fused import FusedProduct, check_quantised, from_fused
+from uncann.ascend.operators.matmul.grouped_fused import FusedProduct, check_quantized, from_fused
 from uncann.ascend.operators.matmul.grouped_products import multiply_rows
 from uncann.ascend.operators.matmul.grouping import beyond
 from uncann.ascend.operators.matmul.sample_operands import int4, int8, scales
@@ -139,7 +139,7 @@ class GroupedMatmulFinalizeRouting(FusedProduct):
         given.require("scale", "row_index")
         given.check_rank((3,), "weight")
         given.check_rank((2,), "shared_input", "out")
-        check_quantised(given)
+        check_quantized(given)
         self.grouping = grouping = self.plan_product(given)
         rows, width = grouping.lefts[0].size, grouping.rights[0].size
         given.check_dtype((torch.float32,), "logit")

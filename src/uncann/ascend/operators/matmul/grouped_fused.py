@@ -61,7 +61,7 @@ class FusedProduct(VendorOperator):
         return grouping
 
 
-def check_quantised(given: Operands) -> None:
+def check_quantized(given: Operands) -> None:
     if given["x"].is_floating_point() and given["x"].itemsize > 1:
         raise given.refusal("x", "must hold quantised codes", given.element_type("x"))
 

@@ -200,8 +200,8 @@ class GroupedMatmul(VendorOperator):
             return
         weights = len(self.weight[0]) if self.weight[0].ndim == 3 and self.group_ints is None else len(self.weight)
         if len(self.x) != 1 or weights != len(entries):
-            came = f"{len(self.x)} in x, {weights} weights and {len(entries)} entries"
-            raise given.refusal("split_item", "of 0 or 1 needs one x, and a weight for each entry of group_list", came)
+            got = f"{len(self.x)} in x, {weights} weights and {len(entries)} entries"
+            raise given.refusal("split_item", "of 0 or 1 needs one x, and a weight for each entry of group_list", got)
 
     @limit(_CHECKS, chips=ONLY_910B)
     def arrangement(self, given: Operands) -> None:
@@ -264,20 +264,20 @@ class GroupedMatmul(VendorOperator):
             x=[normal(2, 3, 8), normal(1, 1, 5)], weight=[normal(8, 4), normal(5, 2)], group_type=-1, split_item=0
         )
         yield Sample(cut, x=[normal(6, 3).T], weight=[normal(6, 4)], group_type=2)
-        quantised = cut | {"x": [int8(6, 40)], "weight": [int8(3, 40, 4)], "output_dtype": torch.bfloat16}
-        yield Sample(quantised, scale=[scales(3, 4)], per_token_scale=[scales(6)], bias=[int32(3, 4)], in_c=in_c)
-        yield Sample(quantised, output_dtype=torch.int32, in_c=in_c)
+        quantized = cut | {"x": [int8(6, 40)], "weight": [int8(3, 40, 4)], "output_dtype": torch.bfloat16}
+        yield Sample(quantized, scale=[scales(3, 4)], per_token_scale=[scales(6)], bias=[int32(3, 4)], in_c=in_c)
+        yield Sample(quantized, output_dtype=torch.int32, in_c=in_c)
         mx = {"x": [e4m3(6, 64)], "weight": [e4m3(3, 4, 64).mT], "per_token_scale": [e8m0(6, 1, 2)]}
-        yield Sample(quantised | mx, scale=[e8m0(3, 4, 1, 2).transpose(1, 2)], in_c=in_c)
+        yield Sample(quantized | mx, scale=[e8m0(3, 4, 1, 2).transpose(1, 2)], in_c=in_c)
 
         depth = {"x": [e4m3(70, 4).T], "weight": [e4m3(70, 5)], "scale": [e8m0(4, 5, 2)], "group_type": 2}
-        yield Sample(quantised | depth, per_token_scale=[e8m0(4, 4, 2).transpose(0, 1)], in_c=in_c)
+        yield Sample(quantized | depth, per_token_scale=[e8m0(4, 4, 2).transpose(0, 1)], in_c=in_c)
         yield Sample(stacked, weight=[int8(3, 8, 4)], antiquant_scale=[normal(3, 4)], differentiable=False)
         narrow = {"weight": [int4(3, 40, 2)], "scale": [pack(scales(3, 2, 16))], "bias": [scales(3, 16)]}
-        yield Sample(quantised | narrow, per_token_scale=[scales(6)], in_c=in_c)
+        yield Sample(quantized | narrow, per_token_scale=[scales(6)], in_c=in_c)
 
         flat = {"scale": [e8m0(3, 4, 1, 2).transpose(1, 2)], "per_token_scale": [e8m0(6, 2)]}
-        yield Sample(quantised | mx | flat, exceeds="flat_scales")
+        yield Sample(quantized | mx | flat, exceeds="flat_scales")
         yield Sample(stacked, exceeds="no_gradient")
         yield Sample(listed, tuning_config=[4], exceeds="options_beside_ints")
         several = {"x": [normal(2, 8), normal(4, 8)], "tuning_config": None}

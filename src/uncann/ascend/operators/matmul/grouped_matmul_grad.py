@@ -76,8 +76,8 @@ class GroupedMatmulGrad(VendorOperator):
         grouping = self.grouping
         spans = grouping.spans(self.given)
         shapes = [tuple(spec.shape) for spec in grouping.results(self.x, lengths(spans))]
-        if (came := [tuple(grad.shape) for grad in self.dy]) != shapes:
-            raise Refusal(INVALID, f"dy must have the shapes of the results, {shapes}, got {came}")
+        if (got := [tuple(grad.shape) for grad in self.dy]) != shapes:
+            raise Refusal(INVALID, f"dy must have the shapes of the results, {shapes}, got {got}")
         dweight = [grad.mT for grad in dweight] if self.flipped else dweight
         if dx and grouping.cut != UNCUT:
             dx[0][beyond(spans) if grouping.cut == ROWS else (..., beyond(spans))] = 0

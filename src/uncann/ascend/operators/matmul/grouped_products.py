@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uncann.ascend.contract import Operands
 from uncann.ascend.operators.matmul import products
-from uncann.ascend.operators.matmul.elements import antiquantised, decoded
+from uncann.ascend.operators.matmul.elements import antiquantized, decoded
 from uncann.ascend.operators.matmul.factors import INTEGERS, Matrix
 from uncann.ascend.operators.matmul.grouped_factors import TILE, Extras, scales_of_rows
 from uncann.ascend.operators.matmul.grouping import ROWS, Grouping, listed
@@ -47,7 +47,7 @@ def _multiply_int4(
     x: Tensor, left: Matrix, token_scale: Tensor | None, weight: Tensor, right: Matrix, own: dict[str, Any], out: Tensor
 ) -> None:
     if own["antiquant_scale"] is not None:  # the weight becomes int8 first
-        values = antiquantised(weight, own["antiquant_scale"], None, right, torch.float16)
+        values = antiquantized(weight, own["antiquant_scale"], None, right, torch.float16)
         codes = values.nan_to_num_(0).round_().clamp_(-128, 127).to(torch.int8)
         products.multiply(x, token_scale, codes, own["scale"], _as_int8(right), own["bias"], out)
         return
@@ -92,7 +92,7 @@ def multiply_rows(given: Operands, grouping: Grouping, spans: Sequence[slice], y
         if left.kind and right.kind == "int4":
             _multiply_int4(rows, left, token_scale, codes, right, own, out)
         elif right.kind and rows.dtype == torch.bfloat16 and given.chip == ASCEND_910B:  # which has no bfloat16 sums
-            wide = antiquantised(codes, own["antiquant_scale"], own["antiquant_offset"], right, torch.float32)
+            wide = antiquantized(codes, own["antiquant_scale"], own["antiquant_offset"], right, torch.float32)
             products.multiply_floats(rows, wide.bfloat16(), own["bias"], out)
         else:
             scale = own["scale"] if own["antiquant_scale"] is None else own["antiquant_scale"]

@@ -10,7 +10,7 @@ from torch import Tensor
 from uncann.ascend.contract import C, DType, Operands, Outputs, Packed, Placeholder, Sample, Spec, Torch, vendor
 from uncann.ascend.operators.matmul.factors import E2M1, FP8, HIFLOAT8
 from uncann.ascend.operators.matmul.grouped_factors import FP4
-from uncann.ascend.operators.matmul.grouped_fused import FusedProduct, check_quantised, check_reserved, from_fused
+from uncann.ascend.operators.matmul.grouped_fused import FusedProduct, check_quantized, check_reserved, from_fused
 from uncann.ascend.operators.matmul.grouped_products import multiply_rows
 from uncann.ascend.operators.matmul.grouping import beyond
 from uncann.ascend.operators.matmul.sample_operands import e4m3, e8m0, int4, int8, scales
@@ -35,7 +35,7 @@ class _SwigluQuant(FusedProduct):
 
     def plan_sums(self, given: Operands) -> tuple[int, int]:
         """Check the product, and return the activation's shape."""
-        check_quantised(given)
+        check_quantized(given)
         self.grouping = grouping = self.plan_product(given)
         (left,), right = grouping.lefts, grouping.rights[0]
         if right.size % 2:
@@ -65,7 +65,7 @@ class _SwigluQuant(FusedProduct):
         return values
 
 
-def _quantise_tokens(values: Tensor, kind: str, output: Tensor, output_scale: Tensor) -> None:
+def _quantize_tokens(values: Tensor, kind: str, output: Tensor, output_scale: Tensor) -> None:
     if not values.numel():
         return
     largest, count = hifloat8.MAX if kind == HIFLOAT8 else codes.RANGES[kind][1], len(values)
@@ -202,7 +202,7 @@ class GroupedMatmulSwigluQuantV2(_SwigluQuant):
     def compute(self, output: Tensor, output_scale: Tensor) -> None:
         if not self.grouping.lefts[0].fmt:
             values = self.activation(mx.as_bytes(output), output_scale)
-            _quantise_tokens(values.to(self.rounded_to).float(), self.kind, output, output_scale)
+            _quantize_tokens(values.to(self.rounded_to).float(), self.kind, output, output_scale)
             return
         values = self.activation(packed := mx.as_bytes(output), pairs := mx.as_bytes(output_scale))
         if values.numel():
@@ -272,7 +272,7 @@ class GroupedMatmulSwigluQuant(_SwigluQuant):
         return {**outputs, "output_offset": Placeholder((), torch.float32)}
 
     def compute(self, output: Tensor, output_scale: Tensor, output_offset: None) -> None:
-        _quantise_tokens(self.activation(output, output_scale), "int8", output, output_scale)
+        _quantize_tokens(self.activation(output, output_scale), "int8", output, output_scale)
 
     @staticmethod
     def samples() -> Iterator[Sample]:

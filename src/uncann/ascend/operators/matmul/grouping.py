@@ -10,7 +10,7 @@ from torch import Tensor
 
 from uncann.ascend.contract import FLOATS, Operands, Spec
 from uncann.ascend.operators.matmul.factors import E2M1, MAX_MATMUL_RANK, Matrix, Side
-from uncann.ascend.operators.matmul.grouped_factors import E1M2, Extras, Setting, plan_product
+from uncann.ascend.operators.matmul.grouped_factors import E1M2, Extras, GroupSetting, plan_product
 from uncann.ascend.operators.quant.mx_options import E8M0
 from uncann.ascend.status import INVALID, Refusal
 
@@ -208,7 +208,7 @@ def plan_grouping(given: Operands, *, is_fused: bool = False) -> Grouping:
         Extras(*named) for named in zip(*(_beside(given, role, "weight") for role in Extras._fields), strict=True)
     ]
     parts = _parts_of_depth(given, xs[0], weights, joined) if cut == DEPTH and len(weights) > 1 else xs
-    setting = Setting(groups, cut == DEPTH, is_fused)
+    setting = GroupSetting(groups, cut == DEPTH, is_fused)
     lefts, rights, dtypes = zip(
         *(
             plan_product(given, parts[i % len(parts)], weights[i % len(weights)], extras[i % len(weights)], setting)
@@ -225,6 +225,6 @@ def plan_grouping(given: Operands, *, is_fused: bool = False) -> Grouping:
     if len({matrix.block is None for matrix in lefts}) > 1:
         raise given.refusal("scale", "must have one rank in all groups", "several")
     if joined and any(right.size != rights[0].size for right in rights):
-        came = reprlib.repr([right.size for right in rights])
-        raise given.refusal("weight", f"must have one N in all groups for a {given.name('split_item')} of 2 or 3", came)
+        got = reprlib.repr([right.size for right in rights])
+        raise given.refusal("weight", f"must have one N in all groups for a {given.name('split_item')} of 2 or 3", got)
     return Grouping(cut, groups, lefts[: len(xs)], rights[: len(weights)], dtypes[0], joined)

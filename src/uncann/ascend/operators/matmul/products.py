@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from uncann.ascend.contract import HALVES
-from uncann.ascend.operators.matmul.elements import antiquantised, decoded
+from uncann.ascend.operators.matmul.elements import antiquantized, decoded
 from uncann.ascend.operators.matmul.factors import PACKED, Matrix
 from uncann.ascend.operators.matmul.trans_quant_param import unpack_offsets, unpack_scales
 from uncann.ascend.operators.quant.codes import in_bytes
@@ -34,7 +34,7 @@ def activations(x: Tensor, scale: Tensor | None, matrix: Matrix) -> Tensor:
     if matrix.kind is not None:
         if matrix.block is None or scale is None:
             return decoded(x.mT, matrix).mT
-        return antiquantised(x.mT, scale.mT, None, matrix, torch.float32).mT
+        return antiquantized(x.mT, scale.mT, None, matrix, torch.float32).mT
     if matrix.fmt is None or scale is None:
         return x
     (values,) = dequantize_raw(_packed(x, scale, matrix), (matrix.fmt, -1 if matrix.along_k else -2, torch.float32))
@@ -118,7 +118,7 @@ def multiply_int8_by_int4(
     The chip splits x into two int4, of which the lower has 8 taken off. The caller makes up for that with a
     `correction` of 8 * (weight * scale).sum(K).
     """
-    total = x.float().sub_(8) @ antiquantised(weight, scale, None, matrix, torch.float32)
+    total = x.float().sub_(8) @ antiquantized(weight, scale, None, matrix, torch.float32)
     finish(total if correction is None else total.add_(correction), token_scale, None, None, out)
 
 
@@ -126,7 +126,7 @@ def multiply_e4m3_by_e2m1(
     x: Tensor, weight: Tensor, scale: Tensor, matrix: Matrix, out_scale: Tensor, out: Tensor
 ) -> None:
     """(x @ e4m3(weight * scale)) * out_scale, where `scale` has 16 bits. The chip multiplies only FP8 by FP8."""
-    values = antiquantised(weight, scale, None, matrix, scale.dtype).to(torch.float8_e4m3fn)
+    values = antiquantized(weight, scale, None, matrix, scale.dtype).to(torch.float8_e4m3fn)
     finish(x @ values.float(), None, out_scale, None, out)
 
 
@@ -164,11 +164,11 @@ def multiply(
     elif matrix.kind is None and x.dtype != torch.int8:
         multiply_floats(x, weight, bias, out)
     elif x.dtype in HALVES and scale is not None and scale.dtype in PACKED:
-        total = x.float() @ antiquantised(weight, None, offset, matrix, x.dtype).float()
+        total = x.float() @ antiquantized(weight, None, offset, matrix, x.dtype).float()
         finish(total, None, unpack_scales(scale).to(x.dtype), bias, out)
     elif x.dtype in HALVES:
-        multiply_floats(x, antiquantised(weight, scale, offset, matrix, x.dtype), bias, out)
+        multiply_floats(x, antiquantized(weight, scale, offset, matrix, x.dtype), bias, out)
     elif matrix.block is not None:
-        finish(x.float() @ antiquantised(weight, scale, offset, matrix, torch.float32), token_scale, None, bias, out)
+        finish(x.float() @ antiquantized(weight, scale, offset, matrix, torch.float32), token_scale, None, bias, out)
     else:
         _multiply_codes(x, token_scale, decoded(weight, matrix), scale, bias, out)

@@ -221,8 +221,8 @@ class QuantMatmul(VendorOperator):
     def _batches(self) -> Sequence[int]:
         first, second = self.x1.shape[:-2], self.x2.shape[:-2]
         if any(a != b and a != 1 and b != 1 for a, b in zip(reversed(first), reversed(second), strict=False)):
-            came = f"{tuple(first)} and {tuple(second)}"
-            raise Refusal(INVALID, f"x1 and x2 must have batches that broadcast, got {came}")
+            got = f"{tuple(first)} and {tuple(second)}"
+            raise Refusal(INVALID, f"x1 and x2 must have batches that broadcast, got {got}")
         return torch.broadcast_shapes(first, second) if second else first
 
     def compute(self, y: Tensor) -> None:

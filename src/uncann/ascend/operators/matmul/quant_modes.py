@@ -34,12 +34,12 @@ def transpose_in_c(call: VendorOperator, given: Operands, *scale_roles: str) -> 
 
 def check_groups(given: Operands, sizes: Sequence[int], case: str) -> None:
     """The role `group_sizes` must give these, where 0 stands for any."""
-    role, came = "group_size" if given.in_c else "group_sizes", given["group_sizes"]
-    if came and any(came) and len(came) != 3:
-        raise given.refusal(role, "must hold three sizes", came)
-    if any(size not in (0, only) for size, only in zip(came or (), sizes, strict=False)):
+    role, got = "group_size" if given.in_c else "group_sizes", given["group_sizes"]
+    if got and any(got) and len(got) != 3:
+        raise given.refusal(role, "must hold three sizes", got)
+    if any(size not in (0, only) for size, only in zip(got or (), sizes, strict=False)):
         expected = f"give {list(sizes)} {case}, where any may be 0" if any(sizes) else f"give only zeros {case}"
-        raise given.refusal(role, f"must {expected}", came)
+        raise given.refusal(role, f"must {expected}", got)
 
 
 def refuse_tensors(given: Operands, case: str, *roles: str) -> None:

@@ -88,8 +88,8 @@ class MhcSinkhorn(VendorOperator):
 
     def gradient(self, grad_y: Tensor, norm_out: Tensor, sum_out: Tensor) -> dict[str, Tensor]:
         if self.out_flag != 1:
-            came = f"out_flag={self.out_flag}"
-            raise Refusal(NULL, f"a backward pass through npu_mhc_sinkhorn needs out_flag=1, got {came}")
+            got = f"out_flag={self.out_flag}"
+            raise Refusal(NULL, f"a backward pass through npu_mhc_sinkhorn needs out_flag=1, got {got}")
         return {"x": torch.ops.npu.npu_mhc_sinkhorn_backward(grad_y, norm_out, sum_out)}
 
     @staticmethod

@@ -162,8 +162,8 @@ class MoeComputeExpertTokens(VendorOperator):
     def compute(self, out: Tensor) -> None:
         ids = self.sorted_expert_for_source_row.contiguous()
         if may_read(ids) and len(falls := (ids < F.pad(ids, (1, 0))[:-1]).nonzero()):
-            came = f"{int(ids[falls[0]])} at {int(falls[0])}"
-            raise self.given.refusal("sorted_expert_for_source_row", "must be 0 or more, and never fall", came)
+            got = f"{int(ids[falls[0]])} at {int(falls[0])}"
+            raise self.given.refusal("sorted_expert_for_source_row", "must be 0 or more, and never fall", got)
         experts = torch.arange(self.num_expert, dtype=torch.int32, device=out.device)
         torch.searchsorted(ids, experts, out_int32=True, right=True, out=out)
 

@@ -91,9 +91,9 @@ class AddRmsNormDynamicQuant(VendorOperator):
             raise given.refusal("output_mask", expected, mask)
         return mask
 
-    def _scale_spec(self, brought: Tensor | None) -> Spec:
+    def _scale_spec(self, passed: Tensor | None) -> Spec:
         flat = (math.prod(self.x1.shape[:-1]),)
-        return Spec(flat if brought is not None and has_shape(brought, flat) else self.x1.shape[:-1], torch.float32)
+        return Spec(flat if passed is not None and has_shape(passed, flat) else self.x1.shape[:-1], torch.float32)
 
     def plan(self, given: Operands) -> Outputs:
         wanted, vectors = self._wanted(given), ("gamma", "smooth_scale1", "smooth_scale2", "beta")

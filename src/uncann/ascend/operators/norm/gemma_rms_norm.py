@@ -48,9 +48,9 @@ class GemmaRmsNorm(VendorOperator):
         given.check_dtype((self.x.dtype,), "gamma")
         check_spans(given, "x")
         check_epsilon(given)
-        rstd, brought = rstd_spec(self.x.shape, self.gamma.ndim), given["rstd"]
-        if brought is not None and fits_but_for_ones(brought, rstd):
-            rstd = Spec(brought.shape, rstd.dtype)
+        rstd, passed = rstd_spec(self.x.shape, self.gamma.ndim), given["rstd"]
+        if passed is not None and fits_but_for_ones(passed, rstd):
+            rstd = Spec(passed.shape, rstd.dtype)
         return {"y": like(self.x), "rstd": rstd}
 
     def compute(self, y: Tensor, rstd: Tensor) -> None:

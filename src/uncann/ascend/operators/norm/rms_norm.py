@@ -62,9 +62,9 @@ class RmsNorm(VendorOperator):
 
     def plan(self, given: Operands) -> Outputs:
         _check(given)
-        rstd, brought = rstd_spec(self.x.shape, self.gamma.ndim), given["rstd"]
-        if brought is not None and fits_but_for_ones(brought, rstd):
-            rstd = Spec(brought.shape, rstd.dtype)
+        rstd, passed = rstd_spec(self.x.shape, self.gamma.ndim), given["rstd"]
+        if passed is not None and fits_but_for_ones(passed, rstd):
+            rstd = Spec(passed.shape, rstd.dtype)
         return {"y": like(self.x), "rstd": rstd}
 
     @limit(_TILING)

@@ -135,12 +135,12 @@ def _rstd_if_training(call: _Fused, given: Operands) -> None:
 
 
 def _in_torch(name: str, inputs: str, results: str, **renamed: Any) -> tuple[Torch, Torch]:
-    signature, twin = f"({inputs}, Tensor gamma, *, {_OPTIONS}) -> ({results})", f"_{name}_with_rstd"
+    signature, private = f"({inputs}, Tensor gamma, *, {_OPTIONS}) -> ({results})", f"_{name}_with_rstd"
     return (
         Torch(
-            name + signature, adapt=_rstd_if_training, redirect=lambda c: twin if _wants_rstd(c) else None, **renamed
+            name + signature, adapt=_rstd_if_training, redirect=lambda c: private if _wants_rstd(c) else None, **renamed
         ),
-        Torch(twin + signature, adapt=_without_empty_beta, private=True, **renamed),
+        Torch(private + signature, adapt=_without_empty_beta, private=True, **renamed),
     )
 
 

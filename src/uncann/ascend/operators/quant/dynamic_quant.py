@@ -115,9 +115,9 @@ class DynamicQuant(VendorOperator):
         given.check_option("quant_mode", ("pertoken", "perchannel", "pertensor"))
         given.check_between("dst_type_max", 0, _MAX_HIFLOAT8)
         if given.in_c and self.is_symmetrical != (given["offset"] is None):
-            expected, came = ("null", "a tensor") if self.is_symmetrical else ("a tensor", "a null pointer")
+            expected, got = ("null", "a tensor") if self.is_symmetrical else ("a tensor", "a null pointer")
             case = f"{given.name('is_symmetrical')} is {str(self.is_symmetrical).lower()}"
-            raise given.refusal("offset", f"must be {expected} where {case}", came)
+            raise given.refusal("offset", f"must be {expected} where {case}", got)
 
     def _check_smoothing(self, given: Operands) -> None:
         groups: tuple[int, ...] = ()

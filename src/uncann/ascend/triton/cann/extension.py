@@ -12,7 +12,7 @@ from triton.language.core import builtin
 from uncann.ascend import missing
 from uncann.ascend.triton import kinds
 from uncann.ascend.triton.arithmetic import integers
-from uncann.ascend.triton.builder import Launch
+from uncann.ascend.triton.builder import LaunchState
 from uncann.ascend.triton.cann.guard import on_npu
 from uncann.ascend.triton.cann.indexing import gather_out_to_ub, index_put, index_select_simd, scatter_ub_to_out
 from uncann.ascend.triton.cann.libdevice import atan2, finitef, isfinited
@@ -59,10 +59,10 @@ def _on_slice(name: str, semantic: Any, block: Any, offsets: Any, sizes: Sequenc
     """The value that holds the slice's index. It must lie in the block, or for `extract_slice` start there."""
     builder, shape, where = on_npu(semantic).builder, block.handle.shape, semantic.builder.where
     if not len(shape) == len(offsets) == len(sizes) == len(strides) or min(*sizes, *strides) < 1:
-        came = f"{len(offsets)} offsets, sizes {sizes} and strides {strides}"
-        raise ValueError(f"{name} needs an offset, a size and a stride above 0 for each axis of {shape}, got {came}")
+        got = f"{len(offsets)} offsets, sizes {sizes} and strides {strides}"
+        raise ValueError(f"{name} needs an offset, a size and a stride above 0 for each axis of {shape}, got {got}")
 
-    def index(launch: Launch, *numbers: Array) -> tuple[slice, ...]:
+    def index(launch: LaunchState, *numbers: Array) -> tuple[slice, ...]:
         starts = [each.item() for each in numbers]
         found = tuple(slice(at, at + (n - 1) * by + 1, by) for at, n, by in zip(starts, sizes, strides, strict=True))
         lasts = starts if name == "extract_slice" else [part.stop - 1 for part in found]
@@ -195,7 +195,7 @@ def _signal(change: int) -> Any:
         if {source, plain(receiver)} != {"cube", "vector"}:
             raise ValueError(f"a signal must go between 'cube' and 'vector', got {source!r} and {plain(receiver)!r}")
 
-        def count(launch: Launch, event: Array) -> None:
+        def count(launch: LaunchState, event: Array) -> None:
             launch.signals[key := (launch.program, source, event.item())] += change
             if launch.signals[key] < 0:
                 raise NotImplementedError("uncann runs scopes in order, so sync_block_set must come before its wait")
@@ -210,7 +210,7 @@ sync_block_set, sync_block_wait = _signal(1), _signal(-1)
 
 @builtin
 def sync_block_all(mode: Any, event_id: Any, _semantic: Any = None) -> None:
-    def check(launch: Launch) -> None:
+    def check(launch: LaunchState) -> None:
         if max(launch.grid) > 1:
             raise NotImplementedError("uncann runs programs one after another, so sync_block_all needs a grid of one")
 

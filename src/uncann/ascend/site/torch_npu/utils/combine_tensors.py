@@ -15,8 +15,8 @@ def npu_combine_tensors(list_of_tensor: Sequence[Tensor], require_copy_value: bo
     """Move the tensors into a new buffer, which is None if they have no elements. Without the copy, it holds zeros."""
     for tensor in list_of_tensor:
         if not isinstance(tensor, Tensor) or not tensor.is_npu:  # type: ignore[attr-defined]
-            came = f"one on {tensor.device}" if isinstance(tensor, Tensor) else repr(tensor)
-            raise RuntimeError(f"the tensors to combine must be on the npu, got {came}")
+            got = f"one on {tensor.device}" if isinstance(tensor, Tensor) else repr(tensor)
+            raise RuntimeError(f"the tensors to combine must be on the npu, got {got}")
         if not tensor.is_contiguous():
             raise RuntimeError(f"the tensors to combine must be contiguous, got strides {tensor.stride()}")
     if len(kinds := {f"{tensor.dtype} on {tensor.device}" for tensor in list_of_tensor}) > 1:

@@ -38,13 +38,13 @@ def _expectation(tensor: Descriptor, spec: Spec | Packed) -> tuple[str, list[int
     return spec.holds, shape
 
 
-def check_outputs(names: Mapping[str, str], brought: Mapping[str, Any], outputs: Outputs, shape_status: Status) -> None:
+def check_outputs(names: Mapping[str, str], passed: Mapping[str, Any], outputs: Outputs, shape_status: Status) -> None:
     """Refuse a caller's output that does not fit the plan. As on the chip, every dtype is checked before any shape.
 
-    `brought` holds descriptors by role.
+    `passed` holds descriptors by role.
     """
     expected = []
-    for role, found in brought.items():
+    for role, found in passed.items():
         if not is_computed(specs := outputs.get(role)):
             continue
         if found is None:
@@ -110,15 +110,15 @@ class Placements:
         )
 
 
-def fill(call: VendorOperator, outputs: Outputs, inputs: Mapping[str, Any], brought: Mapping[str, Any]) -> Any:
+def fill(call: VendorOperator, outputs: Outputs, inputs: Mapping[str, Any], passed: Mapping[str, Any]) -> Any:
     """Run `compute`. Returns the outputs by role, with those that the caller did not pass in.
 
-    `inputs` and `brought` hold descriptors by role. `compute` writes a contiguous copy of any that is not contiguous.
+    `inputs` and `passed` hold descriptors by role. `compute` writes a contiguous copy of any that is not contiguous.
     """
-    brought = {role: found for role, found in brought.items() if is_computed(outputs.get(role))}
-    in_place, copies = _check_apart(call, inputs, brought), []
+    passed = {role: found for role, found in passed.items() if is_computed(outputs.get(role))}
+    in_place, copies = _check_apart(call, inputs, passed), []
     device = next(
-        (found.device for _, item in (*inputs.items(), *brought.items()) for _, found in each("", item)),
+        (found.device for _, item in (*inputs.items(), *passed.items()) for _, found in each("", item)),
         torch.device("cpu"),
     )
 
@@ -135,10 +135,10 @@ def fill(call: VendorOperator, outputs: Outputs, inputs: Mapping[str, Any], brou
     for role in filter(lambda role: is_computed(outputs.get(role)), call.outputs):
         name, specs = call.form.names.get(role, role), outputs[role]
         if isinstance(specs, list):
-            tensors = brought.get(role) or [None] * len(specs)
+            tensors = passed.get(role) or [None] * len(specs)
             targets[role] = [target(role, name, *pair) for pair in zip(tensors, specs, strict=True)]
         else:
-            targets[role] = target(role, name, brought.get(role), specs)  # type: ignore[arg-type]
+            targets[role] = target(role, name, passed.get(role), specs)  # type: ignore[arg-type]
     with torch.no_grad(), torch._C._DisableAutocast():
         numbers = call.compute(*targets.values())
         for name, tensor, copy in copies:

@@ -1,7 +1,7 @@
 """Operators that must run on the npu itself, in a graph that has moved to the host.
 
-Each gets a wrapper operator with the same arguments, which takes host tensors, gives them their npu labels back, and
-calls it. A wrapper's name follows from what it does, so Inductor's cached code finds it again in another process.
+Each gets a *shim*: an operator with the same arguments, which takes host tensors, gives them their npu labels back, and
+calls it. A shim's name follows from what it does, so Inductor's cached code finds it again in another process.
 """
 
 import contextlib
@@ -52,7 +52,7 @@ def on_device(tensor: Tensor, device: torch.device, labels: Labels) -> Tensor:
 
 @contextlib.contextmanager
 def knowing(inputs: Sequence[Any]) -> Iterator[Labels]:
-    """A context in which wrappers find the storages of a graph's inputs, which a second label would count twice."""
+    """A context in which shims find the storages of a graph's inputs, which a second label would count twice."""
     storages = [t.untyped_storage() for t in inputs if isinstance(t, Tensor) and t.device.type == "npu"]
     before = getattr(_running, "labels", {})
     _running.labels = {(memory.host_storage(storage)._cdata, storage.device): storage for storage in storages}
@@ -98,8 +98,8 @@ def _in_turn(op: Any, kernel: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def twin_of(op: Any, devices: Devices, *, ordered: bool) -> Any:
-    """The wrapper of an operator whose tensors are on these devices.
+def shim_of(op: Any, devices: Devices, *, ordered: bool) -> Any:
+    """The shim of an operator whose tensors are on these devices.
 
     An `ordered` one has one more argument, first, and one more result, last: a token to hand to the next.
     """

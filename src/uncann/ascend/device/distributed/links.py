@@ -21,7 +21,7 @@ _backing: list[torch.device] = []
 """The device that "npu" is another name for, if there is one."""
 
 
-class Line(NamedTuple):
+class Link(NamedTuple):
     rank: int
     size: int
     trade: Callable[[Parts, Parts], None]
@@ -55,7 +55,7 @@ def name_native_groups(kind: str) -> None:
         backend.get_hccl_comm_name = _native_name
 
 
-def _native_line(group: Any) -> Line:
+def _native_link(group: Any) -> Link:
     device = torch.empty(0, device=_backing[0]).device  # the current one
 
     def trade(sent: Parts, received: Parts) -> None:
@@ -68,12 +68,12 @@ def _native_line(group: Any) -> Line:
         for work in dist.batch_isend_irecv(moves) if moves else ():
             work.wait()
 
-    return Line(group.rank(), group.size(), trade, device)
+    return Link(group.rank(), group.size(), trade, device)
 
 
-def find(name: str) -> Line | None:
+def find(name: str) -> Link | None:
     if (group := named.get(name)) is not None:
-        return group.line()
+        return group.link()
     if name == ALONE:
-        return Line(0, 1, lambda sent, received: None, torch.device("cpu"))
-    return None if (group := _native_groups().get(name)) is None else _native_line(group)
+        return Link(0, 1, lambda sent, received: None, torch.device("cpu"))
+    return None if (group := _native_groups().get(name)) is None else _native_link(group)

@@ -10,7 +10,7 @@ from uncann.ascend.contract import FLOATS, HALVES, Operands, Packed, Spec
 from uncann.ascend.dtypes import torch_name
 from uncann.ascend.operators.attention.base import Attention
 from uncann.ascend.operators.attention.layouts import Geometry, Sizes, as_bnsd
-from uncann.ascend.operators.attention.storage import Place, movable
+from uncann.ascend.operators.attention.storage import KeyPlace, movable
 from uncann.ascend.operators.matmul.trans_quant_param import unpack_scales
 from uncann.ascend.operators.quant import codes
 from uncann.ascend.settings import ASCEND_910B, ASCEND_950
@@ -39,7 +39,7 @@ def _number(scale: Tensor) -> Tensor:
     return (scale if scale.is_floating_point() else unpack_scales(scale)).reshape(())
 
 
-class QuantisedAttention(Attention):
+class QuantizedAttention(Attention):
     antiquant_scale: Tensor | None = None
     antiquant_offset: Tensor | None = None
     antiquant_mode: int = 0
@@ -194,13 +194,13 @@ class QuantisedAttention(Attention):
         else:
             first = torch.float16 if self.query_rope is None else self.query_rope.dtype
             choices = tuple(map(torch_name, (first, *HALVES)))
-        brought = None if given["attention_out"] is None else given.element_type("attention_out")
-        self.out_kind = brought if brought is not None and brought in choices else choices[0]
+        passed = None if given["attention_out"] is None else given.element_type("attention_out")
+        self.out_kind = passed if passed is not None and passed in choices else choices[0]
         if self.out_dtype is not None:
             self.out_kind = given.choose_dtype("out_dtype", {choice: choice for choice in choices})
         return codes.described(given, g.output_shape(layout), self.out_kind)
 
-    def dequantised_query(self, query: Tensor, rope: Tensor | None, layout: str) -> Tensor:
+    def dequantized_query(self, query: Tensor, rope: Tensor | None, layout: str) -> Tensor:
         """The query's values, with its rope part. Both are `[B, N, S, D]`, or `[1, N, T, D]` if they are packed."""
         values = query if self.has_plain_query else codes.decode(query, self.query_kind)
         scale = self.dequant_scale_query
@@ -213,7 +213,7 @@ class QuantisedAttention(Attention):
             values.mul_(as_bnsd(scale[..., None], layout.replace("H", "ND"), self.heads, 1))
         return values if self.dequant_scale1 is None else values.mul_(_number(self.dequant_scale1))
 
-    def dequantised_cache(self, side: str, stored: Tensor, rope: Tensor | None, place: Place, before: int) -> Tensor:
+    def dequantized_cache(self, side: str, stored: Tensor, rope: Tensor | None, place: KeyPlace, before: int) -> Tensor:
         """`(stored + offset) * scale`, `[N, keys, D]`. In MXFP8, earlier sequences have `before` pairs of scales."""
         values = stored if self.has_plain_cache else codes.decode(stored, self.cache_kind)
         mode = self.cache_modes.get(side)
@@ -235,7 +235,7 @@ class QuantisedAttention(Attention):
             values.mul_(_number(self.quant_scale1) * _number(self.dequant_scale2))
         return values
 
-    def quantise(self, out: Tensor, wide: Tensor, by_head: Tensor, unseen: Tensor) -> None:
+    def quantize(self, out: Tensor, wide: Tensor, by_head: Tensor, unseen: Tensor) -> None:
         """`out = round(wide * quant_scale2 + quant_offset2)`, but 0 in the rows that are `unseen`.
 
         `by_head` is a `[B, N, S, D]` view of `wide`, which is overwritten.
@@ -271,7 +271,7 @@ def _check_scale_shape(
     given.check_shape(role, *((2, *own) if is_joint else own for own in shapes[mode]))
 
 
-def _spread(scale: Tensor, mode: int, heads: int, place: Place) -> Tensor:
+def _spread(scale: Tensor, mode: int, heads: int, place: KeyPlace) -> Tensor:
     """One sequence's scales or offsets, which broadcast to `[N, keys, D]`."""
     if mode in (_CHANNEL, _HEAD):
         return scale.reshape(heads if scale.numel() > 1 else 1, 1, -1)
@@ -280,7 +280,7 @@ def _spread(scale: Tensor, mode: int, heads: int, place: Place) -> Tensor:
     return (place if mode >= _SLOT else place.in_rows()).read(scale[..., None])
 
 
-def _channel_groups(scale: Tensor, place: Place, is_by_sequence: bool) -> Tensor:
+def _channel_groups(scale: Tensor, place: KeyPlace, is_by_sequence: bool) -> Tensor:
     """One sequence's scales for groups of channels, as `[N, keys, D / 32, 1]`."""
     scale = movable(scale)
     if is_by_sequence:
@@ -294,7 +294,7 @@ def _channel_groups(scale: Tensor, place: Place, is_by_sequence: bool) -> Tensor
     return codes.decode(own, _E8M0).flatten(2)[..., None]
 
 
-def _token_groups(scale: Tensor, place: Place, before: int) -> Tensor:
+def _token_groups(scale: Tensor, place: KeyPlace, before: int) -> Tensor:
     """One sequence's scales for groups of tokens, as `[N, keys, D]`."""
     scale, pairs = movable(scale), place._replace(keys=-(-place.keys // MX_PAIR))
     if place.pages is None:
