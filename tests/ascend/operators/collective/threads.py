@@ -7,7 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from uncann.ascend.device.distributed import lines
+from uncann.ascend.device.distributed import links
 from uncann.ascend.device.distributed.wire import Wire
 
 
@@ -19,10 +19,10 @@ def _together(function, ranks):
 class _Member:
     def __init__(self, store, size, label, rank):
         self.wire, self.name = Wire(store, rank, size, timedelta(seconds=60)), f"{label} {rank} of {size}"
-        lines.named[self.name] = self
+        links.named[self.name] = self
 
-    def line(self):
-        return lines.Line(self.wire.rank, self.wire.size, self.wire.trade, torch.device("cpu"))
+    def link(self):
+        return links.Link(self.wire.rank, self.wire.size, self.wire.trade, torch.device("cpu"))
 
 
 @functools.cache
