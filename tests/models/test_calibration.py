@@ -140,3 +140,12 @@ def test_a_refusal_leaves_the_model_as_it_was(recipe, ids, message):
     with pytest.raises((TypeError, ValueError), match=message):
         patch(model, recipe, calibration=ids)
     assert not packed_layers(model)
+
+
+@pytest.mark.parametrize("ids", [None, IDS], ids=["its own text", "given text"])
+def test_a_model_that_needs_more_than_text_is_refused(ids):
+    model = small("gpt2")
+    model.transformer.register_forward_pre_hook(lambda _, args, kwargs: kwargs["pixel_values"], with_kwargs=True)
+    with pytest.raises(ValueError, match=r"gptq cannot calibrate GPT2LMHeadModel: .* text alone .*pixel_values"):
+        patch(model, GPTQ, calibration=ids)
+    assert not packed_layers(model)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from uncann.models.calibration.smoothing import Smoothing, recover_smoothing
+from uncann.models.calibration.twin import on_text_alone
 from uncann.models.loading import Checkpoint
 from uncann.models.matrices import twin, unfold
 from uncann.models.modules import MXLinear
@@ -74,11 +75,8 @@ def check_predicts(checkpoint: Checkpoint, window: Tensor) -> None:
         return
     model, ids = twin(model), window[None, :_PROBE].to(model.device)
     other = torch.cat([ids[:, :-1], (ids[:, -1:] - 1).abs()], 1)
-    try:
+    with on_text_alone(f"cannot evaluate {shards.folder}"):
         first, second = (model(tokens, use_cache=False).logits.float() for tokens in (ids, other))
-    except Exception as error:  # a model's own code raises what it likes for an input that it lacks
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
-        raise ValueError(f"cannot evaluate {shards.folder}: it does not predict from text alone ({cause})") from error
     if first.shape[:-1] != ids.shape:
         raise ValueError(f"cannot evaluate {shards.folder}: it does not predict each token from text alone")
     earlier, last = ((first - second)[:, part].abs().max() for part in (slice(-1), -1))

@@ -10,7 +10,7 @@ from torch import Tensor
 from uncann.models.calibration.forward import ForwardPass
 from uncann.models.calibration.samples import Progress, from_text, silently, written_by
 from uncann.models.calibration.smoothing import Smoothing, choose_smoothing, is_smoothed
-from uncann.models.calibration.twin import make_twin
+from uncann.models.calibration.twin import make_twin, on_text_alone, run_probe
 from uncann.models.ranks import ALONE, Ranks
 from uncann.models.recipe import Recipe
 from uncann.mx.tensor import MXTensor
@@ -57,6 +57,8 @@ class Calibrator:
                 raise ValueError(f"cannot calibrate the model: {name}.weight holds a NaN or an Inf")
         twin, parts = make_twin(model, layers)
         with torch.autocast(twin.device.type, enabled=False), torch.inference_mode(False), torch.no_grad():
+            with on_text_alone(f"the method gptq cannot calibrate {type(model).__name__}"):
+                run_probe(twin)
             if self.samples is None:
                 self.samples = written_by(twin, recipe, self.ranks, self.progress)
             if is_smoothed(recipe):

@@ -16,9 +16,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from uncann.models.calibration.twin import routed, run_decoder
+from uncann.models.calibration.twin import routed, run_probe
 
-_PROBE_TOKENS = 8
 _PROBE_EXPONENTS = (12, -3, 5)  # large enough to reach any clamp, and far from bfloat16's limits
 _LOOK_BACK = 4
 """A source is among this many modules before its first reader. Attention has two norms after `v_proj`."""
@@ -51,7 +50,7 @@ def _trace(twin: Any) -> list[_Call]:
         for name, module in twin.named_modules():
             if any(parameter is not None for parameter in module._parameters.values()):
                 hooks.enter_context(module.register_forward_hook(partial(record, name)))
-        last = run_decoder(twin, torch.arange(_PROBE_TOKENS)[None] + 1)
+        last = run_probe(twin)
     return [*calls, _Call("", None, [last])]
 
 

@@ -1,8 +1,8 @@
 """The copy of a model that calibration runs. It shares the weights that are to be quantised."""
 
 import itertools
-from collections.abc import Collection
-from contextlib import nullcontext, suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from uncann.models import experts, matrices
+
+_PROBE_TOKENS = 8
 
 
 def working_dtype(device: torch.device) -> torch.dtype:
@@ -61,6 +63,21 @@ def run_decoder(twin: Any, ids: Tensor) -> Tensor:
     with head.register_forward_pre_hook(stop) if head is not None else nullcontext(), suppress(_Finished):
         found.append(twin(ids.to(twin.device), use_cache=False)[0])
     return found[0]
+
+
+def run_probe(twin: Any) -> Tensor:
+    """`run_decoder`, on a few arbitrary tokens."""
+    return run_decoder(twin, torch.arange(_PROBE_TOKENS)[None] + 1)
+
+
+@contextmanager
+def on_text_alone(refusal: str) -> Iterator[None]:
+    """A model that also needs an image or a sound raises what it likes without one. That becomes a ValueError."""
+    try:
+        yield
+    except Exception as error:
+        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
+        raise ValueError(f"{refusal}: it does not predict from text alone ({cause})") from error
 
 
 def make_twin(model: Any, names: Collection[str]) -> tuple[Any, dict[str, list[str]]]:
