@@ -39,7 +39,7 @@ def variables(chip: object, device: object, devices: object, prefix: str = "", m
         found["ASCEND_HOME_PATH"] = str(HOME)
     settings.transfers_to_npu()
     for name, value, check, current in (
-        ("chip", chip, settings.check_chip, settings.chip),
+        ("chip", chip, settings.check_chip_name, settings.chip),
         ("device", device, settings.check_backing, settings.backing),
         ("devices", devices, settings.check_devices, settings.devices),
         ("memory", memory, settings.check_memory, settings.memory),

@@ -31,7 +31,7 @@ def attribute_hook(owner: str, *, loads_modules: bool = False) -> Callable[[str]
     return find
 
 
-def refusal(name: str, reason: str) -> Callable[..., NoReturn]:
+def unimplemented(name: str, reason: str) -> Callable[..., NoReturn]:
     """A function that programs import whether or not they call it, and that cannot work here."""
 
     def refuse(*args: Any, **kwargs: Any) -> NoReturn:

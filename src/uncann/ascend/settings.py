@@ -25,7 +25,7 @@ def _choice(name: str, value: object, choices: tuple[str, ...]) -> str:
     return value
 
 
-def check_chip(name: str, value: object) -> str:
+def check_chip_name(name: str, value: object) -> str:
     return _choice(name, value, BOTH_CHIPS)
 
 
@@ -77,7 +77,7 @@ def triton_reaches_storages() -> bool:
 
 
 def chip() -> str:
-    return check_chip("UNCANN_CHIP", os.environ.get("UNCANN_CHIP") or ASCEND_950)
+    return check_chip_name("UNCANN_CHIP", os.environ.get("UNCANN_CHIP") or ASCEND_950)
 
 
 def backing() -> str:

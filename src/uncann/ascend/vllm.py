@@ -33,7 +33,7 @@ def _add_fla_npu() -> None:
         if parent := name.rpartition(".")[0]:
             setattr(sys.modules[parent], name.rpartition(".")[2], module)
     reason = "models with linear attention need the package fla_npu, which runs only on an NPU"
-    vars(module).update({each: missing.refusal(f"{name}.{each}", reason) for each in _LINEAR_ATTENTION.split()})
+    vars(module).update({each: missing.unimplemented(f"{name}.{each}", reason) for each in _LINEAR_ATTENTION.split()})
 
 
 def _limit_memory() -> None:

@@ -10,11 +10,12 @@ from uncann.cli.output import JsonFlag, print_json, warn
 
 
 def _scan(paths: list[Path], json: bool) -> None:
+    from uncann.ascend.findings.report import printable
     from uncann.ascend.support import project
 
     found = project.scan(paths)
     for skipped in found["skipped"]:
-        warn(project.printable(f"skipped {skipped['file']}: {skipped['reason']}"))
+        warn(printable(f"skipped {skipped['file']}: {skipped['reason']}"))
     if json:
         print_json(found)
     else:

@@ -13,6 +13,7 @@ import sys
 import threading
 from typing import Any, NamedTuple
 
+from uncann.ascend import settings
 from uncann.ascend.device import memory as npu_memory
 from uncann.ascend.status import Refusal, Status
 
@@ -47,10 +48,6 @@ _addresses: list[int] = []  # sorted
 live: dict[int, Allocation] = {}
 
 
-def total() -> int:
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-
-
 def check_mapped(status: Status, name: str, address: int, size: int) -> None:
     """Check that the program's own memory is mapped, which is all that can be known of it.
 
@@ -69,7 +66,7 @@ def _page_size(size: int) -> int:
 def allocate(size: int, *, on_host: bool) -> int:
     if size <= 0:
         raise Refusal(Status.ACL_ERROR_INVALID_PARAM, f"size must be at least 1, got {size}")
-    if size > (most := total()):
+    if size > (most := settings.host_memory()):
         raise Refusal(Status.ACL_ERROR_BAD_ALLOC, f"size must fit this machine's {most} bytes, got {size}")
     unit = _page_size(size)
     room = size + -size % unit

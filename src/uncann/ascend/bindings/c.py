@@ -24,7 +24,7 @@ def _has_own_layout(tensor: Descriptor | None) -> bool:
     return tensor is not None and tensor.private_format and not tensor.tiled
 
 
-class _Launch:
+class _TwoPhaseCall:
     """One call's arguments, between its two phases."""
 
     def __init__(self, form: C, passed: tuple[Any, ...]) -> None:
@@ -71,7 +71,7 @@ class _Launch:
         return self.form, self.chip, *self.options, *options, *tensors
 
     def _check_layouts(self) -> tuple[Plan, list[str], list[Any]]:
-        """Returns the plan, the outputs that it writes, and the limits that it exceeds."""
+        """Check the call. Returns its plan, the outputs that it writes, and the limits that it exceeds."""
         plan, call = self._plan(Descriptor.layout)
         written = [role for role in self.outputs if out_arguments.is_computed(plan.outputs.get(role))]
         used, given = [*self.inputs, *written] if written else [], Operands(call, self.tensors)
@@ -131,7 +131,7 @@ class _Launch:
 
 def _first_phase(form: C, *passed: Any) -> tuple[int, int]:
     """`aclnn<Stem>GetWorkspaceSize`: returns the size of the workspace, and an executor."""
-    call = _Launch(form, passed)
+    call = _TwoPhaseCall(form, passed)
     call.check()
     written = {form.names[role] for role in call.outputs}
     slots = {form.names[role]: found for role, found in (call.tensors | call.replaced).items()}

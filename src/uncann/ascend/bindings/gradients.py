@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from uncann.ascend import findings, settings
 from uncann.ascend.bindings import limits
@@ -15,6 +14,7 @@ from uncann.ascend.bindings.kernels import binder
 from uncann.ascend.bindings.planning import call_of
 from uncann.ascend.contract import Operands, Torch, VendorOperator
 from uncann.ascend.device import rules
+from uncann.runtime.private import in_forward_mode
 
 _C: Any = torch._C
 _BACKENDS = (_C.DispatchKey.CPU, _C.DispatchKey.CUDA)
@@ -80,7 +80,7 @@ def _function(form: Torch) -> Any:
     sources = [role for role in form.returns if f"grad_{role}" in wanted or not operator.gradient]
 
     def forward(ctx: Any, record: dict[str, Any], *tensors: Tensor) -> tuple[Tensor, ...]:
-        """`record` brings the call, and takes back the results that are not tensors."""
+        """Run the call in `record`, and leave there the results that are not tensors."""
         arguments, ctx.inputs, ctx.chip = record["arguments"], record["inputs"], settings.chip()
         returned = record["run"]()
         results = dict(zip(form.returns, returned if len(form.returns) > 1 else [returned], strict=True))
@@ -149,12 +149,12 @@ def autograd_kernel(form: Torch, overload: Any, real: Callable[..., Any]) -> Cal
             return overload.redispatch(keys & _C._after_autograd_keyset, *args, **kwargs)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _C._any_requires_grad(*args, **kwargs) and forward_ad._current_level < 0:
+        if not _C._any_requires_grad(*args, **kwargs) and not in_forward_mode():
             return below(keys, args, kwargs)
         arguments = bind(args, kwargs)
         if form.redirect and (name := form.redirect(call_of(form, settings.chip(), dict(arguments)))):
             return getattr(getattr(torch.ops, form.namespace), name)(*args, **kwargs)
-        if not (differentiates or settings.strict()) or not (torch.is_grad_enabled() or forward_ad._current_level >= 0):
+        if not (differentiates or settings.strict()) or not (torch.is_grad_enabled() or in_forward_mode()):
             return below(keys, args, kwargs)
         inputs = _Flat(arguments)
         record = {"arguments": arguments, "inputs": inputs, "run": lambda: below(keys, args, kwargs)}

@@ -18,6 +18,7 @@ from uncann.ascend.contract.outputs import Output
 from uncann.ascend.device import rules, state
 from uncann.ascend.status import INVALID
 from uncann.runtime import hooks
+from uncann.runtime.private import in_forward_mode, increment_version
 from uncann.runtime.staging import allocator
 from uncann.runtime.transfer import check_stored
 
@@ -133,7 +134,7 @@ def _fill_out_arguments(form: Torch, ready: _Prepared, arguments: dict[str, Any]
     is_recorded = ready.any_requires_grad or torch._C._is_any_autocast_enabled()
     with _unrecorded() if is_recorded else contextlib.nullcontext():
         numbers = ready.plan.call(arguments).compute(*results.values())
-    torch._C._increment_version([own[role] for role in ready.written])
+    increment_version([own[role] for role in ready.written])
     return results | dict(numbers or {}) | own
 
 
@@ -144,7 +145,7 @@ def _check_and_fill(form: Torch, plan: Plan, arguments: dict[str, Any]) -> dict[
         for name, tensor in out_arguments.each(form.names[role], outputs[role]):
             tensor.check_memory(name, written=True)
     results = out_arguments.fill(plan.call(arguments), plan.outputs, inputs, outputs)
-    torch._C._increment_version([tensor for found in own.values() for _, tensor in out_arguments.each("", found)])
+    increment_version([tensor for found in own.values() for _, tensor in out_arguments.each("", found)])
     return results
 
 
@@ -172,7 +173,7 @@ def real_kernel(form: Torch) -> Callable[..., Any]:
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         arguments, chip = bind(args, kwargs), chip_now()
-        if forward_ad._current_level >= 0:
+        if in_forward_mode():
             _refuse_tangents(form, arguments)
         parts = [form, chip]
         for role, value in arguments.items():

@@ -40,7 +40,7 @@ def heading(operator: type[VendorOperator]) -> str:
 
 
 def link(operator: type[VendorOperator]) -> str:
-    """To its section, from docs/."""
+    """The link to an operator's section, relative to docs/."""
     return f"ascend/{family_of(operator)}.md#{heading(operator).lower()}"
 
 
@@ -49,7 +49,7 @@ def chips_in_words(chips: Collection[str]) -> str:
 
 
 def missing_in_words(operator: type[VendorOperator]) -> list[str]:
-    """With roles under the names of the first form that has them."""
+    """An operator's `missing`, with each role under its name in the first form that has it."""
     names = {role: name for form in reversed(public_forms(operator)) for role, name in form.names.items()}
     items = [f"`{item}`" if item.isidentifier() else item for item in operator.missing]
     parts = [enumerate(item.split("`")) for item in items]
@@ -99,7 +99,7 @@ def section(operator: type[VendorOperator]) -> str:
 
 
 def pages() -> dict[str, str]:
-    """By family."""
+    """The text of each family's page, by the family's name."""
     found: dict[str, str] = {}
     for operator in filter(public_forms, definitions()):
         family = family_of(operator)

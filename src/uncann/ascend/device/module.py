@@ -31,7 +31,7 @@ _IN_UTILS = """StreamContext current_device current_stream default_stream device
 class NPUPluggableAllocator:
     """A class that cannot be constructed here. Programs name it in annotations."""
 
-    __init__ = missing.refusal("torch.npu.NPUPluggableAllocator", "the npu's memory is the host's")
+    __init__ = missing.unimplemented("torch.npu.NPUPluggableAllocator", "the npu's memory is the host's")
 
 
 def _record_memory_history(enabled: Any = "all", *args: Any, **kwargs: Any) -> None:

@@ -35,9 +35,13 @@ def merged(entries: Iterable[Entry]) -> list[Entry]:
     return [found[key] for key in sorted(found)]
 
 
-def _printable(text: str) -> str:
-    """Text that is safe to print. A file's name or a line of it may hold what a terminal would obey."""
-    return "".join(letter if letter.isprintable() or letter == "\n" else ascii(letter)[1:-1] for letter in text)
+def printable(line: str) -> str:
+    """A line that is safe to print. A file's name or text may hold a line break or a terminal's escape sequence."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
+
+
+def _printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 def _explanation(entry: Entry) -> list[str]:
@@ -67,12 +71,12 @@ def as_text(entries: Iterable[Entry]) -> str:
         code = [f"  {entry['code']}"] if entry["code"] else []
         body = textwrap.indent("\n".join([*code, f"{entry['message']}{status}.", *_explanation(entry)]), "  ")
         paragraphs.append(f"{_place(entry)}: {entry['kind']}: {entry['rule']}{times}\n{body}")
-    return _printable("\n\n".join(paragraphs))
+    return _printable_lines("\n\n".join(paragraphs))
 
 
 def as_error(entry: Entry) -> str:
     last = f"Found at {_place(entry)} by uncann's rule {entry['rule']}, which --allow turns off"
-    return _printable("\n".join([f"{entry['message']}.", *_explanation(entry), last]))
+    return _printable_lines("\n".join([f"{entry['message']}.", *_explanation(entry), last]))
 
 
 def _dump(entries: Iterable[Entry]) -> bytes:
@@ -145,4 +149,4 @@ def add(entries: Sequence[Entry]) -> None:
         try:
             _update(Path(path), entries)
         except (OSError, ValueError) as error:
-            print(_printable(f"uncann: cannot add to the report {path!r}: {error}"), file=sys.stderr)
+            print(_printable_lines(f"uncann: cannot add to the report {path!r}: {error}"), file=sys.stderr)

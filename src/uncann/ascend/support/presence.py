@@ -37,7 +37,7 @@ class Answer(NamedTuple):
 
 
 def _only_refuses(value: Any) -> bool:
-    """Whether a function only raises, as those from `missing.refusal` do and as their annotation says."""
+    """Whether a function only raises, as those from `missing.unimplemented` do and as their annotation says."""
     function = value.__init__ if inspect.isclass(value) else value
     return inspect.isfunction(function) and function.__annotations__.get("return") is NoReturn
 

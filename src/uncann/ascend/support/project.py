@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from uncann.ascend.findings.report import printable
 from uncann.ascend.support import coverage, files, presence, sites
 from uncann.ascend.support.presence import MISSING, PRESENT, UNCHECKED
 
@@ -93,11 +94,6 @@ def scan(paths: Sequence[Path]) -> dict[str, Any]:
     names = [_entry(*key, used[key]) for key in sorted(used)]
     missing = [entry["name"] for entry in names if entry["status"] == MISSING]
     return {"files": count, "missing": missing, "names": names, "arguments": arguments, "skipped": skipped}
-
-
-def printable(text: str) -> str:
-    """Text that is safe to print. A file's name may hold a line break or a terminal's escape sequence."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _where(place: dict[str, Any]) -> str:

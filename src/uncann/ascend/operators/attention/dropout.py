@@ -24,7 +24,7 @@ def _signed(number: int) -> int:
     return (number + 2**63) % 2**64 - 2**63
 
 
-def stream(seed: int, offset: int) -> int:
+def hash_key(seed: int, offset: int) -> int:
     """One number from a seed and an offset, which differs widely between neighbouring values of either."""
     for multiplier, term in ((_FIRST, 0), (_SECOND, offset), (_FIRST, 0)):
         seed = (seed + term + _STEP) * multiplier % 2**64
@@ -33,7 +33,7 @@ def stream(seed: int, offset: int) -> int:
 
 
 def drawn(starts: Tensor, count: int, key: int, keep: float) -> Tensor:
-    """Whether each of the `count` elements from each of `starts` on is kept, for the `stream` `key`."""
+    """Whether each of the `count` elements from each of `starts` on is kept, under a `hash_key`."""
     steps = torch.arange(count, device=starts.device).mul_(_signed(_STEP))
     hashes = starts.mul(_signed(_STEP)).add_(_signed(key))[..., None] + steps
     for shift, multiplier in ((30, _FIRST), (27, _SECOND)):
@@ -84,7 +84,7 @@ class DropoutGenMask(VendorOperator):
         return {"mask": Spec((-(-math.prod(self.size) // _ALIGNMENT) * _ALIGNMENT // 8,), torch.uint8)}
 
     def compute(self, mask: Tensor) -> None:
-        key, places = stream(self.seed, self.offset), 1 << torch.arange(8, dtype=torch.uint8, device=mask.device)
+        key, places = hash_key(self.seed, self.offset), 1 << torch.arange(8, dtype=torch.uint8, device=mask.device)
         for first in range(0, len(mask), _BYTES_AT_ONCE):
             part = mask[first : first + _BYTES_AT_ONCE]
             kept = drawn(torch.tensor(8 * first, device=mask.device), 8 * len(part), key, 1 - self.p)

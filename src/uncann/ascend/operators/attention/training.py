@@ -182,7 +182,7 @@ class TrainingAttention(Attention):
             query_rope, key_rope = self.views(self.query_rope, self.key_rope)
             query, key = self.joined(query, query_rope), self.joined(key, key_rope)
         p = Problem(query, key, value, self.scale, segments, keep=self.keep_prob, bits=self.dropout_mask)
-        p = p._replace(seed=dropout.stream(seed, offset), bias_scale=None if self.pse_type == 1 else 1.0)
+        p = p._replace(seed=dropout.hash_key(seed, offset), bias_scale=None if self.pse_type == 1 else 1.0)
         if mask is not None and self.sparse_mode in _WHOLE_MASK_MODES:
             p = p._replace(mask=mask[None, None] if mask.ndim == 2 else mask)
         elif mask is not None and self.sparse_mode == 6:

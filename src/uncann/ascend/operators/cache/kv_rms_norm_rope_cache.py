@@ -20,7 +20,7 @@ from uncann.ascend.contract import (
     vendor,
 )
 from uncann.ascend.operators.cache import paged
-from uncann.ascend.operators.quant import codes, hifloat8
+from uncann.ascend.operators.quant import codes
 from uncann.ascend.operators.rotary import rotation
 from uncann.ascend.settings import ASCEND_910B
 from uncann.ascend.status import INVALID, TILING
@@ -270,10 +270,7 @@ class KvRmsNormRopeCache(VendorOperator):
         offset = getattr(self, f"{_RESULTS[cache]}_offset")
         if offset is not None and (self.has_v or self.chip != ASCEND_910B):
             values += by_head(offset)
-        if kind == "hifloat8":
-            return hifloat8.encode(values, saturate=True)
-        codes.round_into(stored := x.new_empty(x.shape, dtype=getattr(torch, kind)), values, kind)
-        return stored
+        return codes.encode(values, kind)
 
     def compute(self, k_rope: Tensor | None, c_kv: Tensor | None, new_k_cache: Tensor, new_ckv_cache: Tensor) -> None:
         is_paged, name, slots = self.cache_mode != "Norm", self.form.names["index"], self._slots()

@@ -17,6 +17,7 @@ from uncann.ascend.aclnn.tensors import NARROW_BITS
 from uncann.ascend.contract import Operands, Packed, Spec, like
 from uncann.ascend.contract.checks import may_read
 from uncann.ascend.status import INVALID, Refusal
+from uncann.runtime.private import increment_version
 
 STRIP_BYTES = 32
 """What an NZ block holds of one token, before it goes on to the next token."""
@@ -156,6 +157,6 @@ class Slots:
             rows = rows.where(self._any, pages[self._places])
         if rows.is_cpu and rows.numel() >= _MANY:
             _array(pages)[tuple(map(_array, self._places))] = _array(rows)
-            torch._C._increment_version([pages])
+            increment_version([pages])
         else:
             pages.index_put_(self._places, rows)

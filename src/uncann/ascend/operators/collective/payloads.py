@@ -127,11 +127,8 @@ def plan(given: Operands, experts: int, *, is_first_version: bool) -> Payload:
 
 
 def _rounded(values: Tensor, kind: str) -> Tensor:
-    """Round float32 values to codes of this kind. The values are overwritten."""
-    if kind == _HIFLOAT8:
-        return hifloat8.encode(values)
-    codes.round_into(result := torch.empty_like(values, dtype=getattr(torch, kind)), values, kind)
-    return result
+    """`codes.encode`, except that hifloat8 does not saturate. The values are overwritten."""
+    return hifloat8.encode(values) if kind == _HIFLOAT8 else codes.encode(values, kind)
 
 
 def blocks_of(values: Tensor, size: int) -> Tensor:

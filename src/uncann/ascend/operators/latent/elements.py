@@ -2,7 +2,6 @@
 
 from collections.abc import Collection
 
-import torch
 from torch import Tensor
 
 from uncann.ascend.contract import Operands
@@ -36,10 +35,8 @@ def check_pair(given: Operands, first: str, second: str) -> str:
 
 
 def encode(values: Tensor, kind: str) -> Tensor:
-    """Rounds and saturates float32 `values`, which may be overwritten."""
-    elements = values.new_empty(values.shape, dtype=torch.uint8 if kind == HIFLOAT8 else getattr(torch, kind))
-    codes.round_into(elements, values.contiguous(), kind)
-    return elements
+    """Round and saturate float32 `values`, which may be overwritten, into a contiguous tensor."""
+    return codes.encode(values.contiguous(), kind)
 
 
 def quantize_rows(values: Tensor, kind: str) -> tuple[Tensor, Tensor]:

@@ -58,7 +58,7 @@ def apply_in_blocks(
 def antiquantized(
     codes: Tensor, scale: Tensor | None, offset: Tensor | None, matrix: Matrix, dtype: torch.dtype
 ) -> Tensor:
-    """(codes + offset) * scale, with each step rounded to `dtype`. Scales may be packed words, or bytes of E8M0."""
+    """`(codes + offset) * scale`, with each step rounded to `dtype`. Scales may be packed words, or bytes of E8M0."""
     values = decoded(codes, matrix).to(dtype)
     if offset is not None:
         apply_in_blocks(Tensor.add_, values, offset.to(dtype), matrix.block)

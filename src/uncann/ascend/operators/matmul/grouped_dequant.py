@@ -114,7 +114,7 @@ class QuantGroupedMatmulDequant(VendorOperator):
         if self.smooth_scale is not None:
             x *= self.smooth_scale
         x_scale = x.abs().amax(1) / 127 if self.x_scale is None else self.x_scale.float().expand(len(x))
-        codes.round_into(quantized := torch.empty_like(x, dtype=torch.int8), x.mul_(1 / x_scale[:, None]), "int8")
+        quantized = codes.encode(x.mul_(1 / x_scale[:, None]), "int8")
         is_folded = self.weight_scale.dtype == torch.int64
         factors = self.weight_scale.int().view(torch.float32) if is_folded else self.weight_scale
         for span, weight, scale in zip(spans, self.weight, factors, strict=True):

@@ -285,14 +285,16 @@ class MhcPreSinkhornBackward(VendorOperator):
         *leading, n, _ = self.x.shape
         given.check_rank((len(leading) + 2,), "sum_out")
         specs = _specs(self.x, iters := self.sum_out.shape[0] // 2)
-        inputs = ("x", *PARAMETERS, *(["pre_mix"] if mixed else []))
+        parameters = (*PARAMETERS, "pre_mix") if mixed else PARAMETERS
+        inputs = ("x", *parameters)
         outputs = streams.gradient_specs(specs, *inputs)
         upstream = streams.gradient_specs(specs, "h_in", "h_post", "h_pre")
         given.check_shape("grad_h_res", (*leading, n * n), (*leading, n, n))
         streams.check_shapes(given, specs | upstream | outputs, *upstream, *inputs, *_SAVED, *outputs)
         given.check_dtype(HALVES, "x")
         given.check_dtype((self.x.dtype,), "grad_h_in", "grad_x")
-        given.check_dtype(FLOAT32, "grad_h_post", "grad_h_res", "grad_h_pre", *inputs[1:], *_SAVED, *list(outputs)[1:])
+        given.check_dtype(FLOAT32, "grad_h_post", "grad_h_res", "grad_h_pre", *parameters, *_SAVED)
+        given.check_dtype(FLOAT32, *(f"grad_{role}" for role in parameters))
         streams.check_streams(given, (4,) if self.chip == ASCEND_910B else range(1, MAX_STREAMS + 1))
         if 0 not in leading:
             streams.check_hidden(given, 128, streams.MAX_HIDDEN)

@@ -9,7 +9,7 @@ from uncann.ascend.contract.checks import check_chip
 from uncann.ascend.operators.moe.copies import Routes
 from uncann.ascend.operators.quant import hifloat8
 from uncann.ascend.operators.quant import mx_options as mx
-from uncann.ascend.operators.quant.codes import round_into, widened
+from uncann.ascend.operators.quant.codes import divided, encode, largest_magnitudes, round_into, widened
 from uncann.ascend.settings import ONLY_950
 from uncann.ascend.status import TILING
 from uncann.mx import paired
@@ -106,11 +106,10 @@ def quantize_mx(x: Tensor, mode: int) -> tuple[Tensor, Tensor]:
 
 def _scales_of(values: Tensor, largest: float, least_amax: float = 0) -> Tensor:
     """The scales that take the largest magnitude along the last dimension to `largest`."""
-    amax = torch.maximum(values.amax(-1), -values.amin(-1)).abs_().clamp_min_(least_amax)
-    return amax / values.new_full((), largest)  # CUDA would multiply by the reciprocal of a Python number
+    return divided(largest_magnitudes(values).squeeze(-1).clamp_min_(least_amax), largest)
 
 
-def _divided(values: Tensor, scales: Tensor) -> Tensor:
+def _unscaled(values: Tensor, scales: Tensor) -> Tensor:
     """Divide by the scales in place. A scale of 0 leaves its values as they are."""
     return values.div_(scales.masked_fill(scales == 0, 1)[..., None])
 
@@ -126,7 +125,7 @@ def _quantize_groups(x: Tensor, mode: int) -> tuple[Tensor, Tensor]:
     else:  # up to a power of two
         scales.view(torch.int32).add_(_FLOAT32_FRACTION).bitwise_and_(~_FLOAT32_FRACTION)
     scales.masked_fill_(not_finite, torch.nan)
-    round_into(codes, groups.div_(scales[..., None]) if exact else _divided(groups, scales), kind)
+    round_into(codes, groups.div_(scales[..., None]) if exact else _unscaled(groups, scales), kind)
     return codes.flatten(1)[:, :width], scales.unflatten(1, (-1, 2)) if exact else scales
 
 
@@ -137,7 +136,7 @@ def _quantize_hifloat8(x: Tensor, mode: int, scale: Tensor | None) -> tuple[Tens
         assert scale is not None
         return hifloat8.encode((x * scale).clamp_(-hifloat8.MAX, hifloat8.MAX)), None
     scales = _scales_of(values := widened(x), hifloat8.MAX)
-    return hifloat8.encode(_divided(values, scales)), scales
+    return hifloat8.encode(_unscaled(values, scales)), scales
 
 
 def _quantize_int4(x: Tensor, smoothing: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -158,22 +157,16 @@ def quantize_for_950(x: Tensor, mode: int, scale: Tensor | None) -> tuple[Tensor
     return quantize_mx(x, mode) if mode in MX_MODES else _quantize_groups(x, mode)
 
 
-def _as_int8(values: Tensor) -> Tensor:
-    """Round values to int8, and overwrite them. Ties go to even, and NaN becomes 0."""
-    round_into(codes := torch.empty_like(values, dtype=torch.int8), values, "int8")
-    return codes
-
-
 def quantize_static(x: Tensor, scale: Tensor, offset: Tensor, dtype: torch.dtype) -> Tensor:
     """int8 rows under the given scale and offset, computed in `dtype`."""
-    return _as_int8(x.to(dtype, copy=True).mul_(scale.to(dtype)).add_(offset.to(dtype)))
+    return encode(x.to(dtype, copy=True).mul_(scale.to(dtype)).add_(offset.to(dtype)), "int8")
 
 
 def quantize_dynamic(x: Tensor, smoothing: Tensor | None) -> tuple[Tensor, Tensor]:
     """int8 rows, and the scale of each."""
     x = x.to(torch.float32, copy=True) if smoothing is None else x * smoothing
     scales = _scales_of(x, 127)
-    return _as_int8(_divided(x, scales)), scales
+    return encode(_unscaled(x, scales), "int8"), scales
 
 
 def route_dynamic(

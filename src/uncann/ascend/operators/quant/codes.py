@@ -117,6 +117,13 @@ def round_into(out: Tensor, values: Tensor, kind: str, round_mode: str = "round"
         out.copy_(values)
 
 
+def encode(values: Tensor, kind: str) -> Tensor:
+    """`round_into` a new tensor, for a kind that has one code in each element. `values` are overwritten."""
+    out = torch.empty_like(values, dtype=torch.uint8 if kind == "hifloat8" else getattr(torch, kind))
+    round_into(out, values, kind)
+    return out
+
+
 def pack_into(out: Tensor, codes: Tensor) -> None:
     """Fill contiguous `out` with the low 4 bits of each of `codes`. The first of a pair takes the low nibble."""
     if codes.numel():

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from uncann.ascend.contract import HALVES, C, DType, Operands, Outputs, Sample, Torch, VendorOperator, normal, vendor
 from uncann.ascend.operators.quant import mx_options as mx
-from uncann.ascend.operators.quant.mx_quantizer import Quantizer
+from uncann.ascend.operators.quant.mx_quantizer import MXQuantizer
 from uncann.ascend.settings import ONLY_950
 from uncann.ascend.status import INVALID, WRONG_CHIP
 from uncann.mx import paired
@@ -80,7 +80,7 @@ class DynamicBlockMxQuant(VendorOperator):
         mx.check_rounding(given, fmt, fp8_rules=(0,), e2m1_rules=(0, 2))
         case = f"with {given.name('scale_alg')}={self.scale_alg}"
         given.check_option("dst_type_max", (0, 6, 7) if self.scale_alg else (0,), case)
-        self.quantizer = Quantizer.of(fmt, self.round_mode, self.scale_alg, self.dst_type_max)
+        self.quantizer = MXQuantizer.of(fmt, self.round_mode, self.scale_alg, self.dst_type_max)
         y, scale1 = mx.quantized(self.x.shape, fmt, -1)
         return {"y": y, "scale1": scale1, "scale2": mx.quantized(self.x.shape, fmt, -2)[1]}
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from uncann.ascend.contract import HALVES, C, Operands, Outputs, Sample, Spec, Torch, VendorOperator, normal, vendor
 from uncann.ascend.operators.quant import codes
 from uncann.ascend.operators.quant import mx_options as mx
-from uncann.ascend.operators.quant.mx_quantizer import Quantizer
+from uncann.ascend.operators.quant.mx_quantizer import MXQuantizer
 from uncann.ascend.settings import ONLY_950
 from uncann.ascend.status import INVALID, WRONG_CHIP
 from uncann.mx.formats import BLOCK, FORMATS, Rounding
@@ -86,7 +86,9 @@ class DynamicDualLevelMxQuant(VendorOperator):
         scaled = values.div_(scale.masked_fill_(flushed, 0)).to(x.dtype)
         if flushed.any():
             scaled = torch.where(runs == 0, runs, scaled)
-        Quantizer.of("e2m1", self.round_mode).fill_paired(scaled.flatten(-2)[..., :width], x.ndim - 1, y, level1_scale)
+        MXQuantizer.of("e2m1", self.round_mode).fill_paired(
+            scaled.flatten(-2)[..., :width], x.ndim - 1, y, level1_scale
+        )
 
     @staticmethod
     def samples() -> Iterator[Sample]:

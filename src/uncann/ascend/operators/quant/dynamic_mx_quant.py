@@ -19,7 +19,7 @@ from uncann.ascend.contract import (
     vendor,
 )
 from uncann.ascend.operators.quant import mx_options as mx
-from uncann.ascend.operators.quant.mx_quantizer import Quantizer, check_dst_type_max
+from uncann.ascend.operators.quant.mx_quantizer import MXQuantizer, check_dst_type_max
 from uncann.ascend.settings import ONLY_950
 from uncann.ascend.status import INVALID, WRONG_CHIP
 from uncann.mx import paired, reference, vendor_modes
@@ -117,7 +117,7 @@ class DynamicMxQuant(VendorOperator):
         mx.check_rounding(given, fmt, e2m1_rules=(0, 2))
         self._check_bounds(given)
         self.dim = self.axis % self.x.ndim
-        self.quantizer = Quantizer.of(fmt, self.round_mode, self.scale_alg, self.dst_type_max)
+        self.quantizer = MXQuantizer.of(fmt, self.round_mode, self.scale_alg, self.dst_type_max)
         y, mxscale = mx.quantized(self.x.shape, fmt, self.axis, self.block_size)
         return {"y": y, "mxscale": mxscale}
 

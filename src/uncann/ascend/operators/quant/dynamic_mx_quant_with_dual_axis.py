@@ -6,7 +6,7 @@ from torch import Tensor
 
 from uncann.ascend.contract import HALVES, C, DType, Operands, Outputs, Sample, Torch, VendorOperator, normal, vendor
 from uncann.ascend.operators.quant import mx_options as mx
-from uncann.ascend.operators.quant.mx_quantizer import Quantizer, check_dst_type_max
+from uncann.ascend.operators.quant.mx_quantizer import MXQuantizer, check_dst_type_max
 from uncann.ascend.settings import ONLY_950
 from uncann.ascend.status import INVALID, WRONG_CHIP
 from uncann.mx.formats import Rounding
@@ -61,7 +61,7 @@ class DynamicMxQuantWithDualAxis(VendorOperator):
         mx.check_packs(given, "x", self.x.shape[-1], fmt)
         mx.check_rounding(given, fmt, e2m1_rules=(0, 2))
         check_dst_type_max(given)
-        self.quantizer = Quantizer.of(fmt, self.round_mode, self.scale_alg, self.dst_type_max)
+        self.quantizer = MXQuantizer.of(fmt, self.round_mode, self.scale_alg, self.dst_type_max)
         (y1, mxscale1), (y2, mxscale2) = (mx.quantized(self.x.shape, fmt, axis) for axis in (-1, -2))
         return {"y1": y1, "mxscale1": mxscale1, "y2": y2, "mxscale2": mxscale2}
 

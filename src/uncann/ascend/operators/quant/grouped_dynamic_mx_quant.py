@@ -20,7 +20,7 @@ from uncann.ascend.contract import (
 )
 from uncann.ascend.operators.quant import mx_options as mx
 from uncann.ascend.operators.quant.codes import FP8
-from uncann.ascend.operators.quant.mx_quantizer import Quantizer, check_dst_type_max
+from uncann.ascend.operators.quant.mx_quantizer import MXQuantizer, check_dst_type_max
 from uncann.ascend.settings import ONLY_950
 from uncann.ascend.status import INVALID, WRONG_CHIP
 from uncann.mx import paired
@@ -88,7 +88,7 @@ class GroupedDynamicMxQuant(VendorOperator):
         given.check_option("scale_alg", (0, 2) if is_fp4 else (0, 1), case)
         if is_fp4:
             check_dst_type_max(given, fmt)
-        self.quantizer = Quantizer.of(fmt, self.round_mode, self.scale_alg, self.dst_type_max)
+        self.quantizer = MXQuantizer.of(fmt, self.round_mode, self.scale_alg, self.dst_type_max)
         y, mxscale = mx.quantized(self.x.shape, fmt, 0)
         pairs = self.x.shape[0] // (2 * BLOCK) + self.group_index.shape[0]
         return {"y": y, "mxscale": mxscale._replace(shape=(pairs, self.x.shape[1], 2))}

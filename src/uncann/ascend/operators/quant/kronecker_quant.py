@@ -21,7 +21,7 @@ from uncann.ascend.contract import (
 )
 from uncann.ascend.operators.quant import codes
 from uncann.ascend.operators.quant import mx_options as mx
-from uncann.ascend.operators.quant.mx_quantizer import Quantizer, check_dst_type_max
+from uncann.ascend.operators.quant.mx_quantizer import MXQuantizer, check_dst_type_max
 from uncann.ascend.settings import ASCEND_910B, ASCEND_950
 from uncann.ascend.status import INVALID
 
@@ -142,7 +142,7 @@ class KroneckerQuant(VendorOperator):
         live = self._live_tokens()
         values = self._transformed(self.x[:live])
         if self.kind == _FP4:
-            quantizer = Quantizer.of("e2m1", "rint", 2 if self.dst_type_max else 0, self.dst_type_max)
+            quantizer = MXQuantizer.of("e2m1", "rint", 2 if self.dst_type_max else 0, self.dst_type_max)
             quantizer.fill_paired(values.bfloat16(), 1, out, quant_scale)
             return
         amax, ratio = codes.largest_magnitudes(values), self.clip_ratio or 1.0

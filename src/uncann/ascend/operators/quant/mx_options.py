@@ -60,8 +60,8 @@ def check_packs(given: Operands, role: str, width: int, fmt: FormatName, status:
 
 def quantized(shape: Sequence[int], fmt: FormatName, axis: int = -1, size: int = BLOCK) -> tuple[Packed, Packed]:
     """The specs of the codes and the scales of values of this shape."""
-    form, holds = FORMATS[fmt], next(name for name, named in MX_FORMATS.items() if named == fmt)
-    codes = Packed((*shape[:-1], shape[-1] // (8 // form.bits)), form.dtype, holds)
+    holds = next(name for name, named in MX_FORMATS.items() if named == fmt)
+    codes = Packed((*shape[:-1], shape[-1] // (8 // FORMATS[fmt].bits)), FORMATS[fmt].dtype, holds)
     return codes, Packed(paired_shape(shape, axis, size), torch.uint8, E8M0)
 
 

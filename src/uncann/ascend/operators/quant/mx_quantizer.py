@@ -17,7 +17,7 @@ def check_dst_type_max(given: Operands, fmt: FormatName = "e2m1") -> None:
         raise given.refusal("dst_type_max", f"must be 0 or from {least:g} to {2 * least:g}", value)
 
 
-class Quantizer(NamedTuple):
+class MXQuantizer(NamedTuple):
     options: MXOptions
     limit: float | None
     """Under rule 2, what a block's largest magnitude is brought down to."""
@@ -25,7 +25,7 @@ class Quantizer(NamedTuple):
     @classmethod
     def of(
         cls, fmt: FormatName, round_mode: Rounding, scale_alg: int | None = 0, dst_type_max: float | None = 0.0
-    ) -> "Quantizer":
+    ) -> "MXQuantizer":
         limit = (dst_type_max or FORMATS[fmt].largest) if scale_alg == 2 else None
         return cls(MXOptions.of(fmt, round_mode, scale_alg), limit)
 
