@@ -94,7 +94,7 @@ class Combination:
         """
         builder, axis, reverse, steps = self.builder, self.axis, self.reverse, self.steps
         arguments, combined = ([each.register for each in values] for values in (self.arguments, self.combined))
-        operands = [builder.whole(each).register for each in self.operands]
+        operands = [builder.keep(builder.whole(each)) for each in self.operands]
         results = [builder.variable(each.kind, shape) for each in self.operands]
         branches = builder.branches != self.branches_before
 

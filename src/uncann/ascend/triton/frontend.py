@@ -100,7 +100,7 @@ class FunctionReader(stock.CodeGenerator):
 
     def read(self, arguments: dict[str, Any]) -> Any:
         self.lscope = dict(arguments)
-        with self.builder.block() as body:
+        with self.builder.block(inlined=True) as body:
             self.visit_compound_statement(self.jit_fn.parse().body[0].body)
         if self._may_leave:
             self.builder.call(body)

@@ -1,7 +1,7 @@
 """`Kernel`: what Triton keeps for one specialisation of a function, and launches."""
 
 import functools
-import itertools
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from types import SimpleNamespace
@@ -138,6 +138,8 @@ class Kernel:
             raise TypeError(f"{self.name} takes {len(self.src.fn.arg_names)} arguments, got {len(args)}")
         if min(grid := tuple(map(operator.index, grid))) < 0:
             raise ValueError(f"{self.name}'s grid must have no negative size, got {grid}")
+        if max(grid) >= 2**31:
+            raise ValueError(f"{self.name}'s grid must have sizes below 2^31, as ids are int32, got {grid}")
         values = []
         for name, path, value in parameters:
             argument: Any = functools.reduce(operator.getitem, path, args)
@@ -167,8 +169,8 @@ class Kernel:
             registers[parameter.register] = value
         try:
             with np.errstate(all="ignore"):
-                for z, y, x in itertools.product(range(grid[2]), range(grid[1]), range(grid[0])):
-                    launch.program = x, y, z
+                for number in range(math.prod(grid)):  # `itertools.product` would hold every id of each axis
+                    launch.program = number % grid[0], number // grid[0] % grid[1], number // (grid[0] * grid[1])
                     program.run(builder.steps, registers)
         except OutOfBounds as error:
             raise OutOfBounds(f"program {launch.program} of the Triton kernel {self.name} {error}") from None

@@ -4,6 +4,8 @@ A pointer is an int64: the address, which is below 2^47, and above bit 48 the nu
 that number. A pointer that was made from an integer has 0 there, and may reach any npu storage that is alive.
 """
 
+import os
+import threading
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +19,9 @@ from uncann.ascend.triton.kinds import Array
 
 _TAG = 48
 ADDRESS = np.int64((1 << _TAG) - 1)
+
+_updating = threading.RLock()  # so that an atomic is atomic among the launches of several threads too
+os.register_at_fork(after_in_child=_updating._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class OutOfBounds(IndexError, RuntimeError):
@@ -134,8 +139,9 @@ class Memory:
         turns[order] = np.arange(len(order)) - np.searchsorted(pointers[order], pointers[order])
         before, by_turn = np.empty(len(order), dtype), np.argsort(turns, kind="stable")
         for lanes in np.split(by_turn, np.cumsum(np.bincount(turns))[:-1]):
-            before[lanes] = old = self.read(pointers[lanes], dtype, where)
-            self.write(pointers[lanes], combine(old, *(each[lanes] for each in operands)), where)
+            with _updating:
+                before[lanes] = old = self.read(pointers[lanes], dtype, where)
+                self.write(pointers[lanes], combine(old, *(each[lanes] for each in operands)), where)
         return before
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +13,9 @@ from uncann.ascend.triton.kinds import Array, held_as
 Shape = tuple[int, ...]
 Registers = list[Any]
 Step = Callable[[Registers], None]
+
+LARGE = 1 << 14
+"""An array of so many elements is dropped after its last use. `tl.sort` alone makes a thousand arrays and more."""
 
 
 class Value:
@@ -61,6 +65,15 @@ def _step(function: Callable[..., Any], result: int, operands: Sequence[int]) ->
     return step
 
 
+def _then_dropping(step: Step, dead: set[int]) -> Step:
+    def longer(registers: Registers) -> None:
+        step(registers)
+        for register in dead:
+            registers[register] = None
+
+    return longer
+
+
 def filled(x: Array, shape: Shape) -> Array:
     """`x`, broadcast to a shape, in a third of the time of `np.broadcast_to`."""
     whole = np.empty(shape, x.dtype)
@@ -79,6 +92,29 @@ class Program:
         self.written: list[Value] = []
         """The pointers that are stored through, or that become integers, after which anything may be."""
         self._sources: dict[int, set[int]] = collections.defaultdict(set)
+        self._scope = object()
+        """Stands for the branch or the loop's body that is being built."""
+        self._droppers: dict[int, tuple[object, set[int]]] = {}
+        """For each large register that will be dropped, its scope, and all that the last step to use it drops."""
+
+    def keep(self, value: Value) -> int:
+        """A value's register, which is then never dropped. This is for a step that does not come from `compute`."""
+        if found := self._droppers.pop(value.register, None):
+            found[1].remove(value.register)
+        return value.register
+
+    def _dropped_after(self, result: Value, operands: Iterable[Value]) -> set[int]:
+        """The large registers of which a new step is the last use so far. Later steps take theirs out of this set.
+
+        One that another scope reads is kept, since a loop may read it again.
+        """
+        dead = {result.register} if math.prod(result.held) >= LARGE else set()
+        for value in (each for each in operands if each.register in self._droppers):
+            if self._droppers[value.register][0] is self._scope:
+                dead.add(value.register)
+            self.keep(value)
+        self._droppers.update(dict.fromkeys(dead, (self._scope, dead)))
+        return dead
 
     def _derive(self, result: Value, operands: Iterable[Value]) -> None:
         if result.kind[0] == "*":
@@ -112,7 +148,8 @@ class Program:
         if all(each.is_constant for each in operands):
             return self.constant(function(*(self.registers[each.register] for each in operands)), kind, shape, held)
         self._derive(result := self.variable(kind, shape, held), operands)
-        self.steps.append(_step(function, result.register, [each.register for each in operands]))
+        step = _step(function, result.register, [each.register for each in operands])
+        self.steps.append(_then_dropping(step, dead) if (dead := self._dropped_after(result, operands)) else step)
         return result
 
     def elementwise(self, function: Callable[..., Any], *operands: Value, kind: str | None = None) -> Value:
@@ -129,13 +166,14 @@ class Program:
         return self.compute(function, [self.whole(each) for each in operands], kind, shape)
 
     @contextlib.contextmanager
-    def block(self, steps: list[Step] | None = None) -> Iterator[list[Step]]:
-        """A context whose steps go to a list of their own, for a branch or a loop to take."""
-        outer, self.steps = self.steps, [] if steps is None else steps
+    def block(self, steps: list[Step] | None = None, *, inlined: bool = False) -> Iterator[list[Step]]:
+        """A context whose steps go to a list of their own, for a branch, a loop or an `inlined` call to take."""
+        outer = self.steps, self._scope
+        self.steps, self._scope = [] if steps is None else steps, self._scope if inlined else object()
         try:
             yield self.steps
         finally:
-            self.steps = outer
+            self.steps, self._scope = outer
 
     def variables_like(self, values: Sequence[Value]) -> list[Value]:
         return [self.variable(each.kind, each.shape) for each in values]
@@ -144,7 +182,7 @@ class Program:
         """Assign all the values at once, since a loop may swap its variables."""
         for target, value in zip(targets, values, strict=True):
             self._derive(target, [value])
-        pairs = [(a.register, self.whole(b).register) for a, b in zip(targets, values, strict=True) if a is not b]
+        pairs = [(a.register, self.keep(self.whole(b))) for a, b in zip(targets, values, strict=True) if a is not b]
 
         def step(registers: Registers) -> None:
             for target, array in [(target, registers[source]) for target, source in pairs]:
