@@ -45,7 +45,7 @@ _TABLE = {
     },
     "swiglu_mx_quant": {
         "mx.cpu.swiglu._swiglu": {"seek(up, row, column), y": "seek(up, row, 0), y"},
-        "mx.gpu.swiglu._swiglu": {"widen(narrow(tl.div_rn(a, 1.0 + exp(-a)) * u, dtype))": "a / (1.0 + exp(-a)) * u"},
+        "mx.gpu.swiglu._swiglu": {"1.0 + exp(-a)": "1.0 + exp(a)"},
     },
     "rms_norm_backward": {
         "mx.cpu.norm_backward._backward": {"grad_gamma[at] += g * normed": "grad_gamma[at] = g * normed"},
@@ -65,11 +65,13 @@ _TABLE = {
         "mx.gpu.linear._linear": {
             "total += load_flat(bias": "total -= load_flat(bias",
             "total += product(": "total = product(",
+            "(0x7F - CODEC.largest_code) << SHIFT": "(0x7E - CODEC.largest_code) << SHIFT",
         },
+        "mx.gpu.linear._reorder": {"_like_weights(v, 1, CODEC)": "_like_weights(v, 2, CODEC)"},
     },
     "mx_rotate, rotate=True": {
         "mx.cpu.rotate._rotate": {"builder.fsub(a, b)": "builder.fsub(b, a)", "(1, 2, 4, 8, 16)": "(16, 8, 4, 2, 1)"},
-        "mx.gpu.rotate._rotate": {"pairs * sign + partner": "partner * sign + pairs"},
+        "mx.gpu.rotate._rotate": {"tl.fma(pairs, sign, partner)": "tl.fma(partner, sign, pairs)"},
     },
     "mx_linear's other routes": {
         "mx.cpu.linear_integers._pack": {

@@ -46,7 +46,8 @@ def triton_kernels():
             if getattr(statement, "name", None) not in jitted:
                 names = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
                 found |= {_triton_name(jitted[name]) for name in names & jitted.keys()}
-    return {name for name in found if not name.startswith("triton.")}  # a module may name one of Triton's own
+    # A module may name one of Triton's own. The kernels in `conversions` are themselves a check, and serve no operator.
+    return {name for name in found if not name.startswith(("triton.", "runtime.gpu.conversions."))}
 
 
 def record(backend, monkeypatch):

@@ -31,7 +31,7 @@ def compiled(architecture, *selections, **environment):
     for kernel in (kernel for kernels in found.values() for kernel in kernels):
         assert kernel["shared"] <= SHARED_MEMORY[architecture] and not kernel["inexact"], kernel
         assert not (kernel["name"] in UNFUSED and kernel["fused"]), kernel
-        assert environment or not kernel["conversions"], kernel
+        assert not (environment and kernel["conversions"]), kernel
     return found
 
 
@@ -65,8 +65,9 @@ def test_the_rotation_stays_in_registers(architecture):
 @pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "count"), [(80, 1), (90, 2)])
 def test_native_conversions_are_taken_only_where_they_round_once(architecture, count):
-    (kernel,) = compiled(architecture, "fused", UNCANN_NATIVE_CONVERSIONS="1")["fused"]
+    (kernel,) = compiled(architecture, "fused")["fused"]
     assert len({"bf16" in conversion for conversion in kernel["conversions"]}) == count
+    assert compiled(architecture, "fused", UNCANN_NATIVE_CONVERSIONS="0")["fused"]
 
 
 @pytest.mark.slow

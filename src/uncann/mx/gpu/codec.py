@@ -9,13 +9,16 @@ from triton.language import target_info
 
 from uncann.mx import formats
 from uncann.mx.gpu.rotate import rotate_rows
-from uncann.runtime.gpu.floats import NATIVE, Tile, bits_of, float_of, narrow, widen
+from uncann.runtime.gpu.floats import Tile, bits_of, float_of, fp8_bytes, narrow, native
+from uncann.runtime.gpu.launch import INTERPRETED
+from uncann.runtime.gpu.pairs import BOTH, SIGNS, both, larger, multiply, multiply_add, pair, rounded, smaller
 from uncann.runtime.gpu.tiles import Matrix, Scalar, columns_from
 
 BLOCK = tl.constexpr(formats.BLOCK)
 
 _RCEIL, _EVEN = (tl.constexpr(formats.SCALE_RULES.index(rule)) for rule in ("rceil", "even"))
 _TIES_AWAY = tl.constexpr(4)
+_INTERPRETED = tl.constexpr(INTERPRETED)
 _INFINITY = tl.constexpr(0x7F800000)
 
 
@@ -44,13 +47,15 @@ def make_codec(fmt: str, scale_rule: str = "floor", rounding: str = "rint", rota
 @triton.jit
 def _scale(amax: Tile, mode: Scalar, CODEC: tl.constexpr) -> tuple[Tile, Tile]:
     """The byte b and the multiplier 2^(127 - b), from the bits of a finite block's largest magnitude."""
-    rule = mode % _TIES_AWAY
+    rule = mode & (_TIES_AWAY - 1)
     # b = exponent(amax * factor, rounded) - emax. Each rule's rounding is a carry from the fraction into the exponent.
     bits = bits_of(float_of(amax) * tl.where(rule == _RCEIL, 1 / CODEC.largest, 1.0))
     carry = tl.where(rule == _RCEIL, 0x7FFFFF, tl.where(rule == _EVEN, 1 << (22 - CODEC.mantissa_bits), 0))
     b = ((bits + carry) >> 23) - tl.where(rule == _RCEIL, 0, CODEC.emax)
-    b = tl.where(bits > 0x400000, tl.minimum(tl.maximum(b, 0), 254), 0)  # up to 2^-127, nothing rounds up
-    multiplier = tl.maximum((254 - b) << 23, 0x400000)  # 2^-127 is subnormal
+    b = tl.where(bits > 0x400000, tl.maximum(b, 0), 0)  # up to 2^-127, nothing rounds up
+    multiplier = (254 - b) << 23
+    if CODEC.emax == 0:  # no other format's b reaches 254, whose multiplier is subnormal
+        b, multiplier = tl.minimum(b, 254), tl.maximum(multiplier, 0x400000)
     return b, float_of(tl.where((b == 0) & (rule != _RCEIL), 0, multiplier))
 
 
@@ -88,25 +93,59 @@ def quantize_blocks(
     amax = tl.max(bits_of(v) & 0x7FFFFFFF, AXIS, keep_dims=True)  # as integers, so that no NaN is dropped
     b, multiplier = _scale(amax, mode, CODEC)
     finite = amax < _INFINITY
-    if NATIVE and CODEC.bits == 8 and target_info.cuda_capability_geq(9, 0):  # older GPUs round twice
-        codes = (
-            (v * multiplier).to(tl.float8e4nv if CODEC.mantissa_bits == 3 else tl.float8e5).to(tl.uint8, bitcast=True)
-        )
-        codes = tl.where(finite, codes, 0)
+    if native() and CODEC.bits == 8 and target_info.cuda_capability_geq(9, 0):
+        codes = fp8_bytes(tl.where(finite, v * multiplier, 0.0), CODEC.mantissa_bits)
     else:
         codes = _encode(v, multiplier, finite, mode, dtype, CODEC)
     return codes.to(tl.uint8), tl.where(finite, b, 255).to(tl.uint8)
 
 
 @triton.jit
+def _quantize_pairs(v: Tile, mode: Scalar, CODEC: tl.constexpr) -> tuple[Tile, Tile]:
+    """`quantize_blocks` for FP4 from bfloat16, two values at a time. It rounds `v` to bfloat16, and packs the codes."""
+    ROWS: tl.constexpr = v.shape[0]
+    BLOCKS: tl.constexpr = v.shape[1] // BLOCK
+    # Values i and i + 4 of eight make a pair, so that four pairs' codes interleave into a word.
+    low, high = tl.split(tl.permute(tl.reshape(v, ROWS, BLOCKS, 4, 2, 4), 0, 1, 2, 4, 3))
+    pairs = pair(low, high)
+    size = pairs & ~SIGNS
+    even, odd = tl.split(tl.reshape(size, ROWS, BLOCKS, 4, 2, 2))
+    first, second = tl.split(larger(even, odd))
+    amax = larger(first, second)
+    amax = tl.max(tl.maximum(amax << 16, amax & -0x10000), 2)
+    b, multiplier = _scale(amax, mode, CODEC)
+    p = multiply(size, ((bits_of(multiplier) >> 16) * BOTH)[:, :, None, None])
+    p |= mode // _TIES_AWAY * BOTH  # the last bit lifts a tie, and moves nothing else past one
+    # One ulp of 128 is 1, so adding it rounds to an integer, which lands in the low bits.
+    code = smaller(multiply_add(p, both(2.0**CODEC.mantissa_bits), both(128.0)), both(128.0 + 7))
+    if CODEC.emax == 2:
+        # E2M1's codes are rint(min(2p, p + 2, p / 2 + 4)): a line for each spacing of its values.
+        code = smaller(code, multiply_add(p, both(1.0), both(128.0 + 2)))
+        code = smaller(code, multiply_add(p, both(0.5), both(128.0 + 4)))
+    place = 4 * tl.arange(0, 4)
+    signs = ((pairs & SIGNS).to(tl.uint32) >> (12 - place).to(tl.uint32)).to(tl.int32)
+    words = tl.sum(((code - both(128.0)) << place) + signs, 3)
+    finite = amax < _INFINITY
+    words = tl.where(finite[:, :, None], words, 0)
+    packed = (words[:, :, :, None] >> (8 * tl.arange(0, 4))).to(tl.uint8)
+    return tl.reshape(packed, ROWS, BLOCKS * BLOCK // 2), tl.where(finite, b, 255).to(tl.uint8)
+
+
+@triton.jit
+def pack(codes: Tile, CODEC: tl.constexpr) -> Tile:
+    """Codes as they lie in memory: FP4 two to a byte."""
+    if CODEC.bits == 4:
+        even, odd = tl.split(tl.reshape(codes, codes.shape[0], codes.shape[1] // 2, 2))
+        codes = even | (odd << 4)
+    return codes
+
+
+@triton.jit
 def store_codes(
     codes: Matrix, row: Tile, inside: Tile, start: Scalar, width: Scalar, v: Tile, CODEC: tl.constexpr
 ) -> None:
-    """Write the tile of codes `v` from column `start` on, in the rows that are `inside`."""
+    """Write the tile of packed codes `v` from column `start` on, in the rows that are `inside`."""
     PER_BYTE: tl.constexpr = 8 // CODEC.bits
-    if PER_BYTE == 2:
-        even, odd = tl.split(tl.reshape(v, v.shape[0], v.shape[1] // 2, 2))
-        v = even | (odd << 4)
     column = columns_from(start // PER_BYTE, v.shape[1])
     # A thread stores the codes of the eight values that it loaded. Wider stores would go through shared memory.
     offsets = tl.max_contiguous(row * codes[1] + column, [1, 8 // PER_BYTE])
@@ -145,14 +184,24 @@ def quantize_rows(
     mode: Scalar,
     dtype: tl.constexpr,
     CODEC: tl.constexpr,
+    ROUNDED: tl.constexpr = False,
 ) -> None:
-    """Quantise and write a tile whose blocks lie along its rows. Past `width` it must hold zeros."""
+    """Quantise and write a tile whose blocks lie along its rows. Past `width` it must hold zeros.
+
+    `v` is float32, and is rounded to `dtype` first, unless it is ROUNDED already.
+    """
     ROWS: tl.constexpr = v.shape[0]
     COLUMNS: tl.constexpr = v.shape[1]
     if CODEC.rotates:
-        v = widen(narrow(rotate_rows(v), dtype))
-    q, b = quantize_blocks(tl.reshape(v, ROWS, COLUMNS // BLOCK, BLOCK), 2, mode, dtype, CODEC)
-    store_codes(codes, row, inside, start, width, tl.reshape(q, ROWS, COLUMNS), CODEC)
+        v = rotate_rows(v if ROUNDED else rounded(v, dtype))
+    # On a GPU, the twins of the operations on pairs would be slower than single values. The interpreter tests them.
+    if CODEC.bits == 4 and dtype == tl.bfloat16 and not CODEC.rounds_down and (native() or _INTERPRETED):
+        q, b = _quantize_pairs(v, mode, CODEC)
+    else:
+        v = v if ROUNDED and not CODEC.rotates else rounded(v, dtype)
+        q, b = quantize_blocks(tl.reshape(v, ROWS, COLUMNS // BLOCK, BLOCK), 2, mode, dtype, CODEC)
+        q = pack(tl.reshape(q, ROWS, COLUMNS), CODEC)
+    store_codes(codes, row, inside, start, width, q, CODEC)
     block, exists = scale_columns(start, width, COLUMNS)
     tl.store(scales[0] + row * scales[1] + block, tl.reshape(b, ROWS, COLUMNS // BLOCK), inside & exists)
 

@@ -1,30 +1,40 @@
 """`mx_linear` in Triton, on the bfloat16 matrix units.
 
-A code times its scale is a bfloat16 value, so the decoded weights lose nothing. They are the left operand, which Hopper
-takes from registers, and the tokens the right one, of which it needs only 16. float16 and float32 go in as `pieces`.
+A code times its scale is a bfloat16 value, so the decoded weights lose nothing. They are the left operand, which the
+matrix units take from registers, and the tokens the right one. float16 and float32 go in as `pieces`.
+
+A sum may take its terms in any order. So the weights are multiplied in the order in which they are cheapest to decode,
+by the thread that loaded them, and x is put in that order instead.
+
+For a few tokens, the warps of a program split the sum between them. So 4096 rows of weights are work enough for every
+multiprocessor, with no second launch and no atomic addition.
 """
 
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from uncann.mx.gpu.codec import BLOCK, decode, load_codes, make_codec, scale_columns
+from uncann.mx.gpu.codec import BLOCK, make_codec
 from uncann.mx.gpu.rotate import mx_rotate
 from uncann.mx.linear_slabs import on_decoded_activations
 from uncann.mx.rotate import on_rotated
 from uncann.runtime import staging
 from uncann.runtime.definition import Run
-from uncann.runtime.gpu.floats import NATIVE, Tile, bits_of, high_half
-from uncann.runtime.gpu.launch import Tiling, architecture, launch, matrix, power_of_two, prepared
+from uncann.runtime.gpu.floats import Tile
+from uncann.runtime.gpu.launch import Tiling, matrix, power_of_two
+from uncann.runtime.gpu.pairs import BOTH, SIGNS, both, multiply, unpair
+from uncann.runtime.gpu.plan import Plan
 from uncann.runtime.gpu.products import pieces_of, product
+from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import (
     Matrix,
     Ptr,
     Scalar,
+    add_neighbours,
     columns_from,
     load_flat,
     load_raw,
@@ -33,40 +43,121 @@ from uncann.runtime.gpu.tiles import (
     store,
 )
 
+_LINE = tl.constexpr(64)
+"""The bytes of a row of codes that four threads load together. In a product, too, four threads share a row."""
 
-def linear_tiling(tokens: int, itemsize: int, architecture: int) -> tuple[int, Tiling]:
-    """The tokens of a program, and the tile of weights that it takes in each step."""
-    if not architecture:
-        return min(max(power_of_two(tokens), 16), 128), Tiling(128, 512, 4)
-    if tokens <= 16:
-        return 16, Tiling(64, 256, 4, stages=3)
-    return min(power_of_two(tokens), 256 // itemsize), Tiling(128, 64, 8, stages=3)
+
+class _Band(NamedTuple):
+    """A candidate: the rows of weights that a program takes. Neither they nor the stages change the order of a sum."""
+
+    rows: int
+    stages: int
+
+
+_ONE = Settings("mx_linear, one token", _Band(16, 3), _Band(16, 4), _Band(16, 2), _Band(32, 3))
+_FEW = Settings("mx_linear, few tokens", _Band(32, 3), _Band(16, 3), _Band(32, 2))
+_MANY = Settings("mx_linear, many tokens", _Band(128, 3), _Band(64, 3), _Band(64, 2))
 
 
 @triton.jit
-def _add_products(
-    total: Tile,
+def _load_words(
     codes: Matrix,
-    b: Tile,
-    v: Tile,
-    row: Tile,
-    inside: Tile,
+    first: Scalar,
+    rows: Scalar,
     start: Scalar,
-    length: Scalar,
-    CODEC: tl.constexpr,
-    FMT: tl.constexpr,
+    LENGTH: tl.constexpr,
+    SPLITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BYTES: tl.constexpr,
 ) -> Tile:
-    ROWS: tl.constexpr = b.shape[0]
-    COLUMNS: tl.constexpr = v.shape[0]
-    if NATIVE and FMT != "e1m2" and v.dtype == tl.bfloat16:
-        # Triton decodes these formats two at a time, and straight into the matrix units' layout.
-        column = columns_from(start // (8 // CODEC.bits), COLUMNS * CODEC.bits // 8)
-        total = tl.dot_scaled(load_raw(codes, row, column, inside & (column < length)), b, FMT, v, None, "bf16", total)
+    """ROWS x BYTES of codes as int32, from row `first` and byte `start` on. A row has LENGTH bytes.
+
+    Triton deals a load's lines to a warp's threads, then to the warps, then to registers. They are listed so that each
+    reaches the thread that will multiply it. Otherwise the decoded weights would go through shared memory.
+    """
+    BANDS: tl.constexpr = ROWS // 16 if SPLITS == 1 else 1  # warps take either 16 rows each, or a split
+    EIGHTS: tl.constexpr = ROWS // BANDS // 8
+    LINES: tl.constexpr = BYTES // SPLITS // _LINE
+    line = rows_from(0, ROWS * BYTES // _LINE)
+    warp, register = line // 8 % (BANDS * SPLITS), line // (8 * BANDS * SPLITS)
+    row = first + ((warp // SPLITS * EIGHTS + register // LINES) * 8 + line % 8)
+    byte = columns_from(start + (warp % SPLITS * LINES + register % LINES) * _LINE, _LINE)
+    v = load_raw(codes, row, byte, (row < rows) & (byte < LENGTH)).to(tl.int32)
+    v = tl.reshape(v, EIGHTS, LINES, BANDS, SPLITS, 8, _LINE // 4, 4)
+    words = tl.sum(v << (8 * tl.arange(0, 4)), 6)
+    return tl.reshape(tl.permute(words, 2, 0, 4, 3, 1, 5), ROWS, BYTES // 4)
+
+
+@triton.jit
+def _pair_of_codes(words: Tile, INDEX: tl.constexpr, CODEC: tl.constexpr) -> Tile:
+    """Code INDEX of each half of a word, with its fields where bfloat16 has them."""
+    SHIFT: tl.constexpr = 7 - CODEC.mantissa_bits
+    if CODEC.bits == 4:
+        # One product makes two copies of a code: one with its size in place, and one with its sign.
+        AT: tl.constexpr = 4 * (INDEX % 2)
+        codes = (words >> (8 * (INDEX // 2))) & ((15 << AT) * BOTH)
+        placed = (codes * (((1 << SHIFT) + (1 << 12)) >> AT)) & (SIGNS + (7 << SHIFT) * BOTH)
     else:
-        q = tl.reshape(load_codes(codes, row, inside, start, length, COLUMNS, CODEC), ROWS, COLUMNS // BLOCK, BLOCK)
-        w = tl.reshape(high_half(bits_of(decode(q, b[:, :, None], tl.float32, CODEC))), ROWS, COLUMNS)
-        total += product((w,), pieces_of(v))
-    return total
+        size = (words << SHIFT if INDEX == 0 else words >> (8 - SHIFT)) & ((0x7F << SHIFT) * BOTH)
+        # Past the largest code the sum carries, and the carry fills the exponent. The mantissa tells NaN from Inf.
+        carry = (size + ((0x7F - CODEC.largest_code) << SHIFT) * BOTH) & ((0x80 << SHIFT) * BOTH)
+        placed = (carry * ((0x100 >> SHIFT) - 1) + size) | ((words << (8 - 8 * INDEX)) & SIGNS)
+    return placed
+
+
+@triton.jit
+def _decode(words: Tile, b: Tile, CODEC: tl.constexpr) -> Tile:
+    """The weights in bfloat16, under the scale bytes `b`. The codes of a word's two halves come out interleaved."""
+    words = tl.reshape(words, b.shape[0], b.shape[1], words.shape[1] // b.shape[1])
+    b = b.to(tl.int32)[:, :, None]
+    scale = tl.where(b == 255, 0x7FC0, tl.maximum(b << 7, 0x40)) * BOTH  # NaN; and 2^-127 is subnormal
+    pairs = ()
+    for index in tl.static_range(16 // CODEC.bits):
+        # Only the exponent's bias is wrong, for subnormals too. As one factor with the scale, it could overflow.
+        value = multiply(_pair_of_codes(words, index, CODEC), both(2.0 ** (127 - CODEC.bias)))
+        pairs += (multiply(value, scale),)  # type: ignore[assignment]
+    if CODEC.bits == 4:
+        pairs = (tl.join(pairs[0], pairs[2]), tl.join(pairs[1], pairs[3]))  # type: ignore[assignment, misc]
+    return tl.reshape(unpair(tl.join(pairs[0], pairs[1])), b.shape[0], b.shape[1] * BLOCK)  # type: ignore[misc]
+
+
+@triton.jit
+def _deal(v: Tile, SPLITS: tl.constexpr, CODEC: tl.constexpr) -> Tile:
+    """Reorder the columns of each line as the matrix units deal them to its four threads: in turns, a RUN at a time."""
+    RUN: tl.constexpr = 2 if SPLITS == 1 else 8  # Triton's choices, for a warpgroup's product and for a warp's
+    OWN: tl.constexpr = _LINE // 4 * 8 // CODEC.bits
+    lines = tl.reshape(v, v.shape[0], v.shape[1] // (4 * OWN), 4, OWN // RUN, RUN)
+    return tl.reshape(tl.permute(lines, 0, 1, 3, 2, 4), v.shape[0], v.shape[1])
+
+
+@triton.jit
+def _like_weights(v: Tile, SPLITS: tl.constexpr, CODEC: tl.constexpr) -> Tile:
+    """Reorder the columns of x as `_decode` and `_deal` do those of the weights."""
+    words = tl.reshape(v, v.shape[0], v.shape[1] * CODEC.bits // 32, 2, 16 // CODEC.bits)
+    return _deal(tl.reshape(tl.permute(words, 0, 1, 3, 2), v.shape[0], v.shape[1]), SPLITS, CODEC)
+
+
+@triton.jit
+def _split(v: Tile, SPLITS: tl.constexpr) -> Tile:
+    """`[SPLITS, rows, columns]`. Triton gives each matrix of a batched product to a warp."""
+    return tl.permute(tl.reshape(v, v.shape[0], SPLITS, v.shape[1] // SPLITS), 1, 0, 2)
+
+
+@triton.jit
+def _reorder(
+    x: Matrix,
+    reordered: Matrix,
+    tokens: Scalar,
+    width: Scalar,
+    CODEC: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """`_like_weights`, into rows that are filled up to whole tiles."""
+    band, start = locate(width, COLUMNS)
+    token, column = rows_from(band * ROWS, ROWS), columns_from(start, COLUMNS)
+    v = load_raw(x, token, column, (token < tokens) & (column < width))
+    tl.store(reordered[0] + token * reordered[1] + column, _like_weights(v, 1, CODEC), token < tokens)
 
 
 @triton.jit
@@ -80,37 +171,86 @@ def _linear(
     rows: Scalar,
     WIDTH: tl.constexpr,
     CODEC: tl.constexpr,
-    FMT: tl.constexpr,
     TOKENS: tl.constexpr,
+    SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Programs that read the same weights are neighbours."""
+    """Without splits, x comes from `_reorder`. Programs that read the same weights are neighbours."""
+    PER_BYTE: tl.constexpr = 8 // CODEC.bits
     band, first = locate(tokens, TOKENS)
-    row, token = rows_from(band * ROWS, ROWS), columns_from(first, TOKENS)
-    total = tl.zeros((ROWS, TOKENS), tl.float32)
+    row, token = rows_from(band * ROWS, ROWS), rows_from(first, TOKENS)
+    total = tl.zeros((ROWS, TOKENS) if SPLITS == 1 else (SPLITS, ROWS, TOKENS), tl.float32)
     for start in range(0, WIDTH, COLUMNS):
-        down = rows_from(start, COLUMNS)
-        block, exists = scale_columns(start, WIDTH, COLUMNS)
-        v = load_raw(x, token, down, (token < tokens) & (down < WIDTH))
-        b = load_raw(scales, row, block, (row < rows) & exists)
-        total = _add_products(total, codes, b, v, row, row < rows, start, WIDTH * CODEC.bits // 8, CODEC, FMT)
+        words = _load_words(
+            codes, band * ROWS, rows, start // PER_BYTE, WIDTH // PER_BYTE, SPLITS, ROWS, COLUMNS // PER_BYTE
+        )
+        block, column = columns_from(start // BLOCK, COLUMNS // BLOCK), columns_from(start, COLUMNS)
+        b = load_raw(scales, row, block, (row < rows) & (block < (WIDTH + BLOCK - 1) // BLOCK))
+        w = _deal(_decode(words, b, CODEC), SPLITS, CODEC)
+        if SPLITS == 1:
+            v = load_raw(x, token, column, token < tokens)
+        else:
+            v = _like_weights(load_raw(x, token, column, (token < tokens) & (column < WIDTH)), SPLITS, CODEC)
+            w, v = _split(w, SPLITS), _split(v, SPLITS)
+        total += product((w,), pieces_of(tl.trans(v)))
+    if SPLITS > 1:
+        terms = tl.reshape(tl.permute(total, 1, 2, 0), ROWS * TOKENS, SPLITS)
+        total = tl.reshape(add_neighbours(terms, 1), ROWS, TOKENS)
     if bias is not None:
         total += load_flat(bias, row, row < rows)
+    token = columns_from(first, TOKENS)
     store(y, token, row, (token < tokens) & (row < rows), total)
 
 
-def _launch(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor, fmt: str) -> None:
-    tokens, rows = x.shape[:-1].numel(), len(codes)
-    at_once, tiling = linear_tiling(tokens, x.itemsize, architecture(x))
-    operands = (matrix(x), matrix(codes), matrix(scales), bias, matrix(y), tokens, rows)
-    programs = tiling.tiles(rows, 1) * -(-tokens // at_once)
-    launch(_linear, programs, tiling, *operands, x.shape[-1], make_codec(fmt)[1], fmt, at_once)
+def _tiling(plan: Plan, tokens: int, rows: int, width: int, dtype: torch.dtype, fmt: str) -> tuple[int, int, Tiling]:
+    """A program's tokens, its splits, and the tile of weights that it takes in each step."""
+    # A warp takes 16 rows. About 2048 warps are four for each of an H100's schedulers.
+    splits = 8 if rows <= 4096 else 4 if rows <= 8192 else 2
+    if tokens == 1:
+        settings, at_once, columns = _ONE, 1, 256 * splits
+    elif tokens <= 16:
+        settings, at_once, columns = _FEW, max(power_of_two(tokens), 8), 128 * splits
+    else:
+        settings, at_once, splits, columns = _MANY, min(power_of_two(tokens), 256 // dtype.itemsize), 1, 128
+    if not plan.gpu.architecture:
+        return at_once, splits, Tiling(128, max(columns, 512), 4)
+    band = plan.choose(settings, tokens, width, dtype, fmt, f"{power_of_two(rows)} rows")
+    stage_bytes = columns * (band.rows * (make_codec(fmt)[1].bits + 1) // 8 + at_once * dtype.itemsize)
+    warps = splits if splits > 1 else band.rows // 16
+    return at_once, splits, Tiling(band.rows, columns, warps, plan.gpu.stages(band.stages, stage_bytes))
 
 
 @partial(on_decoded_activations, torch.bfloat16)
 def _prepare(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor, fmt: str) -> Run:
-    return prepared(_launch, [staging.rows(tensor) for tensor in (x, codes, scales, bias)], [staging.rows(y)], fmt)
+    plan = Plan(x)
+    x, codes, scales, bias = plan.reads(*map(staging.rows, (x, codes, scales, bias)))
+    (y,) = plan.writes(staging.rows(y))
+    tokens, rows, width, codec = x.shape[:-1].numel(), len(codes), x.shape[-1], make_codec(fmt)[1]
+    at_once, splits, tiling = _tiling(plan, tokens, rows, width, x.dtype, fmt)
+    if splits == 1:
+        reordered = plan.scratch(tokens, width + -width % tiling.columns, dtype=x.dtype)
+        tiles = Tiling(32 if plan.gpu.architecture else 512, tiling.columns, 4)
+        operands = {"x": matrix(x), "reordered": matrix(reordered), "tokens": tokens, "width": width}
+        plan.launch(_reorder, tiles.tiles(tokens, width), tiles, **operands, CODEC=codec)
+        x = reordered
+    plan.launch(
+        _linear,
+        tiling.tiles(rows, 1) * -(-tokens // at_once),
+        tiling,
+        x=matrix(x),
+        codes=matrix(codes),
+        scales=matrix(scales),
+        bias=bias,
+        y=matrix(y),
+        tokens=tokens,
+        rows=rows,
+        WIDTH=width,
+        CODEC=codec,
+        TOKENS=at_once,
+        SPLITS=splits,
+    )
+    return plan.finish()
 
 
 def mx_linear(x: Tensor, *operands: Any) -> Run:

@@ -5,7 +5,7 @@ in the vendor's order, so every result has the CPU's bits.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -15,11 +15,14 @@ from uncann.mx.gpu.codec import make_codec, quantize_rows
 from uncann.mx.norm_forms import norm_forms
 from uncann.runtime import staging
 from uncann.runtime.definition import Run
-from uncann.runtime.gpu.floats import Tile, narrow, widen
-from uncann.runtime.gpu.launch import Tiling, architecture, as_float32, launch, matrix, power_of_two, prepared
+from uncann.runtime.gpu.floats import Tile
+from uncann.runtime.gpu.launch import Tiling, as_float32, matrix, power_of_two
+from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import (
     Matrix,
     Scalar,
+    add_across_warps,
     add_halves,
     add_neighbours,
     columns_from,
@@ -33,14 +36,24 @@ from uncann.runtime.gpu.tiles import (
 _LONGEST = 16384  # 32 values for each thread of 16 warps, which may have 128 registers
 
 
-def norm_tiling(rows: int, width: int, architecture: int) -> Tiling:
+class _Share(NamedTuple):
+    """A candidate: the least that a program takes, and what each thread then holds of a row that is longer."""
+
+    elements: int
+    per_thread: int
+
+
+SETTINGS = Settings("norm", _Share(2048, 32), _Share(1024, 16), _Share(4096, 64))
+
+
+def norm_tiling(share: _Share, rows: int, width: int, architecture: int) -> Tiling:
     """The columns are the vendor's padded length, if that fits. Short rows share a program."""
     if width > _LONGEST:
         return Tiling(1, 4096, 8)
     columns = max(power_of_two(width), 128)
     if not architecture:
         return Tiling(min(65536 // columns, power_of_two(rows)), columns, 4)
-    return Tiling(max(2048 // columns, 1), columns, max(columns // 1024, 4))
+    return Tiling(max(share.elements // columns, 1), columns, min(max(columns // (32 * share.per_thread), 4), 16))
 
 
 @triton.jit
@@ -57,7 +70,7 @@ def _sum_of_squares(s: Tile) -> Tile:
     sums = add_halves(s * s, s.shape[1] // 2)
     if s.shape[1] == 16384:
         sums = add_halves(add_neighbours(sums, 128), 64)
-    return add_neighbours(sums, 1)
+    return add_across_warps(sums)
 
 
 @triton.jit
@@ -74,7 +87,7 @@ def _sum_of_squares_in_chunks(
         column = columns_from(chunk * COLUMNS, COLUMNS)
         first = load_sum(x, residual, row, column, column < width)
         second = load_sum(x, residual, row, column + half, column + half < width)
-        total = add_neighbours(first * first + second * second, 1)
+        total = add_across_warps(first * first + second * second)
         level = 0
         while (chunk >> level) & 1 == 1:
             total += tl.sum(tl.where(levels == level, pending, 0.0), 1, keep_dims=True)
@@ -82,6 +95,16 @@ def _sum_of_squares_in_chunks(
         pending = tl.where(levels == level, total, pending)
         chunk += 1
     return total
+
+
+@triton.jit
+def _rstd(squares: Tile, rstds: Matrix, row: Tile, inside: Tile, inverse_width: Scalar, eps: Scalar) -> Tile:
+    # rstd = 1 / sqrt(sum(s^2) * (1 / N) + eps). Through float64 it is correctly rounded, as the vendor's is.
+    variance = squares * tl.cast(inverse_width, tl.float32) + tl.cast(eps, tl.float32)
+    rstd = (1.0 / tl.sqrt(variance.to(tl.float64))).to(tl.float32)
+    if rstds is not None:
+        tl.store(rstds[0] + row * rstds[1], rstd, inside)
+    return rstd
 
 
 @triton.jit
@@ -111,7 +134,29 @@ def _normalise(
     if y is not None:
         store(y, row, column, inside & (column < width), v)
     else:
-        quantize_rows(widen(narrow(v, dtype)), codes, scales, row, inside, start, width, mode, dtype, CODEC)
+        quantize_rows(v, codes, scales, row, inside, start, width, mode, dtype, CODEC)
+
+
+@triton.jit
+def normalise_rows(
+    s: Tile,
+    weights: tl.tuple,
+    y: Matrix,
+    codes: Matrix,
+    scales: Matrix,
+    rstds: Matrix,
+    row: Tile,
+    inside: Tile,
+    width: Scalar,
+    inverse_width: Scalar,
+    eps: Scalar,
+    mode: Scalar,
+    dtype: tl.constexpr,
+    CODEC: tl.constexpr,
+) -> None:
+    """The norm of whole rows, for another kernel to inline. `s` has `norm_tiling`'s columns, and zeros past `width`."""
+    rstd = _rstd(_sum_of_squares(s), rstds, row, inside, inverse_width, eps)
+    _normalise(s, rstd, weights, y, None, codes, scales, row, inside, 0, width, mode, dtype, CODEC)
 
 
 @triton.jit(do_not_specialize=["mode"])
@@ -144,16 +189,11 @@ def _norm(
     if half is None:
         column = columns_from(0, COLUMNS)
         s = load_sum(x, residual, row, column, inside & (column < width))
-        squares = _sum_of_squares(s)
-    else:
-        squares = _sum_of_squares_in_chunks(x, residual, row, width, half, COLUMNS)
-    # rstd = 1 / sqrt(sum(s^2) * (1 / N) + eps). Through float64 it is correctly rounded, as the vendor's is.
-    variance = squares * tl.cast(inverse_width, tl.float32) + tl.cast(eps, tl.float32)
-    rstd = (1.0 / tl.sqrt(variance.to(tl.float64))).to(tl.float32)
-    tl.store(rstds[0] + row * rstds[1], rstd, inside)
-    if half is None:
+        rstd = _rstd(_sum_of_squares(s), rstds, row, inside, inverse_width, eps)
         _normalise(s, rstd, weights, y, total, codes, scales, row, inside, 0, width, mode, dtype, CODEC)
     else:
+        squares = _sum_of_squares_in_chunks(x, residual, row, width, half, COLUMNS)
+        rstd = _rstd(squares, rstds, row, inside, inverse_width, eps)
         start = tl.full((), 0, tl.int64)
         while start < width:
             column = columns_from(start, COLUMNS)
@@ -162,31 +202,51 @@ def _norm(
             start += COLUMNS
 
 
-def launch_norm(
+def add_norm(
+    plan: Plan,
+    *,
     x: Tensor,
-    residual: Tensor | None,
+    residual: Tensor | None = None,
     gamma: Tensor,
-    beta: Tensor | None,
-    y: Tensor | None,
-    total: Tensor | None,
-    codes: Tensor | None,
-    scales: Tensor | None,
+    beta: Tensor | None = None,
+    y: Tensor | None = None,
+    total: Tensor | None = None,
+    codes: Tensor | None = None,
+    scales: Tensor | None = None,
     rstd: Tensor,
     eps: float,
     quantizer: Mapping[str, Any],
 ) -> None:
-    """`quantizer` has the arguments of `make_codec`, or is empty if there are no `codes`."""
-    outputs = (y, total, codes, scales, rstd)
+    """Add the norm's launch. `quantizer` has the arguments of `make_codec`, or is empty if there are no `codes`."""
     rows, width = x.shape[:-1].numel(), x.shape[-1]
-    tiling = norm_tiling(rows, width, architecture(x))
-    launch(
+    mode, codec = make_codec(**quantizer) if quantizer else (0, None)
+    variant = (x.dtype, "alone" if residual is None else "added", quantizer.get("fmt", "floats"))
+    tiling = norm_tiling(plan.choose(SETTINGS, rows, width, *variant), rows, width, plan.gpu.architecture)
+    plan.launch(
         _norm,
         -(-rows // tiling.rows),
         tiling,
-        *(matrix(x), matrix(residual), (gamma,) if beta is None else (gamma, beta), *map(matrix, outputs)),
-        *(rows, width, power_of_two(width) // 2 if width > tiling.columns else None, 1 / width, as_float32(eps)),
-        *(make_codec(**quantizer) if quantizer else (0, None)),
+        x=matrix(x),
+        residual=matrix(residual),
+        weights=(gamma,) if beta is None else (gamma, beta),
+        y=matrix(y),
+        total=matrix(total),
+        codes=matrix(codes),
+        scales=matrix(scales),
+        rstds=matrix(rstd),
+        rows=rows,
+        width=width,
+        half=power_of_two(width) // 2 if width > tiling.columns else None,
+        inverse_width=1 / width,
+        eps=as_float32(eps),
+        mode=mode,
+        CODEC=codec,
     )
+
+
+def launch_norm(x: Tensor, eps: float, quantizer: Mapping[str, Any], **tensors: Tensor | None) -> None:
+    """Plan and run at once, for a caller that has no plan. `tensors` come in the order of `add_norm`'s."""
+    _prepare(x=x, eps=eps, **tensors, **quantizer)(x, *(t for t in tensors.values() if t is not None))  # type: ignore[arg-type]
 
 
 def _prepare(
@@ -203,9 +263,12 @@ def _prepare(
     eps: float,
     **quantizer: Any,
 ) -> Run:
-    inputs = [staging.rows(tensor) for tensor in (x, residual, gamma, beta)]
-    outputs = [staging.rows(tensor) for tensor in (y, total, codes, scales, rstd)]
-    return prepared(launch_norm, inputs, outputs, eps, quantizer)
+    plan = Plan(x)
+    x, residual, gamma, beta = plan.reads(*map(staging.rows, (x, residual, gamma, beta)))
+    y, total, codes, scales, rstd = plan.writes(*map(staging.rows, (y, total, codes, scales, rstd)))
+    outputs = {"y": y, "total": total, "codes": codes, "scales": scales, "rstd": rstd}
+    add_norm(plan, x=x, residual=residual, gamma=gamma, beta=beta, **outputs, eps=eps, quantizer=quantizer)
+    return plan.finish()
 
 
 rms_norm, add_rms_norm, rms_norm_mx_quant, add_rms_norm_mx_quant = norm_forms(_prepare)

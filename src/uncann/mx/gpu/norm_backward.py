@@ -4,10 +4,12 @@
     grad_gamma = sum over the rows of grad_y * normed
 
 A program takes a run of rows and keeps its part of grad_gamma in registers, so nothing is added atomically and the bits
-repeat. Rows too long for one program get their means from a kernel of their own first.
+repeat. It loads its next rows while it works on one. Rows too long for one program get their means from a kernel of
+their own first.
 """
 
-import torch
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -15,11 +17,15 @@ from torch import Tensor
 from uncann.mx.gpu.norm import load_sum
 from uncann.runtime import staging
 from uncann.runtime.definition import Run
-from uncann.runtime.gpu.launch import Tiling, architecture, launch, matrix, power_of_two, prepared
+from uncann.runtime.gpu.launch import Tiling, matrix, power_of_two
+from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import (
     Matrix,
     Ptr,
     Scalar,
+    add_across_warps,
+    add_halves,
     columns_from,
     load,
     load_flat,
@@ -27,16 +33,21 @@ from uncann.runtime.gpu.tiles import (
     program,
     row_sums,
     rows_from,
+    span,
     store,
 )
 
 _LONGEST = 8192  # 16 columns for each thread of 16 warps, and four values for each column
-_RUNS = 264  # two for each of an H100's multiprocessors
+_WARPS = 16  # what a multiprocessor holds, at up to 128 registers a thread
 
 
-def backward_tiling(width: int) -> Tiling:
-    columns = max(power_of_two(width), 32) if width <= _LONGEST else 2048
-    return Tiling(max(2048 // columns, 1), columns, max(columns // 512, 4))
+class _Depth(NamedTuple):
+    """A candidate: the loop's stages, as far as shared memory allows. The runs are fixed, as they order a sum."""
+
+    stages: int
+
+
+_SETTINGS = Settings("norm backward", _Depth(3), _Depth(4), _Depth(1))
 
 
 @triton.jit
@@ -48,7 +59,6 @@ def _correlate(
     grad_y: Matrix,
     dots: Ptr,
     width: Scalar,
-    ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = rows_from(program(), 1)
@@ -76,48 +86,29 @@ def _backward(
     width: Scalar,
     inverse_width: Scalar,
     runs: Scalar,
+    STAGES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     run, start = locate(width, COLUMNS)
     column = columns_from(start, COLUMNS)
     weights, grad_gamma = load_flat(gamma, column, column < width), tl.zeros((ROWS, COLUMNS), tl.float32)
-    first = run * ROWS
-    while first < rows:
+    for first in span(run * ROWS, rows, runs * ROWS, num_stages=STAGES):
         row = rows_from(first, ROWS)
         mask = (row < rows) & (column < width)
         rstd = tl.load(rstds[0] + row * rstds[1], row < rows, other=0.0)
         normed, upstream = load_sum(x, residual, row, column, mask) * rstd, load(grad_y, row, column, mask)
         grad_gamma = tl.fma(upstream, normed, grad_gamma)
         g = upstream * weights
-        dot = row_sums(g * normed) if dots is None else tl.load(dots + row)
+        dot = add_across_warps(add_halves(g * normed, COLUMNS // 2)) if dots is None else tl.load(dots + row)
         total = (g - normed * (dot * tl.cast(inverse_width, tl.float32))) * rstd
         if grad_residual is not None:
             total += load(grad_residual, row, column, mask)
         store(grad_x, row, column, mask, total)
-        first += runs * ROWS
     tl.store(partials + rows_from(run * ROWS, ROWS) * width + column, grad_gamma, column < width)
 
 
-def _launch(
-    x: Tensor,
-    residual: Tensor | None,
-    gamma: Tensor,
-    rstd: Tensor,
-    grad_y: Tensor,
-    grad_residual: Tensor | None,
-    grad_x: Tensor,
-    grad_gamma: Tensor,
-) -> None:
-    rows, width = x.shape[:-1].numel(), x.shape[-1]
-    tiling, operands = backward_tiling(width), (matrix(x), matrix(residual), gamma, matrix(rstd), matrix(grad_y))
-    dots = x.new_empty(rows, dtype=torch.float32) if width > tiling.columns else None
-    if dots is not None:
-        launch(_correlate, rows, tiling, *operands, dots, width)
-    runs = min(-(-rows // tiling.rows), -(-(_RUNS if architecture(x) else 4) // tiling.tiles(1, width)))
-    partials = x.new_empty((runs * tiling.rows, width), dtype=torch.float32)
-    outputs = (matrix(grad_residual), matrix(grad_x), partials)
-    launch(_backward, runs * tiling.tiles(1, width), tiling, *operands, dots, *outputs, rows, width, 1 / width, runs)
+def _add_up(partials: Tensor, grad_gamma: Tensor) -> None:
     grad_gamma.copy_(partials.sum(0))
 
 
@@ -131,5 +122,39 @@ def rms_norm_backward(
     grad_x: Tensor,
     grad_gamma: Tensor,
 ) -> Run:
-    inputs = [staging.rows(tensor) for tensor in (x, residual, gamma, rstd, grad_y, grad_residual)]
-    return prepared(_launch, inputs, [staging.rows(grad_x), staging.rows(grad_gamma)])
+    plan = Plan(x)
+    inputs = plan.reads(*map(staging.rows, (x, residual, gamma, rstd, grad_y, grad_residual)))
+    x, residual, gamma, rstd, grad_y, grad_residual = inputs
+    grad_x, grad_gamma = plan.writes(staging.rows(grad_x), staging.rows(grad_gamma))
+    rows, width = x.shape[:-1].numel(), x.shape[-1]
+
+    columns = max(power_of_two(width), 32) if width <= _LONGEST else 2048
+    tiling = Tiling(max(2048 // columns, 1), columns, max(columns // 512, 4))
+    resident, across = _WARPS // tiling.warps, tiling.tiles(1, width)
+    programs = resident * plan.gpu.multiprocessors if plan.gpu.architecture else 4
+    runs = min(-(-rows // tiling.rows), max(programs // across, 1))
+    element_bytes = sum(tensor.itemsize for tensor in (x, residual, grad_y, grad_residual) if tensor is not None)
+    wanted = plan.choose(_SETTINGS, rows, width, f"{element_bytes} bytes").stages
+    stages = plan.gpu.stages(wanted, resident * tiling.rows * (columns * element_bytes + rstd.itemsize))
+
+    dots = plan.scratch(rows) if across > 1 else None
+    partials = plan.scratch(runs * tiling.rows, width)
+    operands = {"x": matrix(x), "residual": matrix(residual), "gamma": gamma, "rstds": matrix(rstd)}
+    operands |= {"grad_y": matrix(grad_y), "dots": dots, "width": width}
+    if dots is not None:
+        plan.launch(_correlate, rows, tiling, **operands)
+    plan.launch(
+        _backward,
+        runs * across,
+        tiling,
+        **operands,
+        grad_residual=matrix(grad_residual),
+        grad_x=matrix(grad_x),
+        partials=partials,
+        rows=rows,
+        inverse_width=1 / width,
+        runs=runs,
+        STAGES=stages,
+    )
+    plan.then(_add_up, partials=partials, grad_gamma=grad_gamma)
+    return plan.finish()

@@ -1,7 +1,6 @@
 """`mx_quantize` and `mx_dequantize` in Triton, with blocks along the rows of a matrix or down its columns."""
 
 import math
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from uncann.mx.gpu.codec import (
     decode,
     load_codes,
     make_codec,
+    pack,
     quantize_blocks,
     quantize_rows,
     scale_columns,
@@ -25,8 +25,13 @@ from uncann.mx.rotate import on_rotated
 from uncann.runtime import staging
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import Tile
-from uncann.runtime.gpu.launch import Tiling, architecture, flat_tiling, launch, matrix, power_of_two, prepared
+from uncann.runtime.gpu.launch import Streaming, Tiling, matrix, power_of_two
+from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import Matrix, Scalar, columns_from, count_tiles, load, locate, rows_from
+
+_CANDIDATES = (Streaming(4096), Streaming(2048), Streaming(8192), Streaming(8192, warps=8))
+_QUANTIZE, _DEQUANTIZE = Settings("quantize", *_CANDIDATES), Settings("dequantize", *_CANDIDATES)
 
 
 @triton.jit
@@ -61,10 +66,10 @@ def _quantize(
     v = load(x, row, column, inside & (column < width))
     if DOWN:
         q, b = quantize_blocks(v, 0, mode, x[0].dtype.element_ty, CODEC)
-        store_codes(codes, row, inside, start, width, q, CODEC)
+        store_codes(codes, row, inside, start, width, pack(q, CODEC), CODEC)
         tl.store(scales[0] + band * scales[1] + column, b, column < width)
     else:
-        quantize_rows(v, codes, scales, row, inside, start, width, mode, x[0].dtype.element_ty, CODEC)
+        quantize_rows(v, codes, scales, row, inside, start, width, mode, x[0].dtype.element_ty, CODEC, ROUNDED=True)
 
 
 @triton.jit
@@ -95,19 +100,21 @@ def _dequantize(
     tl.store(y[0] + row * y[1] + column, v, inside & (column < width))
 
 
-def _launch(kernel: Any, axis: int, values: Tensor, codes: Tensor, scales: Tensor, *rest: Any) -> None:
-    tensors, shape = (values, codes, scales), values.shape
-    if axis == values.ndim - 1:
-        length, width = shape[:-1].numel(), shape[-1]
-        tiling = flat_tiling(length, width, architecture(values))
-        launch(kernel, tiling.tiles(length, width), tiling, *map(matrix, tensors), length, width, *rest, DOWN=False)
-        return
-    length, width = shape[axis], shape[axis + 1 :].numel()
-    tiling = Tiling(formats.BLOCK, min(max(power_of_two(width), 16), 128 if architecture(values) else 4096), 4)
-    matrices = [(tensor, math.prod(tensor.shape[axis + 1 :])) for tensor in tensors]
-    launch(
-        kernel, shape[:axis].numel() * tiling.tiles(length, width), tiling, *matrices, length, width, *rest, DOWN=True
-    )
+def _launch(
+    plan: Plan, kernel: Any, settings: Settings[Streaming], fmt: str, axis: int, tensors: dict[str, Tensor], **rest: Any
+) -> None:
+    """`tensors` are the kernel's matrices by name, with the floats first."""
+    values = next(iter(tensors.values()))
+    shape, down = values.shape, axis != values.ndim - 1
+    if down:
+        count, length, width = shape[:axis].numel(), shape[axis], shape[axis + 1 :].numel()
+        tiling = Tiling(formats.BLOCK, min(max(power_of_two(width), 16), 128 if plan.gpu.architecture else 4096), 4)
+    else:
+        count, length, width = 1, shape[:-1].numel(), shape[-1]
+        tiling = plan.flat_tiling(settings, length, width, values.dtype, fmt)
+    matrices = {name: (t, math.prod(t.shape[axis + 1 :])) if down else matrix(t) for name, t in tensors.items()}
+    programs = count * tiling.tiles(length, width)
+    plan.launch(kernel, programs, tiling, **matrices, length=length, width=width, DOWN=down, **rest)
 
 
 def mx_quantize(
@@ -117,16 +124,18 @@ def mx_quantize(
         return on_rotated(mx_rotate, lambda x: mx_quantize(x, codes, scales, fmt, scale_rule, rounding, axis), x, axis)
     axis = int(axis) % x.ndim
     need = staging.rows if axis == x.ndim - 1 else staging.contiguous
-    function = partial(_launch, _quantize, axis)
-    return prepared(function, [need(x)], [need(codes), need(scales)], *make_codec(fmt, scale_rule, rounding, rotate))
+    plan = Plan(x)
+    (x,), (codes, scales) = plan.reads(need(x)), plan.writes(need(codes), need(scales))
+    mode, codec = make_codec(fmt, scale_rule, rounding, rotate)
+    _launch(plan, _quantize, _QUANTIZE, fmt, axis, {"x": x, "codes": codes, "scales": scales}, mode=mode, CODEC=codec)
+    return plan.finish()
 
 
 def mx_dequantize(codes: Tensor, scales: Tensor, y: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> Run:
     axis = int(axis) % y.ndim
     need = staging.rows if axis == y.ndim - 1 else staging.contiguous
-    code_bytes = codes.shape[min(axis + 1, y.ndim - 1) :].numel()
-
-    def function(codes: Tensor, scales: Tensor, y: Tensor) -> None:
-        _launch(_dequantize, axis, y, codes, scales, code_bytes, make_codec(fmt)[1])
-
-    return prepared(function, [need(codes), need(scales)], [need(y)])
+    plan = Plan(codes)
+    (codes, scales), (y,) = plan.reads(need(codes), need(scales)), plan.writes(need(y))
+    tensors, code_bytes = {"y": y, "codes": codes, "scales": scales}, codes.shape[min(axis + 1, y.ndim - 1) :].numel()
+    _launch(plan, _dequantize, _DEQUANTIZE, fmt, axis, tensors, code_bytes=code_bytes, CODEC=make_codec(fmt)[1])
+    return plan.finish()

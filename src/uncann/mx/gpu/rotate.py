@@ -8,10 +8,13 @@ from uncann.mx import formats
 from uncann.runtime import staging
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import Tile, bits_of, float_of
-from uncann.runtime.gpu.launch import architecture, flat_tiling, launch, matrix, prepared
+from uncann.runtime.gpu.launch import Streaming, matrix
+from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import Matrix, Scalar, columns_from, load, locate, rows_from, store
 
 _GAIN = tl.constexpr(formats.ROTATION_GAIN)
+_SETTINGS = Settings("rotate", Streaming(4096), Streaming(2048), Streaming(8192, warps=8))
 
 
 @triton.jit
@@ -24,7 +27,7 @@ def _butterflies(v: Tile, DISTANCE: tl.constexpr) -> Tile:
     pairs = tl.reshape(v, v.shape[0] * v.shape[1] // (2 * DISTANCE), 2, DISTANCE)
     partner = float_of(tl.sum(bits_of(pairs), 1, keep_dims=True) - bits_of(pairs))
     sign = tl.where(tl.arange(0, 2)[None, :, None] == 0, 1.0, -1.0)
-    return tl.reshape(pairs * sign + partner, v.shape[0], v.shape[1])
+    return tl.reshape(tl.fma(pairs, sign, partner), v.shape[0], v.shape[1])  # the product is exact
 
 
 @triton.jit
@@ -43,11 +46,10 @@ def _rotate(x: Matrix, y: Matrix, rows: Scalar, width: Scalar, ROWS: tl.constexp
     store(y, row, column, mask, rotate_rows(load(x, row, column, mask)))
 
 
-def _launch(x: Tensor, y: Tensor) -> None:
-    rows, width = x.shape[:-1].numel(), x.shape[-1]
-    tiling = flat_tiling(rows, width, architecture(x))
-    launch(_rotate, tiling.tiles(rows, width), tiling, matrix(x), matrix(y), rows, width)
-
-
 def mx_rotate(x: Tensor, y: Tensor) -> Run:
-    return prepared(_launch, [staging.rows(x)], [staging.rows(y)])
+    plan = Plan(x)
+    (x,), (y,) = plan.reads(staging.rows(x)), plan.writes(staging.rows(y))
+    rows, width = x.shape[:-1].numel(), x.shape[-1]
+    tiling = plan.flat_tiling(_SETTINGS, rows, width, x.dtype)
+    plan.launch(_rotate, tiling.tiles(rows, width), tiling, x=matrix(x), y=matrix(y), rows=rows, width=width)
+    return plan.finish()

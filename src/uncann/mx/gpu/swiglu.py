@@ -9,7 +9,7 @@ from torch import Tensor
 from uncann.mx.gpu.codec import make_codec, quantize_rows
 from uncann.runtime import staging
 from uncann.runtime.definition import Run
-from uncann.runtime.gpu.floats import exp, narrow, widen
+from uncann.runtime.gpu.floats import exp
 from uncann.runtime.gpu.launch import Streaming, matrix
 from uncann.runtime.gpu.plan import Plan
 from uncann.runtime.gpu.settings import Settings
@@ -36,7 +36,7 @@ def _swiglu(
     row, column = rows_from(band * ROWS, ROWS), columns_from(start, COLUMNS)
     mask = (row < rows) & (column < width)
     a, u = load(gate, row, column, mask), load(up, row, column, mask)
-    y = widen(narrow(tl.div_rn(a, 1.0 + exp(-a)) * u, dtype))
+    y = tl.div_rn(a, 1.0 + exp(-a)) * u
     quantize_rows(y, codes, scales, row, row < rows, start, width, mode, dtype, CODEC)
 
 

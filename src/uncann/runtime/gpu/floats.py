@@ -1,11 +1,11 @@
 """Conversions to and from float32, and `exp`.
 
-By default bfloat16 and FP8 are rounded in integer arithmetic, which Triton's interpreter runs faithfully and so can
-test. Its own casts to them are wrong. `UNCANN_NATIVE_CONVERSIONS=1` takes the hardware's instructions instead.
+A kernel has two builds, which give the same bytes. The *native* one takes the hardware's conversions. The other rounds
+bfloat16 and FP8 in integer arithmetic, which Triton's interpreter runs faithfully: its own casts to them are wrong.
+`conversions` decides which a GPU gets.
 """
 
-import os
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
@@ -16,7 +16,23 @@ from uncann.runtime.gpu.launch import INTERPRETED
 Tile: TypeAlias = tl.tensor
 """A Triton tensor, in a kernel's annotations. Triton would take `int` and `float` there to fix an argument's type."""
 
-NATIVE = tl.constexpr(os.environ.get("UNCANN_NATIVE_CONVERSIONS") == "1" and not INTERPRETED)
+
+def build_options(native: bool) -> dict[str, Any]:
+    """Triton's options for either build. No product is fused with a sum unless the kernel says `fma`.
+
+    The integer build is the one for a target without FP8 types. As an option, that is part of every key of Triton's
+    caches, and reaches every helper without being passed down.
+    """
+    return {"enable_fp_fusion": False} | ({} if native else {"supported_fp8_dtypes": ()})
+
+
+@tl.core.builtin
+def _has_fp8_types(_semantic: Any = None) -> tl.constexpr:
+    return tl.constexpr(bool(_semantic.builder.options.supported_fp8_dtypes))
+
+
+native = (lambda: False) if INTERPRETED else _has_fp8_types
+"""In a kernel, `native()` says which build is being compiled."""
 
 
 @triton.jit
@@ -43,13 +59,19 @@ def high_half(bits: Tile) -> Tile:
 @triton.jit
 def narrow(v: Tile, dtype: tl.constexpr) -> Tile:
     """Round float32 to nearest even."""
-    if dtype == tl.bfloat16 and not NATIVE:
+    if dtype == tl.bfloat16 and not native():
         # Just under half an ulp, and the rest of the half if that makes the result even. A NaN's payload could carry.
         bits = bits_of(v)
         rounded = high_half(tl.where(v == v, bits + 0x7FFF + ((bits >> 16) & 1), 0x7FFFFFFF))
     else:
         rounded = v.to(dtype)
     return rounded
+
+
+@triton.jit
+def fp8_bytes(v: Tile, MANTISSA_BITS: tl.constexpr) -> Tile:
+    """The hardware's saturating cast, for native builds from compute capability 9.0. Older GPUs round twice."""
+    return v.to(tl.float8e4nv if MANTISSA_BITS == 3 else tl.float8e5).to(tl.uint8, bitcast=True)
 
 
 @triton.jit

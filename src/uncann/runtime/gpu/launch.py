@@ -90,6 +90,7 @@ def launch(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, **consta
         num_warps=tiling.warps,
         num_stages=tiling.stages,
         enable_fp_fusion=False,
+        supported_fp8_dtypes=(),
     )
 
 

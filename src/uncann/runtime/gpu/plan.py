@@ -11,6 +11,8 @@ import triton
 from torch import Tensor
 
 from uncann.runtime.definition import Run
+from uncann.runtime.gpu.conversions import is_trusted
+from uncann.runtime.gpu.floats import build_options
 from uncann.runtime.gpu.launch import INTERPRETED, Streaming, Tiling
 from uncann.runtime.gpu.settings import Candidate, Settings, gpu_of, shape_class
 from uncann.runtime.staging import Need, allocator, staged
@@ -33,6 +35,7 @@ class Plan:
 
     def __init__(self, x: Tensor) -> None:
         self.device, self.gpu = x.device, gpu_of(x.device)
+        self._native = is_trusted(self.device, self.gpu.architecture)
         self._inputs: list[Need] = []
         self._outputs: list[Need] = []
         self._allocators: list[Callable[[], Tensor]] = []
@@ -74,7 +77,7 @@ class Plan:
             raise TypeError(f"{kernel.__name__} lacks or does not take {', '.join(sorted(wrong))}")
         arguments = [operands[name] for name in kernel.arg_names]
         fills = [(position, fill) for position, value in enumerate(arguments) if (fill := self._fill(value))]
-        self._steps.append(_Launch(kernel, programs, tiling, arguments, fills))
+        self._steps.append(_Launch(kernel, programs, tiling, arguments, fills, self._native))
 
     def then(self, function: Callable[..., object], /, **operands: Any) -> None:
         """Add a step in PyTorch: `function(**operands)`, with the call's tensors for the stand-ins."""
@@ -138,11 +141,16 @@ class _Launch:
     """
 
     def __init__(
-        self, kernel: Any, programs: int, tiling: Tiling, arguments: list[Any], fills: list[tuple[int, _Fill]]
+        self,
+        kernel: Any,
+        programs: int,
+        tiling: Tiling,
+        arguments: list[Any],
+        fills: list[tuple[int, _Fill]],
+        native: bool,
     ) -> None:
         self._kernel, self._grid, self._arguments, self._fills = kernel, (programs, 1, 1), arguments, fills
-        # No product is fused with a sum unless the kernel says `fma`.
-        self._options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "enable_fp_fusion": False}
+        self._options = {"num_warps": tiling.warps, "num_stages": tiling.stages} | build_options(native)
         self._compiled: Callable[..., None] | None = None
 
     def __call__(self, tensors: Sequence[Tensor], addresses: Sequence[int] | None) -> None:

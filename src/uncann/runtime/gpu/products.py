@@ -29,11 +29,14 @@ def pieces_of(v: Tile) -> tl.tuple:
 
 @triton.jit
 def product(a: tl.tuple, b: tl.tuple) -> Tile:
-    """a @ b, from their pieces, without the terms of 2^-24 and less.
+    """a @ b, from their pieces, without the terms of 2^-24 and less. Both may be batches of matrices.
 
     The matrix units truncate as they add, so the small terms go first, and a long sum should be kept outside.
     """
-    total = tl.zeros((a[0].shape[0], b[0].shape[1]), tl.float32)
+    if len(a[0].shape) == 2:
+        total = tl.zeros((a[0].shape[0], b[0].shape[1]), tl.float32)
+    else:
+        total = tl.zeros((a[0].shape[0], a[0].shape[1], b[0].shape[2]), tl.float32)
     for order in tl.static_range(2, -1, -1):
         for i in tl.static_range(len(a)):
             if i <= order and order - i < len(b):
@@ -43,4 +46,5 @@ def product(a: tl.tuple, b: tl.tuple) -> Tile:
                     total += tl.dot(left, right, out_dtype=tl.float64).to(tl.float32)
                 else:
                     total = tl.dot(a[i], b[order - i], total)
-    return total
+    # Triton would fold `long_sum += product(...)` into the dot. `total * 1 + -0` hides that, and LLVM then drops it.
+    return tl.fma(total, 1.0, float_of(tl.full((), -0x80000000, tl.int32)))

@@ -1,11 +1,13 @@
 """Tiles of a matrix: where they lie, loading and storing them as float32, and sums in a fixed order."""
 
-from typing import TypeAlias
+from collections.abc import Iterator
+from typing import Any, TypeAlias
 
 import triton
 import triton.language as tl
 
 from uncann.runtime.gpu.floats import Tile, narrow, widen
+from uncann.runtime.gpu.launch import INTERPRETED
 
 Matrix: TypeAlias = tl.tuple
 """A pointer and the distance between its rows, which are contiguous. One that is optional may be None."""
@@ -15,6 +17,16 @@ Ptr: TypeAlias = tl.tensor
 
 Scalar: TypeAlias = tl.tensor
 """A number. An integer argument that is 1 arrives as a constant, and so has no methods."""
+
+
+def _interpreted_span(start: Scalar, stop: Scalar, step: Scalar, **_hints: Any) -> Iterator[Scalar]:
+    while start < stop:
+        yield start
+        start = start + step
+
+
+span: Any = _interpreted_span if INTERPRETED else tl.range
+"""`tl.range`, which loads `num_stages - 1` iterations ahead. The interpreter's own takes only constant bounds."""
 
 
 @triton.jit
@@ -87,6 +99,18 @@ def add_neighbours(v: Tile, LEFT: tl.constexpr) -> Tile:
         if v.shape[1] > LEFT:
             v = tl.sum(tl.reshape(v, v.shape[0], v.shape[1] // 2, 2), 2)
     return v
+
+
+@triton.jit
+def add_across_warps(v: Tile) -> Tile:
+    """`add_neighbours(v, 1)`, with one barrier for a single row, where each level between warps would take three.
+
+    A split makes Triton hand every warp all of the last 64 sums, two to a thread. Shuffles do the rest.
+    """
+    if v.shape[0] == 1 and v.shape[1] >= 64:
+        even, odd = tl.split(tl.reshape(add_neighbours(v, 64), 1, 32, 2))
+        v = even + odd
+    return add_neighbours(v, 1)
 
 
 @triton.jit
