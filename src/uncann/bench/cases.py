@@ -32,6 +32,11 @@ class Case:
         return self.operator.startswith("mhc_")
 
     @property
+    def is_small(self) -> bool:
+        """Whether the host may take longer over it than a GPU does."""
+        return self.tokens <= 64
+
+    @property
     def name(self) -> str:
         shape = [self.tokens, mhc_workloads.STREAMS, self.hidden] if self.is_mhc else [self.tokens, self.hidden]
         return " ".join(filter(None, [self.operator, self.fmt, "x".join(map(str, shape))]))
@@ -83,16 +88,16 @@ SWEEP = [
 """Every operator over the range of shapes, where it need only beat its peers. On 16384 x 16384, eager takes minutes."""
 
 GPU_CASES = [
-    Case(_FUSED, "e4m3", 16384, 7168, copy_target=0.85),
-    Case(_FUSED, "e2m1", 16384, 7168, copy_target=0.8),
+    Case(_FUSED, "e4m3", 16384, 7168, copy_target=0.9),
+    Case(_FUSED, "e2m1", 16384, 7168, copy_target=0.85),
     Case(_FUSED, "e4m3", 1, 4096),
     *(Case(operator, fmt, 16384, 7168) for operator in _OTHERS for fmt in _FORMATS),
     Case("add_rms_norm", None, 16384, 7168),
     Case("rms_norm", None, 16384, 7168),
-    Case("mhc_pre_sinkhorn", None, 8192, 4096, copy_target=0.6),
+    Case("mhc_pre_sinkhorn", None, 8192, 4096, copy_target=0.7),
     Case("mhc_pre_sinkhorn", None, 1, 4096),
-    Case("mhc_post", None, 8192, 4096, copy_target=0.85),
+    Case("mhc_post", None, 8192, 4096, copy_target=0.9),
     Case("mhc_training", None, 8192, 4096),
-    Case("mhc_step", None, 8192, 4096),
+    *(Case("mhc_step", None, tokens, 4096) for tokens in (8192, 1)),
 ]
 """The targets are an H100's."""

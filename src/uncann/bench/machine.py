@@ -13,6 +13,7 @@ _SETTINGS = (
     "UNCANN_BACKEND",
     "UNCANN_POOL_MIB",
     "UNCANN_NATIVE_CONVERSIONS",
+    "UNCANN_GPU_WINNERS",
     "TRITON_INTERPRET",
     "NUMBA_CPU_NAME",
     "NUMBA_CPU_FEATURES",
@@ -27,6 +28,11 @@ HAS_BFLOAT16 = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_b
 
 def devices() -> list[torch.device]:
     return [torch.device("cpu"), *(torch.device("cuda", index) for index in range(torch.cuda.device_count()))]
+
+
+def is_gpu(device: torch.device) -> bool:
+    """Whether it gets a GPU's cases, peers and clock."""
+    return device.type == "cuda"
 
 
 def find_device(name: str) -> torch.device:

@@ -28,6 +28,8 @@ class Measurement:
     """The time of our own calls that the case fuses, each allocating."""
     saved_bytes: dict[str, int] = field(default_factory=dict)
     """What "uncann" and each peer keep for the backward pass."""
+    wall: dict[str, float] = field(default_factory=dict)
+    """For a small case on a GPU, what the host waits for an allocating call of "uncann" and of each peer."""
 
     @property
     def fastest_peer(self) -> str:

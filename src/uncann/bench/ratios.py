@@ -19,13 +19,18 @@ class Ratio(NamedTuple):
     """Yields the call and the baseline, once their results have agreed."""
     needs: str = "torch"
     """Modules, with spaces between them."""
+    is_small: bool = False
+    """Whether the host may take longer over it than a GPU does."""
 
     @property
     def available(self) -> bool:
         return all(map(importlib.util.find_spec, self.needs.split()))
 
-    def measure(self, rounds: int, sample: Sampler) -> dict[str, Any]:
+    def measure(self, rounds: int, sample: Sampler, wall: Sampler | None = None) -> dict[str, Any]:
+        """`wall` is a GPU's second clock, for small calls."""
         with contextlib.contextmanager(self.pair)() as (call, baseline):
-            seconds = race({"call": call, "baseline": baseline}, rounds, sample)
-        ratio = seconds["call"] / seconds["baseline"]
-        return {"name": self.name, "baseline": self.baseline, "seconds": seconds, "ratio": ratio, "target": self.target}
+            both = {"call": call, "baseline": baseline}
+            seconds = race(both, rounds, sample)
+            further = {"wall_seconds": race(both, rounds, wall)} if wall and self.is_small else {}
+        figures = {"seconds": seconds, "ratio": seconds["call"] / seconds["baseline"], "target": self.target}
+        return {"name": self.name, "baseline": self.baseline, **figures, **further}

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._dynamo.exc import BackendCompilerFailed
 
-from uncann.bench import liger, peers
+from uncann.bench import liger, machine, peers
 from uncann.bench.cases import Case
 from uncann.bench.workload import Workload
 
@@ -37,7 +37,7 @@ class Rivals:
         self.notes: list[str] = []
         """Why a peer is missing."""
         self.compiles = True
-        self._on_gpu, self._torchao = device.type == "cuda", peers.torchao()
+        self._on_gpu, self._torchao = machine.is_gpu(device), peers.torchao()
         if self._torchao is None:
             self.notes.append("torchao is not installed, so it is not among the peers.")
 

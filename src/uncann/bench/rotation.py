@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from uncann import ops
-from uncann.bench import inputs
+from uncann.bench import inputs, machine
 from uncann.bench.billion import SIZES, check_logits, llama
 from uncann.bench.compare import assert_same_bits, leaves
 from uncann.bench.npu_device import SMOLLM2_135M
@@ -52,7 +52,7 @@ def _decoding(sizes: dict[str, Any], activations: FormatName | None) -> Pair:
 
 def ratios(device: torch.device) -> list[Ratio]:
     """The targets are a CPU's."""
-    on_cpu, found = device.type == "cpu", []
+    on_cpu, found = not machine.is_gpu(device), []
     formats: dict[str, FormatName] = {"MXFP8": "e4m3", "MXFP4": "e2m1"}
     for tokens, hidden in ((4096, 7168), (64, 4096), (1, 4096)) if on_cpu else ((16384, 7168),):
         for name, fmt in formats.items():

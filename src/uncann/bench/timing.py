@@ -13,6 +13,7 @@ _SAMPLE_SECONDS = 0.02
 _SECONDS_PER_CANDIDATE = 2.0
 _LEAST_SAMPLES = 3
 _CALLS_ON_A_GPU = 10
+_CALLS_IN_A_LOOP = 100
 _FLUSH_BYTES = 512 << 20  # several times any L2 cache, and 170 us of work on an H100
 
 
@@ -26,22 +27,37 @@ def wall_sample(function: Callable[[], object]) -> float:
 
 
 def cuda_sampler(device: torch.device) -> Sampler:
-    """Seconds between events around a call, each time after the L2 cache has been overwritten.
+    """Seconds between events around a call, each time after other data has been read through the L2 cache.
 
-    The host runs ahead while that is done, so launches count only as far as they take longer.
+    The host runs ahead while that is done, so launches count only as far as they take longer. Writing would leave the
+    cache dirty, and the call would pay to write it back.
     """
-    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device=device)
+    flush = torch.zeros(_FLUSH_BYTES // 4, dtype=torch.float32, device=device)
 
     def sample(function: Callable[[], object]) -> float:
         with torch.cuda.device_of(flush):
             pairs = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_CALLS_ON_A_GPU)]
             for start, stop in pairs:
-                flush.zero_()
+                flush.sum()
                 start.record()
                 function()
                 stop.record()
             stop.synchronize()
         return statistics.median(start.elapsed_time(stop) for start, stop in pairs) / 1e3
+
+    return sample
+
+
+def cuda_wall_sampler(device: torch.device) -> Sampler:
+    """Seconds per call of a loop on the host, from an idle GPU until it is idle again."""
+
+    def sample(function: Callable[[], object]) -> float:
+        torch.cuda.synchronize(device)
+        start = time.perf_counter()
+        for _ in range(_CALLS_IN_A_LOOP):
+            function()
+        torch.cuda.synchronize(device)
+        return (time.perf_counter() - start) / _CALLS_IN_A_LOOP
 
     return sample
 

@@ -35,8 +35,9 @@ def _time(seconds: float | None) -> str:
 def _record(measurement: "Measurement") -> dict[str, Any]:
     seconds = dataclasses.asdict(measurement)
     case, sizes = seconds.pop("case"), {name: seconds.pop(name) for name in ("bytes", "saved_bytes")}
+    wall = {"wall_seconds": found} if (found := seconds.pop("wall")) else {}
     derived = {name: getattr(measurement, name) for name in _DERIVED}
-    return {"name": measurement.case.name, **case, **sizes, "seconds": seconds, **derived}
+    return {"name": measurement.case.name, **case, **sizes, "seconds": seconds, **wall, **derived}
 
 
 def _further_figures(m: "Measurement") -> list[str]:
@@ -88,6 +89,16 @@ def _print_overheads(overheads: list[dict[str, Any]]) -> None:
     print_table(["Case", "Over", "Time", "Baseline", "Ratio"], rows, labels=2)
 
 
+def _print_wall_times(measurements: "list[Measurement]", overheads: list[dict[str, Any]]) -> None:
+    rows = [[m.case.name, name, _time(seconds)] for m in measurements for name, seconds in m.wall.items()]
+    for o in overheads:
+        names = {"call": "uncann", "baseline": o["baseline"]}
+        rows += [[o["name"], names[name], _time(seconds)] for name, seconds in o.get("wall_seconds", {}).items()]
+    if rows:
+        print("\nSmall calls in a loop, with the host's time:")
+        print_table(["Case, bfloat16", "Call", "Wall time"], rows, labels=2)
+
+
 def bench(
     only: Annotated[
         list[str] | None,
@@ -102,17 +113,13 @@ def bench(
     json: JsonFlag = False,
 ) -> None:
     """Time each operator beside its peers and the machine's limit."""
-    from uncann.bench import linear, machine, rotation
-    from uncann.bench.cases import CASES, GPU_CASES, SWEEP
-    from uncann.bench.measure import Benchmark
-    from uncann.bench.overheads import OVERHEADS
+    from uncann.bench import machine
+    from uncann.bench.cases import SWEEP
+    from uncann.bench.measure import Benchmark, listed
     from uncann.bench.ratios import Ratio
 
     where = machine.find_device(device)
-    cases: list[Any] = [*(GPU_CASES if where.type == "cuda" else CASES), *linear.ratios(where)]
-    cases += rotation.ratios(where)
-    cases += [ratio for ratio in OVERHEADS if where.type == "cpu" and ratio.available]
-    cases = [*SWEEP] if sweep else cases
+    cases: list[Any] = [*SWEEP] if sweep else listed(where)
     chosen = set()
     for words in only or [""]:
         if not (found := [case for case in cases if set(words.split()) <= set(case.name.split())]):
@@ -131,7 +138,7 @@ def bench(
     measurements, overheads = [], []
     for case in progress([case for case in cases if case in chosen], "Measuring"):
         if isinstance(case, Ratio):
-            overheads.append(case.measure(rounds, benchmark.sample))
+            overheads.append(case.measure(rounds, benchmark.sample, benchmark.wall))
         else:
             measurements.append(benchmark.measure(case))
     if json:
@@ -143,6 +150,7 @@ def bench(
             _print(measurements)
         if overheads:
             _print_overheads(overheads)
+        _print_wall_times(measurements, overheads)
         missed = [f"Missed: {m.case.name}, {target}" for m in measurements for target in m.missed_targets]
         over = [o for o in overheads if o["target"] and o["ratio"] > o["target"]]
         missed += [f"Missed: {o['name']}, within {o['target']:.2f}x" for o in over]

@@ -70,7 +70,7 @@ def read_winners(path: Path) -> Winners:
             return type(value) is int
         return isinstance(value, dict) and all(is_table(inner, depth - 1) for inner in value.values())
 
-    expected = f"{path} must be a table of launch settings from `make gpu-tune`"
+    expected = f"{path} must be a table of launch settings from `make gpu-tune`, or {{}} for the defaults"
     try:
         winners: Winners = json.loads(path.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
