@@ -14,7 +14,7 @@ DOCS_VENV ?= .venv-docs
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo docs manual bench-llama-cpp test lint test-npu test-ci test-model test-slow test-mutants test-sweep test-stress test-package $(OTHER_TORCHES)
-.PHONY: test-projects vllm test-vllm gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native
+.PHONY: test-projects vllm test-vllm gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native gpu-tune
 
 # Without the hub, the last part says so and exits with 2, which does not fail the demo.
 demo: .venv/installed
@@ -102,37 +102,15 @@ $(OTHER_TORCHES): test-torch-%: .venv-torch-%/installed
 	.venv-torch-$*/bin/pytest $(WORKERS)
 	$(TWO_NPUS) .venv-torch-$*/bin/pytest $(WORKERS) $(ON_NPU)
 
-# For a machine with a GPU and its own torch and Triton: this installs nothing. One step's failure does not stop the next.
+# For a machine with a GPU and its own torch and Triton: these install nothing. tests/gpu/steps.py has their steps.
 RESULTS ?= gpu-results
-GPU_PYTHON := PYTHONPATH=src$${PYTHONPATH:+:$$PYTHONPATH} TRITON_CACHE_DIR=$(CURDIR)/.pytest_cache/triton $(PYTHON)
-# The workers share the cores, so none gets a pool of threads or of compilers to itself.
-GPU_PYTEST := OMP_NUM_THREADS=2 TORCHINDUCTOR_COMPILE_THREADS=1 $(GPU_PYTHON) -m pytest -q -n auto --maxprocesses 16
-WITH_TARGETS := --only "add_rms_norm_mx_quant 16384x7168" --only "mhc_pre_sinkhorn 8192x4x4096" --only mhc_post
+GPU_OPTIONS := "$(RESULTS)" $(if $(QUICK),--quick) $(if $(REHEARSE),--rehearse)
 
 gpu:
-	@$(PYTHON) -c "import torch; exit(None if torch.cuda.is_available() else 'make gpu: PyTorch sees no GPU')"
-	mkdir -p "$(RESULTS)"
-	$(MAKE) -j1 --keep-going gpu-warm gpu-test gpu-check gpu-bench $(if $(QUICK),,gpu-native)
+	@$(PYTHON) -m tests.gpu.run gpu $(GPU_OPTIONS)
 
-# The self-check runs here too, in parallel, so that `uncann check` finds its kernels compiled.
-gpu-warm:
-	$(GPU_PYTEST) tests/bench/test_check.py -m triton
-
-gpu-test:
-	$(GPU_PYTEST) tests/gpu tests/mx tests/mhc --ignore tests/mx/test_reference.py --continue-on-collection-errors \
-		-m "triton and not slow$(if $(QUICK), and not thorough)"
-
-gpu-check:
-	$(GPU_PYTHON) -m uncann check --device cuda --json > "$(RESULTS)/check.json"
-
-gpu-bench:
-	$(GPU_PYTHON) -m uncann bench --device cuda --json $(if $(QUICK),--rounds 5 $(WITH_TARGETS)) > "$(RESULTS)/bench.json"
-
-gpu-native: export UNCANN_NATIVE_CONVERSIONS=1
-gpu-native:
-	-$(GPU_PYTEST) tests/bench/test_check.py -m triton
-	$(GPU_PYTHON) -m uncann check --device cuda --json > "$(RESULTS)/check-native.json"
-	$(GPU_PYTHON) -m uncann bench --device cuda --json $(WITH_TARGETS) > "$(RESULTS)/bench-native.json"
+gpu-warm gpu-test gpu-check gpu-bench gpu-native gpu-tune: gpu-%:
+	@$(PYTHON) -m tests.gpu.run $* $(GPU_OPTIONS)
 
 # The environment in $(@D), with torch $(1). torch goes first, so that nothing that depends on it chooses another version.
 # If it brings no Triton of its own, the tests get the oldest that is supported.

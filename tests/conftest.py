@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import os
 import re
 import zlib
@@ -7,6 +6,8 @@ from pathlib import Path
 
 import hypothesis
 import pytest
+
+from tests.gpu import interpreter
 
 os.environ.setdefault("UNCANN_CACHE_DIR", str(Path(__file__).parents[1] / ".pytest_cache" / "kernels"))
 # pytest's workers share the cores, so idle OpenMP threads must not spin. It is read as torch loads.
@@ -48,48 +49,15 @@ def found(monkeypatch):
 TRITON = pytest.param("triton", marks=pytest.mark.triton)
 
 
-def _speed_up_the_interpreter(monkeypatch):
-    """It patches the whole language anew for every call of a helper. Once a launch for each module is enough."""
-    from triton.runtime import interpreter
-
-    patched, launch, call = set(), interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__
-
-    def launch_afresh(self, *args, **kwargs):
-        patched.clear()
-        return launch(self, *args, **kwargs)
-
-    def call_patching_once(self, *args, **kwargs):
-        if self.fn.__module__ in patched:
-            return self.rewrite()(*args, **kwargs)
-        patched.add(self.fn.__module__)
-        return call(self, *args, **kwargs)
-
-    # Outside debug mode, the overflow checks are computed and thrown away.
-    options = dataclasses.replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
-    monkeypatch.setattr(interpreter.interpreter_builder, "options", options)
-    monkeypatch.setattr(interpreter.GridExecutor, "__call__", launch_afresh)
-    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call_patching_once)
-
-
-def _tiles():
-    """UNCANN_TEST_TILES is "large", or a number: every kernel then takes that candidate, with the GPU's own tiles."""
-    from uncann.runtime.gpu.settings import forced
-
-    tiles = os.environ.get("UNCANN_TEST_TILES", "large")
-    if tiles == "large":
-        return forced(large_tiles=True)
-    return forced(lambda settings, _: settings.candidates[int(tiles) % len(settings.candidates)])
-
-
 def _use(name, monkeypatch):
     monkeypatch.setenv("UNCANN_BACKEND", name)
     if name == "triton" and INTERPRETED:
-        _speed_up_the_interpreter(monkeypatch)
+        interpreter.speed_up(monkeypatch)
     elif name == "triton":
         from tests.gpu.mirror import mirrored
 
         monkeypatch.setattr("uncann.runtime.operator.Operator._run", mirrored("cuda"))
-    with _tiles() if name == "triton" else contextlib.nullcontext():
+    with interpreter.tiles() if name == "triton" else contextlib.nullcontext():
         yield name
 
 

@@ -83,6 +83,14 @@ def test_a_gpu_sample_is_the_time_between_events_around_a_call(monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "Event", event)
     monkeypatch.setattr(timing, "_FLUSH_BYTES", 1)
-    monkeypatch.setattr(torch.Tensor, "zero_", lambda _: log.append("flush"))
+    monkeypatch.setattr(torch.Tensor, "sum", lambda _: log.append("flush"))
     assert timing.cuda_sampler(torch.device("cpu"))(lambda: log.append("call")) == 0.003
     assert log == ["flush", "event", "call", "event"] * 10 + ["wait"]
+
+
+def test_wall_time_runs_from_an_idle_gpu_to_an_idle_gpu(monkeypatch):
+    log = []
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: log.append("wait"))
+    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: len(log)))
+    assert timing.cuda_wall_sampler(CUDA)(lambda: log.append("call")) == 1.01
+    assert log == ["wait", *["call"] * 100, "wait"]

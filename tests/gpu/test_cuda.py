@@ -1,5 +1,7 @@
 """What only CUDA tensors can show. The conformance suite covers the values."""
 
+from functools import partial
+
 import pytest
 import torch
 
@@ -7,13 +9,35 @@ import uncann
 from tests.mhc import oracle
 from tests.mhc.forms import FORMS
 from tests.support import OPS, map_tensors
+from uncann.bench import inputs
 from uncann.bench.compare import assert_same_bits, leaves
+from uncann.mx import reference
+from uncann.mx.formats import FORMATS
+from uncann.runtime.gpu.settings import forced
 
-pytestmark = [pytest.mark.triton, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+pytestmark = pytest.mark.triton
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+LINEAR = [(1, "e2m1"), (33, "e4m3")]
+
+
+def linear(fmt, x, codes, scales):
+    return uncann.mx_linear(x, uncann.MXTensor(codes.view(FORMATS[fmt].dtype), scales, fmt))
+
+
+def linear_operands(tokens, fmt):
+    x, weight = (inputs.normal(rows, 2048, dtype=torch.bfloat16, seed=rows) for rows in (tokens, 96))
+    codes, scales = reference.mx_quantize(weight, fmt, "floor", "rint", -1)
+    return [x, codes.view(torch.uint8), scales]
+
 
 CALLS = [
     *(pytest.param(op, op.arguments((33, 512)), id=str(op)) for op in OPS),
     *(pytest.param(form, form.operands((33,), 4, 512, torch.bfloat16), id=str(form)) for form in FORMS),
+    *(
+        pytest.param(partial(linear, fmt), linear_operands(tokens, fmt), id=f"mx_linear-{fmt}")
+        for tokens, fmt in LINEAR
+    ),
 ]
 
 
@@ -22,16 +46,17 @@ def moved(tensors, device="cuda"):
 
 
 def with_gradients(call, tensors):
-    tensors = oracle.leaves_of(*tensors)
+    tensors = [t.detach().requires_grad_() if t is not None and t.is_floating_point() else t for t in tensors]
     results = leaves(call(*tensors))
     trained = [t for t in results if t.requires_grad]
-    inputs = [t for t in tensors if t is not None]
+    sources = [t for t in tensors if t is not None and t.requires_grad]
     gradients = (
-        torch.autograd.grad(trained, inputs, [t.detach() for t in trained], allow_unused=True) if trained else []
+        torch.autograd.grad(trained, sources, [t.detach() for t in trained], allow_unused=True) if trained else []
     )
     return [t.detach() for t in (*results, *gradients) if t is not None]
 
 
+@needs_cuda
 @pytest.mark.parametrize(("call", "tensors"), CALLS)
 def test_nothing_waits_for_the_gpu(call, tensors):
     tensors = moved(tensors)
@@ -43,6 +68,7 @@ def test_nothing_waits_for_the_gpu(call, tensors):
     assert all(t.is_cuda for t in results)
 
 
+@needs_cuda
 @pytest.mark.parametrize(("call", "tensors"), CALLS)
 def test_a_cuda_graph_replays_on_new_values(call, tensors):
     """Only work on the current stream is captured."""
@@ -56,10 +82,24 @@ def test_a_cuda_graph_replays_on_new_values(call, tensors):
 
 
 @pytest.mark.parametrize(("call", "tensors"), CALLS)
-def test_torch_compile_changes_no_byte(call, tensors):
+def test_torch_compile_changes_no_byte(call, tensors, device):
     torch.compiler.reset()
-    tensors = moved(tensors)
+    tensors = moved(tensors, device)
     assert_same_bits(torch.compile(lambda *args: call(*args), fullgraph=True)(*tensors), call(*tensors))
+
+
+def misaligned(x):
+    return None if x is None else x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+
+
+@pytest.mark.parametrize(("call", "tensors"), CALLS)
+def test_direct_launches_agree_with_tritons_own(call, tensors, device):
+    """A layout's first call goes through Triton's launcher, and so does any whose pointers are not aligned."""
+    tensors = moved(tensors, device)
+    with forced():
+        first = with_gradients(call, tensors)
+        assert_same_bits(with_gradients(call, [t if t is None else t.clone() for t in tensors]), first)
+        assert_same_bits(call(*map(misaligned, tensors)), call(*tensors))
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
@@ -70,6 +110,7 @@ def test_a_device_that_is_not_current(call, tensors):
     assert_same_bits(moved(results, "cuda:0"), with_gradients(call, moved(tensors, "cuda:0")))
 
 
+@needs_cuda
 def test_more_than_2_to_the_31_elements():
     if torch.cuda.mem_get_info()[0] < 24 << 30:
         pytest.skip("needs 24 GiB")

@@ -5,7 +5,6 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from torchao.prototype.mx_formats.mx_tensor import to_dtype
 
 import uncann
 from tests.support import DTYPES, Guarded
@@ -26,6 +25,8 @@ def operands(tokens, rows, width, fmt="e2m1", dtype=torch.float32):
 
 @pytest.mark.parametrize(("fmt", "theirs"), [("e4m3", torch.float8_e4m3fn), ("e2m1", torch.float4_e2m1fn_x2)])
 def test_the_reference_against_torchao(fmt, theirs, monkeypatch):
+    from torchao.prototype.mx_formats.mx_tensor import to_dtype  # which `make gpu` does without
+
     monkeypatch.setenv("UNCANN_BACKEND", "reference")
     x, weight, bias = operands(5, 24, 96, fmt)
     decoded = to_dtype(weight.codes, weight.scales.view(torch.float8_e8m0fnu), theirs, 32, torch.float32)
