@@ -26,7 +26,7 @@ NAN_SCALE = 255
 
 
 class Format(NamedTuple):
-    """A sign, an exponent field and a mantissa, with subnormals where the exponent field is 0."""
+    """An element format: a sign, an exponent field and a mantissa, with subnormals where the exponent field is 0."""
 
     bits: int
     mantissa_bits: int

@@ -46,7 +46,10 @@ def split_index(index: Any, shape: Sequence[int], fmt: str, axis: int) -> tuple[
 
 
 def check_join(layouts: Sequence[tuple[Sequence[int], str, int]], dim: int) -> None:
-    """`layouts` has each part's shape, format and axis. `dim` and the axes count from the front."""
+    """Check that parts can be joined along `dim`.
+
+    `layouts` has each part's shape, format and axis. `dim` and the axes count from the front.
+    """
     first, fmt, axis = layouts[0]
     for place, (shape, own_fmt, own_axis) in enumerate(layouts):
         name = f"parts[{place}]"

@@ -72,30 +72,43 @@ mx_matmul = Operator(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    x, _, codes, scales, bias, _, ctx.fmt, _, ctx.rotate = inputs
+    x, _x_scales, codes, scales, bias, _x_fmt, ctx.fmt, _dtype, ctx.rotate = inputs
     ctx.save_for_backward(codes, scales)
     ctx.x_dtype, ctx.bias_dtype = x.dtype, None if bias is None else bias.dtype
 
 
 def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x = grad_bias = None
-    if ctx.needs_input_grad[0]:
+    definition, grad_x, grad_bias = linear_raw.definition, None, None
+    if definition.needs_gradient(ctx, "x"):
         (grad_x,) = mx_matmul.differentiable((grad, *ctx.saved_tensors), (ctx.fmt, -1, ctx.x_dtype))
         if ctx.rotate:
             (grad_x,) = rotate_raw.differentiable((grad_x,), ())
-    if ctx.needs_input_grad[4]:
+    if definition.needs_gradient(ctx, "bias"):
         # PyTorch's order of summation follows the strides.
         rows = grad.contiguous().view(math.prod(grad.shape[:-1]), grad.shape[-1])
         grad_bias = rows.sum(0, dtype=torch.float32).to(ctx.bias_dtype)
-    return grad_x, None, None, None, grad_bias, None, None, None, None
+    return definition.gradients(x=grad_x, bias=grad_bias)
 
 
-def _term(is_first: bool, x: Tensor, *args: Any) -> Tensor:
-    """The others add zeros that depend on the bias, since every process must join in summing its gradient."""
-    *packed, bias, x_fmt, fmt, _, rotate = args
+def _partial_sum(
+    is_first: bool,
+    x: Tensor,
+    x_scales: Tensor | None,
+    codes: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    x_fmt: str | None,
+    fmt: str,
+    dtype: torch.dtype,
+    rotate: bool,
+) -> Tensor:
+    """The product over this process's columns. Only the first process adds the bias.
+
+    The others add zeros that depend on it, since every process must join in summing its gradient.
+    """
     if bias is not None:
         bias = bias.masked_fill(bias.new_full((), not is_first, dtype=torch.bool), 0)
-    return linear_raw((x, *packed, bias), (x_fmt, fmt, torch.float32, rotate))[0]
+    return linear_raw((x, x_scales, codes, scales, bias), (x_fmt, fmt, torch.float32, rotate))[0]
 
 
 linear_raw: Operator = Operator(
@@ -109,8 +122,8 @@ linear_raw: Operator = Operator(
         reference=reference.mx_linear,
         kernels=kernels_in("uncann.mx", "linear:mx_linear"),
         gradient=Gradient(("x", "bias"), _save, _gradient),
-        splits=of_linear,
-        term=_term,
+        splits=lambda x, x_scales, codes, scales, bias, x_fmt, fmt, dtype, rotate: of_linear(x, codes, fmt),
+        partial_sum=_partial_sum,
     )
 )
 """The operator on uint8 codes. With `x_scales` and `x_fmt`, x is codes too."""
@@ -133,7 +146,7 @@ def mx_linear(
         x: `[..., in]`: floats, or an `MXTensor` of any format.
         weight: `[out, in]`, quantised along `in`.
         bias: `[out]`, of any float dtype.
-        dtype: Of the result. The default is that of `x`, or bfloat16 for an `MXTensor`.
+        dtype: The result's dtype. The default is that of `x`, or bfloat16 for an `MXTensor`.
         rotate: Multiply `mx_rotate(x)`, for a weight that was quantised with `rotate=True`. `x` must be floats: an
             `MXTensor` is rotated by the call that quantises it.
     """

@@ -64,31 +64,39 @@ backward_raw = Operator(
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     # x and residual, not their rounded sum: the forward pass normalises the unrounded one.
-    ctx.save_for_backward(*inputs[:-1], output[-1])
-    ctx.eps = inputs[-1]
-    ctx.mark_non_differentiable(output[-1])
+    (*tensors, ctx.eps), (*_, rstd) = inputs, output
+    ctx.save_for_backward(*tensors, rstd)
+    ctx.mark_non_differentiable(rstd)
 
 
 def rms_norm_gradients(
-    x: Tensor, residual: Tensor | None, gamma: Tensor, rstd: Tensor, eps: float, *grads: Any
+    x: Tensor,
+    residual: Tensor | None,
+    gamma: Tensor,
+    rstd: Tensor,
+    eps: float,
+    grad_y: Tensor,
+    grad_residual: Tensor | None,
 ) -> Sequence[Tensor]:
+    """The gradient of `x`, which is that of `residual` too, and the gradient of `gamma`."""
     if torch.is_grad_enabled():  # `create_graph=True`, for which the saved rstd would pass for a constant
         _, rstd = reference.rms_norm(x if residual is None else x.float() + residual.float(), gamma, eps)
-    return backward_raw.differentiable((x, residual, gamma, rstd, *grads), ())
+    return backward_raw.differentiable((x, residual, gamma, rstd, grad_y, grad_residual), ())
 
 
 def _rms_norm_gradient(ctx: Any, grad_y: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     x, gamma, rstd = ctx.saved_tensors
-    return *rms_norm_gradients(x, None, gamma, rstd, ctx.eps, grad_y, None), None
+    grad_x, grad_gamma = rms_norm_gradients(x, None, gamma, rstd, ctx.eps, grad_y, None)
+    return rms_norm_raw.definition.gradients(x=grad_x, gamma=grad_gamma)
 
 
 def _add_rms_norm_gradient(ctx: Any, grad_y: Tensor, grad_residual: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     x, residual, gamma, rstd = ctx.saved_tensors
     grad_sum, grad_gamma = rms_norm_gradients(x, residual, gamma, rstd, ctx.eps, grad_y, grad_residual)
-    return grad_sum, grad_sum, grad_gamma, None
+    return add_rms_norm_raw.definition.gradients(x=grad_sum, residual=grad_sum, gamma=grad_gamma)
 
 
-rms_norm_raw = Operator(
+rms_norm_raw: Operator = Operator(
     Definition(
         name="rms_norm",
         tensors="Tensor x, Tensor gamma",
@@ -102,7 +110,7 @@ rms_norm_raw = Operator(
     )
 )
 
-add_rms_norm_raw = Operator(
+add_rms_norm_raw: Operator = Operator(
     Definition(
         name="add_rms_norm",
         tensors="Tensor x, Tensor residual, Tensor gamma",

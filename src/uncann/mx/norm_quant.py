@@ -51,13 +51,15 @@ def _reference_add(*args: Any) -> tuple[Tensor, ...]:
 
 
 def _mark(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    """Tell autograd that only the sum has a gradient, and only if one of its terms needs one."""
     total, codes, scales, rstd = output
+    needed = any(add_rms_norm_mx_quant_raw.definition.needs_gradient(ctx, name) for name in ("x", "residual"))
     ctx.set_materialize_grads(False)
-    ctx.mark_non_differentiable(codes, scales, rstd, *([] if any(ctx.needs_input_grad[:2]) else [total]))
+    ctx.mark_non_differentiable(codes, scales, rstd, *([] if needed else [total]))
 
 
 def _gradient(ctx: Any, grad_residual: Tensor, *_: None) -> tuple[Tensor | None, ...]:
-    return grad_residual, grad_residual, *[None] * 7
+    return add_rms_norm_mx_quant_raw.definition.gradients(x=grad_residual, residual=grad_residual)
 
 
 _OPTIONS = "float eps, str fmt, str scale_rule, str rounding"
@@ -76,7 +78,7 @@ rms_norm_mx_quant_raw = Operator(
     )
 )
 
-add_rms_norm_mx_quant_raw = Operator(
+add_rms_norm_mx_quant_raw: Operator = Operator(
     Definition(
         name="add_rms_norm_mx_quant",
         tensors="Tensor x, Tensor residual, Tensor gamma, Tensor? beta",
@@ -143,9 +145,9 @@ def add_rms_norm_mx_quant(
 
     Args:
         x: `[..., N]`, bfloat16, float16 or float32.
-        residual: Of the shape and dtype of `x`.
+        residual: A tensor with the shape and dtype of `x`.
         gamma: `[N]`, of any of the three dtypes.
-        beta: Likewise. None, or an empty tensor, adds nothing.
+        beta: `[N]`, like `gamma`. None, or an empty tensor, adds nothing.
         fmt, scale_rule, rounding, rotate: As in `mx_quantize`. Only `y` is rotated.
         out: An earlier result, to refill and return. `out.residual` may be exactly `x` or `residual`.
 

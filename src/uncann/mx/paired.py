@@ -11,7 +11,7 @@ from uncann.mx.formats import BLOCK
 
 
 def paired_shape(shape: Sequence[int], axis: int, size: int = BLOCK) -> list[int]:
-    """For values of this shape, in blocks of `size`."""
+    """The shape of the scales, for values of this shape in blocks of `size`."""
     sizes = list(shape)
     sizes[axis] = (sizes[axis] + 2 * size - 1) // (2 * size)
     return [*sizes, 2]
@@ -27,13 +27,16 @@ def pair_into(paired: Tensor, scales: Tensor, axis: int) -> None:
 
 
 def for_input(paired: Tensor, width: int) -> Tensor:
-    """The scales of rows so wide, as a kernel reads them. Contiguous ones are not copied."""
+    """The scales of rows of this `width`, as a kernel reads them. Contiguous ones are not copied."""
     scales, blocks = paired.flatten(-2), (width + BLOCK - 1) // BLOCK
     return scales[..., :blocks] if blocks % 2 else scales
 
 
 def for_output(paired: Tensor, width: int) -> Tensor:
-    """The view through which a kernel fills the contiguous scales of rows so wide. This writes the spare entries."""
+    """The view through which a kernel fills the contiguous scales of rows of this `width`.
+
+    This writes the spare entries.
+    """
     blocks = (width + BLOCK - 1) // BLOCK
     if blocks % 2 == 0:
         return paired.flatten(-2)

@@ -18,8 +18,8 @@ def _power_of_two(exponent: Tensor) -> Tensor:
     return torch.tensor([2.0**e for e in range(-127, 128)], dtype=torch.float32, device=exponent.device)[exponent + 127]
 
 
-def _magnitudes(form: Format, count: int, device: torch.device) -> Tensor:
-    return torch.tensor([form.magnitude(code) for code in range(count)], dtype=torch.float32, device=device)
+def _magnitudes(element: Format, count: int, device: torch.device) -> Tensor:
+    return torch.tensor([element.magnitude(code) for code in range(count)], dtype=torch.float32, device=device)
 
 
 def fields(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -28,21 +28,21 @@ def fields(x: Tensor) -> tuple[Tensor, Tensor]:
     return bits // 2**23, bits % 2**23
 
 
-def scale_bytes(amax: Tensor, form: Format, scale_rule: str) -> Tensor:
+def scale_bytes(amax: Tensor, element: Format, scale_rule: str) -> Tensor:
     if scale_rule == "rceil":
-        exponent, fraction = fields(amax * amax.new_tensor(1 / form.largest))
+        exponent, fraction = fields(amax * amax.new_tensor(1 / element.largest))
         return exponent + torch.where(exponent == 0, fraction > 2**22, (exponent < 254) & (fraction > 0))
     exponent, fraction = fields(amax)
     if scale_rule == "even":
-        exponent = exponent + (fraction >= 2**23 - 2 ** (22 - form.mantissa_bits))
-    return (exponent - form.emax).clamp(0, 254)
+        exponent = exponent + (fraction >= 2**23 - 2 ** (22 - element.mantissa_bits))
+    return (exponent - element.emax).clamp(0, 254)
 
 
-def _round(p: Tensor, form: Format, rounding: str) -> Tensor:
+def _round(p: Tensor, element: Format, rounding: str) -> Tensor:
     """The code of each float32 value, saturating."""
-    values = _magnitudes(form, form.largest_code + 1, p.device)
+    values = _magnitudes(element, element.largest_code + 1, p.device)
     size = p.abs().contiguous()
-    below = (torch.searchsorted(values, size, right=True) - 1).clamp(max=form.largest_code - 1)
+    below = (torch.searchsorted(values, size, right=True) - 1).clamp(max=element.largest_code - 1)
     middle = (values[below] + values[below + 1]) / 2
     if rounding == "rint":
         up = (size > middle) | ((size == middle) & (below % 2 == 1))
@@ -50,13 +50,16 @@ def _round(p: Tensor, form: Format, rounding: str) -> Tensor:
         up = size >= middle
     else:
         up = torch.where(p < 0, size > values[below], size >= values[below + 1])
-    return below + up + p.signbit() * 2 ** (form.bits - 1)
+    return below + up + p.signbit() * 2 ** (element.bits - 1)
 
 
 def quantize_blocks(
-    x: Tensor, form: Format, rounding: str, axis: int, size: int, rule: Callable[[Tensor], tuple[Tensor, Tensor]]
+    x: Tensor, element: Format, rounding: str, axis: int, size: int, rule: Callable[[Tensor], tuple[Tensor, Tensor]]
 ) -> tuple[Tensor, Tensor]:
-    """`rule(amax)` gives each block's scale byte, and whether its values become signed zeros."""
+    """Quantise in blocks of `size`.
+
+    `rule(amax)` gives each block's scale byte, and whether its values become signed zeros.
+    """
     length = x.shape[axis]
     padded = F.pad(x.float().movedim(axis, -1), (0, -length % size))
     blocks = padded.unflatten(-1, (padded.shape[-1] // size, size))
@@ -68,15 +71,18 @@ def quantize_blocks(
     if x.dtype == torch.bfloat16:
         p = p.bfloat16().float()  # changes only products that underflow
 
-    codes = _round(p, form, rounding).flatten(-2)[..., :length].movedim(-1, axis)
-    if form.bits == 4:
+    codes = _round(p, element, rounding).flatten(-2)[..., :length].movedim(-1, axis)
+    if element.bits == 4:
         codes = codes[..., 0::2] + 16 * codes[..., 1::2]
     scales = torch.where(finite, scales, NAN_SCALE).squeeze(-1).movedim(-1, axis)
     return codes.to(torch.uint8), scales.to(torch.uint8)
 
 
 def mx_rotate(x: Tensor) -> tuple[Tensor]:
-    """Sylvester's matrix is H(2n) = [[H(n), H(n)], [H(n), -H(n)]], so each stage joins two halves that are done."""
+    """Rotate each block.
+
+    Sylvester's matrix is H(2n) = [[H(n), H(n)], [H(n), -H(n)]], so each stage joins two halves that are done.
+    """
     y = x.float()
     for half in (1, 2, 4, 8, 16):
         a, b = y.unflatten(-1, (x.shape[-1] // (2 * half), 2, half)).unbind(-2)
@@ -97,21 +103,21 @@ def mx_quantize(
 
 
 def mx_dequantize(codes: Tensor, scales: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> tuple[Tensor]:
-    form = FORMATS[fmt]
+    element = FORMATS[fmt]
     index = codes.view(torch.uint8).int()
-    if form.bits == 4:
+    if element.bits == 4:
         index = torch.stack([index % 16, index // 16], -1).flatten(-2)
-    magnitudes = _magnitudes(form, 2 ** (form.bits - 1), codes.device)
+    magnitudes = _magnitudes(element, 2 ** (element.bits - 1), codes.device)
     scale = torch.where(scales == NAN_SCALE, math.nan, _power_of_two(scales.int().clamp(max=254) - 127))
     y = torch.cat([magnitudes, -magnitudes])[index] * scale.repeat_interleave(BLOCK, axis).narrow(
         axis, 0, index.shape[axis]
     )
 
-    if dtype == torch.float32 or (dtype == torch.bfloat16 and form.bits == 4):
+    if dtype == torch.float32 or (dtype == torch.bfloat16 and element.bits == 4):
         return (y.to(dtype),)
     # The Ascend 950's saturating cast. From FP8 it also loses the sign of zero.
     y = torch.where(y.isnan(), 0, y).clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
-    return (torch.where(y == 0, 0, y) if form.bits == 8 else y,)
+    return (torch.where(y == 0, 0, y) if element.bits == 8 else y,)
 
 
 def _row_sum(terms: Tensor) -> Tensor:

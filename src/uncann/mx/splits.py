@@ -1,7 +1,6 @@
-"""How processes may share out a tensor in an MX format: anywhere but inside a block or a byte."""
+"""Where a tensor in an MX format may be sharded: anywhere but inside a block or a byte."""
 
 from collections.abc import Sequence
-from typing import Any
 
 from torch import Tensor
 
@@ -22,9 +21,11 @@ def between_blocks(shape: Sequence[int], fmt: str, axis: int = -1) -> list[Split
     return splits
 
 
-def of_linear(x: Tensor, x_scales: Tensor | None, codes: Tensor, *args: Any) -> list[Split]:
-    """The weight's rows, its columns, and the tokens. In that order, so that it is x that moves if they disagree."""
-    *_, fmt, _dtype, _rotate = args
+def of_linear(x: Tensor, codes: Tensor, fmt: str) -> list[Split]:
+    """The splits of `mx_linear`: the weight's rows, its columns, and the tokens.
+
+    The weight's come first, so that it is x that moves if the two are sharded in ways that disagree.
+    """
     last, width = x.ndim - 1, logical_shape(codes.shape, fmt)[-1]
     rows = Split(0, {"x": None, "x_scales": None, "out": last})
     columns = Split(1, {"x": last, "x_scales": last, "bias": None, "out": None}, width // BLOCK)

@@ -28,7 +28,10 @@ def check_parts(
     prefix: str = "",
     device: torch.device | None = None,
 ) -> torch.Size:
-    """Returns the shape of the values. `raw` codes are uint8, and messages put `prefix` before the parts' names."""
+    """Check that codes and scales fit together, and return the shape of the values.
+
+    `raw` codes are uint8, and messages put `prefix` before the parts' names.
+    """
     check_choice(f"{prefix}fmt", fmt, FORMATS)
     check_tensor(f"{prefix}codes", codes, (torch.uint8 if raw else FORMATS[fmt].dtype,), device=device)
     shape = logical_shape(codes.shape, fmt)

@@ -22,10 +22,11 @@ def _pairs(dst: _Data, src: _Data) -> dict[str, tuple[Tensor, Tensor]]:
 
 
 def copy(dst: _Data, src: _Data, *, non_blocking: bool = False) -> _Data:
-    """Give `dst` the bits of `src`, and return it. Both are tensors of one shape and dtype, or like `MXTensor`s.
+    """Give `dst` the bits of `src`, and return it. Both are tensors or both are `MXTensor`s.
 
-    They may have any strides and offsets, lie on any devices, and overlap. Nothing is converted or broadcast, nothing
-    outside `dst` is written, and a `dst` that overlaps itself is refused. No gradient is recorded.
+    They have one shape, and one dtype or format. They may have any strides and offsets, lie on any devices, and
+    overlap. Nothing is converted or broadcast, nothing outside `dst` is written, and a `dst` that overlaps itself is
+    refused. No gradient is recorded.
 
     Args:
         non_blocking: As in `Tensor.copy_`.

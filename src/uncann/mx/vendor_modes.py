@@ -13,7 +13,10 @@ from uncann.mx.swiglu import swiglu_mx_quant, swiglu_mx_quant_raw
 
 
 def _float32(value: float, like: Tensor) -> Tensor:
-    """Unlike a Python number, which some operators refuse if it overflows, this rounds to Inf."""
+    """A number as a float32 tensor.
+
+    Unlike a Python number, which some operators refuse if it overflows, this rounds to Inf.
+    """
     return torch.tensor(value, dtype=torch.float64).to(like.device, torch.float32)
 
 
@@ -46,8 +49,8 @@ def quantize_up_to(
 
     That is from the format's largest value to twice as much.
     """
-    form = FORMATS[fmt]
-    if fmt == "e2m1" and limit == form.largest and x.dtype == torch.bfloat16:
+    element = FORMATS[fmt]
+    if fmt == "e2m1" and limit == element.largest and x.dtype == torch.bfloat16:
         # That is "rceil", except that this rule makes zeros of a block of scale 0, whose amax is below 2^-124.
         q = mx_quantize(x, "e2m1", scale_rule="rceil", rounding=rounding, axis=axis)
         if not (_has_zero(q.scales) and _holds_tiny(x, 2.0**-124)):
@@ -57,7 +60,7 @@ def quantize_up_to(
         # amax is seen as bfloat16: float16 is rounded to it, and float32 is cut to its 7 bits of fraction.
         exponent, fraction = reference.fields(amax.bfloat16().float() if x.dtype == torch.float16 else amax)
         significand = 1 + fraction // 2**16 / 2**7
-        scales = (exponent + (significand > limit / 2**form.emax) - form.emax).clamp(min=0)
+        scales = (exponent + (significand > limit / 2**element.emax) - element.emax).clamp(min=0)
         return scales, (scales == 0) | (scales == NAN_SCALE)
 
     def by_quotient(amax: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,7 +68,7 @@ def quantize_up_to(
         return exponent + ((exponent > 0) & (exponent < 254) & (fraction > 0)), amax == 0
 
     rule = by_significand if limit in (6, 7, 1.875) else by_quotient
-    return reference.quantize_blocks(x, form, rounding, axis, BLOCK, rule)
+    return reference.quantize_blocks(x, element, rounding, axis, BLOCK, rule)
 
 
 def clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float, bias: float) -> Tensor:
@@ -75,7 +78,7 @@ def clamped_swiglu(gate: Tensor, up: Tensor, limit: float, alpha: float, bias: f
 
 
 def _quantize_keeping_tiny_blocks(y: Tensor, fmt: str, rounding: str, axis: int) -> tuple[Tensor, Tensor]:
-    """The vendor's SwiGLU has its own "floor": a block of scale 0 becomes zeros only if its amax is subnormal."""
+    """Quantise under the "floor" of the vendor's SwiGLU: a block of scale 0 is zeroed only if amax is subnormal."""
 
     def rule(amax: Tensor) -> tuple[Tensor, Tensor]:
         return reference.scale_bytes(amax, FORMATS[fmt], "floor"), amax < torch.finfo(torch.float32).tiny

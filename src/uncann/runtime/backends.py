@@ -30,7 +30,7 @@ def _check_triton(device: torch.device) -> None:
 
 
 def choose_backend(forced: str | None, device: torch.device) -> str:
-    """`forced` is the value of `UNCANN_BACKEND`."""
+    """The backend for tensors on this device. `forced` is the value of `UNCANN_BACKEND`."""
     backend = forced or ("cpu" if device.type == "cpu" else "triton" if _runs_triton(device) else "reference")
     check_choice("UNCANN_BACKEND", backend, BACKENDS)
     if backend == "cpu" and device.type != "cpu":

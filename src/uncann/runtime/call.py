@@ -31,7 +31,10 @@ def _prepare_reference(definition: Definition, tensors: Tensors, options: tuple[
 
 
 def _resolving_negation(run: Run) -> Run:
-    """A lazily negated view, such as `z.conj().imag`, holds other values in memory than it shows."""
+    """`run`, on tensors whose negation is resolved.
+
+    A lazily negated view, such as `z.conj().imag`, holds other values in memory than it shows.
+    """
     return lambda *tensors: run(*(tensor.resolve_neg() for tensor in tensors))
 
 
@@ -79,7 +82,10 @@ class Call:
             self.run = pkgutil.resolve_name(definition.kernels[backend])(*tensors, *outputs, *options)
 
     def __call__(self, given: Tensors, out: Tensors | None) -> Sequence[Tensor]:
-        """`given` is the inputs, followed by `out` if there is one."""
+        """Check the tensors' memory and overlap, and run the kernel.
+
+        `given` is the inputs, followed by `out` if there is one.
+        """
         present = [tensor for tensor in given if tensor is not None]
         spans = []
         for index, extent in self._extents:

@@ -40,7 +40,7 @@ def check_count(name: str, value: Any, most: int) -> None:
 
 
 def check_axis(name: str, axis: Any, rank: int) -> int:
-    """Returns the axis counted from the front."""
+    """Check an axis of a tensor of this rank, and return it counted from the front."""
     if isinstance(axis, bool) or not isinstance(axis, (int, np.integer, torch.SymInt)):
         raise TypeError(f"{name} must be an int, got {type(axis).__name__}")
     if not -rank <= axis < rank:
@@ -55,7 +55,7 @@ def check_tensor(
     shape: Sequence[int] | None = None,
     device: torch.device | None = None,
 ) -> None:
-    """`value` must be a dense tensor of one of these dtypes. Without `shape`, any of rank 1 or more will do."""
+    """Check that `value` is a dense tensor of one of these dtypes. Without `shape`, any rank but 0 will do."""
     if not isinstance(value, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
     if value.layout != torch.strided or value.is_nested:

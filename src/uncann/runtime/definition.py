@@ -1,5 +1,6 @@
 """What defines an operator, and the checks that follow from the definition alone."""
 
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -39,6 +40,8 @@ def kernels_in(package: str, launcher: str) -> dict[str, str]:
 
 @dataclass(frozen=True, kw_only=True)
 class Definition:
+    """All that is known about one of uncann's own operators. `Operator` registers it, and derives the rest."""
+
     name: str
     tensors: str
     """The schema of the tensor arguments, which come first."""
@@ -47,7 +50,7 @@ class Definition:
     flags: Sequence[str] = ()
     """Further options, which are bools and False unless given. They end both schemas, even after the outputs."""
     outputs: Sequence[str]
-    """What messages call each output, such as "out.y.codes"."""
+    """Each output's name in error messages, such as "out.y.codes"."""
     plan: Callable[..., Sequence[Spec]]
     """`plan(*tensors, *options)` checks every argument and describes the outputs. It is the fake kernel too."""
     reference: Callable[..., Sequence[Tensor]]
@@ -59,17 +62,35 @@ class Definition:
     keeps none of them. The first tensor is never empty.
     """
     in_place: Mapping[str, Collection[str]] = field(default_factory=dict)
-    """The inputs that each output may be exactly."""
+    """The inputs that each output may overwrite, if it has exactly their elements."""
     gradient: Gradient | None = None
     """The operator's derivative. Without one, no output requires a gradient."""
     splits: Callable[..., Sequence[Split]] | None = None
-    """`splits(*tensors, *options)` lists the ways to share out a call on DTensors. Without any, they are gathered."""
-    term: Callable[..., Tensor] | None = None
-    """For a split that the only output lacks: `term(is_first, *tensors, *options)` is a process's term, in float32."""
+    """`splits(*tensors, *options)` lists the ways to shard a call on DTensors. Without any, they are gathered."""
+    partial_sum: Callable[..., Tensor] | None = None
+    """`partial_sum(is_first, *tensors, *options)` is one process's part of the only output, in float32.
+
+    It is needed for a split along a dimension that the operator sums over.
+    """
 
     @property
     def inputs(self) -> list[str]:
+        """The names of the tensor arguments."""
         return [argument.split()[1] for argument in self.tensors.split(",")]
+
+    @functools.cached_property
+    def arguments(self) -> list[str]:
+        """The names of all arguments, in the schema's order."""
+        options = [option.split()[1] for option in self.options.split(",") if option]
+        return [*self.inputs, *options, *self.flags]
+
+    def needs_gradient(self, ctx: Any, name: str) -> bool:
+        """`ctx.needs_input_grad`, by the input's name."""
+        return ctx.needs_input_grad[self.arguments.index(name)]
+
+    def gradients(self, **by_name: Tensor | None) -> tuple[Tensor | None, ...]:
+        """What a backward function returns: each gradient in its argument's place, and None for the others."""
+        return tuple(map(by_name.get, self.arguments))
 
     def with_flags(self, options: tuple[Any, ...]) -> tuple[Any, ...]:
         """The options, with the flags that were left out. The dispatcher drops those that have their default."""

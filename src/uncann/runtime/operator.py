@@ -89,7 +89,10 @@ class Operator:
     def _run(
         self, tensors: Tensors, options: tuple[Any, ...], out: Tensors | None, vouched: bool = False
     ) -> Sequence[Tensor]:
-        """Every path to a kernel leads through here."""
+        """Find or prepare the `Call` for these layouts, and run it. Every path to a kernel leads through here.
+
+        With `vouched`, the caller has checked the tensors' memory and overlap.
+        """
         given = tensors if out is None else tensors + out
         forced = os.environ.get("UNCANN_BACKEND")
         try:
@@ -125,14 +128,14 @@ class Operator:
         return results
 
     def _refuse_tangents(self, tensors: Tensors) -> None:
-        """The dispatcher would drop them in silence."""
+        """Refuse forward-mode tangents, which the dispatcher would drop in silence."""
         if in_forward_mode() and (gradient := self.definition.gradient):
             for name, tensor in self.definition.named(tensors, None):
                 if name in gradient.inputs and forward_ad.unpack_dual(tensor).tangent is not None:
                     raise NotImplementedError(f"{self.definition.name} has no forward-mode derivative for {name}")
 
     def _autograd_function(self, gradient: Gradient) -> Any:
-        """What `register_autograd` makes, without its two trips through the dispatcher."""
+        """The `autograd.Function` of `register_autograd`, without its two trips through the dispatcher."""
         count = len(self.definition.inputs)
 
         def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:

@@ -31,11 +31,17 @@ class _Buffer:
         self._alone, self._as_new = self._holders(), self._state()
 
     def _holders(self) -> tuple[int, int]:
-        """Tensors, views, arrays and DLPack capsules hold the storage in C++, and a user may hold it in Python."""
+        """How many objects hold the storage, in C++ and in Python.
+
+        Tensors, views, arrays and DLPack capsules hold the storage in C++, and a user may hold it in Python.
+        """
         return use_count(self._storage), sys.getrefcount(self._storage)
 
     def _state(self) -> tuple[object, ...]:
-        """Asking for the address parts a storage from its lazy clones. NumPy leaves one unable to grow."""
+        """What a user could have changed about the storage.
+
+        Asking for the address parts a storage from its lazy clones. NumPy leaves one unable to grow.
+        """
         storage = self._storage
         return storage.data_ptr(), storage.nbytes(), storage.is_shared(), storage.resizable(), len(vars(storage))
 

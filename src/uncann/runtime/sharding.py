@@ -19,7 +19,10 @@ from uncann.runtime.splits import Split
 
 
 def _check_shard(name: str, tensor: DTensor) -> None:
-    """`DTensor.from_local` takes any shard on trust, and a collective would then put its values in the wrong places."""
+    """Check that this process's shard has the size that `torch.chunk` would give it.
+
+    `DTensor.from_local` takes any shard on trust, and a collective would then put its values in the wrong places.
+    """
     mesh, expected = tensor.device_mesh, list(tensor.shape)
     for axis, placement in enumerate(tensor.placements):
         if type(placement) is Shard:
@@ -66,7 +69,10 @@ def _choose(splits: Sequence[Split], inputs: Sequence[tuple[str, Any]], mesh: De
 
 
 def _placements(name: str, chosen: Sequence[Split | None], without: Placement) -> tuple[Placement, ...]:
-    """`without` is for the splits whose dimension the tensor lacks."""
+    """A tensor's placement on each dimension of the mesh.
+
+    `without` is for the splits whose dimension the tensor lacks.
+    """
     return tuple(
         Replicate() if split is None else without if (dim := split.dim_of(name)) is None else Shard(dim)
         for split in chosen
@@ -74,7 +80,7 @@ def _placements(name: str, chosen: Sequence[Split | None], without: Placement) -
 
 
 class _WithGradient(torch.autograd.Function):
-    """Zeros in place of no gradient, on which the backward pass of `redistribute` fails in torch 2.13."""
+    """The identity. Its backward pass turns None into zeros, since `redistribute`'s fails on None in torch 2.13."""
 
     @staticmethod
     def forward(ctx: Any, local: Tensor) -> Tensor:
@@ -86,7 +92,10 @@ class _WithGradient(torch.autograd.Function):
 
 
 def _to_local(definition: Definition, name: str, tensor: Any, chosen: Sequence[Split | None]) -> Tensor:
-    """Where processes share an input, each has a term of its gradient. Undoing `redistribute` adds those up."""
+    """This process's part of an input.
+
+    Where processes share an input, each has a partial sum of its gradient. Undoing `redistribute` adds those up.
+    """
     placements, of_gradient = _placements(name, chosen, Replicate()), _placements(name, chosen, Partial())
     if tensor.requires_grad and not (definition.gradient and name in definition.gradient.inputs):
         tensor = tensor.detach()
@@ -126,11 +135,11 @@ def call(
     named = zip(definition.inputs, tensors, strict=True)
     local = tuple(None if tensor is None else _to_local(definition, name, tensor, chosen) for name, tensor in named)
 
-    terms = _placements(definition.outputs[0], chosen, Partial())
-    if terms != final[0]:
-        assert definition.term is not None
-        is_first = all(mesh.get_local_rank(axis) == 0 for axis in range(mesh.ndim) if terms[axis].is_partial())
-        total = _from_local(definition.term(is_first, *local, *options), specs[0], mesh, terms)
+    unsummed = _placements(definition.outputs[0], chosen, Partial())
+    if unsummed != final[0]:
+        assert definition.partial_sum is not None
+        is_first = all(mesh.get_local_rank(axis) == 0 for axis in range(mesh.ndim) if unsummed[axis].is_partial())
+        total = _from_local(definition.partial_sum(is_first, *local, *options), specs[0], mesh, unsummed)
         total = total.redistribute(placements=final[0])
         return [total.to(specs[0].dtype) if out is None else out[0].copy_(total)]
     results = operator(local, options, None if out is None else tuple(tensor.to_local() for tensor in out))

@@ -1,4 +1,4 @@
-"""`Split`: a way for processes to share out an operator's work. `runtime/sharding.py` applies it to DTensors."""
+"""`Split`: a way to shard an operator's work among processes. `runtime/sharding.py` applies it to DTensors."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ class Split(NamedTuple):
     others: Mapping[str, int | None]
     """The index of the split dimension in the other tensors, or None for one that lacks it.
 
-    Every process needs all of such an input, and has a term of such an output.
+    Every process needs all of such an input, and has a partial sum of such an output.
     """
     units: int | None = None
     """The equal pieces of a dimension that cannot be cut just anywhere. All processes must get equally many."""

@@ -26,12 +26,12 @@ class Need(NamedTuple):
 
 
 def rows(x: Tensor | None) -> Need:
-    """Contiguous rows, evenly spaced."""
+    """The need for contiguous rows that are evenly spaced."""
     return Need(x) if x is None or row_stride(x) is not None else Need(x, x.dtype)
 
 
 def streams(x: Tensor | None) -> Need:
-    """`rows` at each index of the last dimension but one."""
+    """The need for `rows` at each index of the last dimension but one."""
     return Need(x) if x is None or row_stride(x.select(-2, 0)) is not None else Need(x, x.dtype)
 
 
@@ -40,12 +40,12 @@ def contiguous(x: Tensor | None) -> Need:
 
 
 def dense(x: Tensor | None) -> Need:
-    """Contiguous float32."""
+    """The need for contiguous float32."""
     return contiguous(x) if x is None or x.dtype == torch.float32 else Need(x, torch.float32)
 
 
 def staged(prepare: Callable[..., Run], inputs: Sequence[Need], outputs: Sequence[Need]) -> Run:
-    """`prepare(*tensors)`, which sees only tensors that meet their needs."""
+    """`prepare(*tensors)`, for a kernel that sees only tensors that meet their needs. Others go through copies."""
     needs = [*inputs, *outputs]
     kernel = prepare(
         *(torch.empty(t.shape, dtype=dtype, device="meta") if t is not None and dtype else t for t, dtype in needs)

@@ -18,7 +18,7 @@ def as_bits(tensor: Tensor) -> Tensor:
 
 
 def check_stored(name: str, tensor: Tensor) -> None:
-    """A tensor can outlive its memory, and PyTorch's own kernels would then crash too."""
+    """Refuse a tensor that has outlived its memory, on which PyTorch's own kernels would crash too."""
     extent = tensor.nbytes if tensor.is_contiguous() else aliasing.extent(tensor)
     if extent and tensor.storage_offset() * tensor.itemsize + extent > tensor.untyped_storage().nbytes():
         raise ValueError(f"{name} must lie within its storage, which was freed or shrunk")
@@ -51,7 +51,7 @@ def _repeats_an_element(tensor: Tensor) -> bool:
 
 
 def check_copy(dst: Any, src: Any, part: str = "") -> None:
-    """`part` follows the arguments' names in a message."""
+    """Check the arguments of a copy. `part` follows the arguments' names in a message."""
     _check_dense(f"dst{part}", dst)
     _check_dense(f"src{part}", src)
     if src.dtype != dst.dtype:
@@ -71,7 +71,7 @@ def apart_from(src: Tensor, *targets: Tensor) -> Tensor:
 
 
 def move_bits(dst: Tensor, src: Tensor, non_blocking: bool) -> None:
-    """The two must have passed `check_copy`, and be apart."""
+    """Copy the bits. The tensors must have passed `check_copy`, and share no memory."""
     lazy = dst.is_conj() or dst.is_neg() or src.is_conj() or src.is_neg()
     target, source = (dst.detach(), src.detach()) if lazy else (as_bits(dst), as_bits(src))
     target.copy_(source, non_blocking=non_blocking)

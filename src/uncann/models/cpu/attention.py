@@ -87,7 +87,10 @@ def _take_span(span: Vecs, old: Ptr, latest: Ptr, new: Ptr, count: int, width: i
 def _attend(
     start: int, stop: int, query: Ptr, key: Ptr, value: Ptr, y: Ptr, table: Ptr, scratch: Ptr, sizes: _Sizes
 ) -> None:
-    """An item is a sequence's head of keys. A query's state is its blocks, those of its result, and its sums."""
+    """Append the new token to the cache, and attend.
+
+    An item is a sequence's head of keys. A query's state is its blocks, those of its result, and its sums.
+    """
     old, blocks, weights = table[_LENGTH], (sizes.width + LANES - 1) >> 5, stack("float32", _SPAN)
     count, old_keys, old_values = old + 1, seek(key, 0, table[_OLD_KEYS]), seek(value, 0, table[_OLD_VALUES])
     new_keys, new_values = seek(key, 0, table[_NEW_KEYS]), seek(value, 0, table[_NEW_VALUES])
@@ -129,7 +132,10 @@ class Attention:
     """A launch that is being recorded. Before each replay, `grow` must tell it of the cache."""
 
     def __init__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, y: Tensor) -> None:
-        """All are `[sequences, heads, size]`, contiguous and of one dtype. The keys' heads divide the queries'."""
+        """Record the launch.
+
+        All tensors are `[sequences, heads, size]`, contiguous and of one dtype. The keys' heads divide the queries'.
+        """
         self._shape, self._dtype, self._addresses = key.shape, key.dtype, (key.data_ptr(), value.data_ptr())
         sizes, blocks = _Sizes(query.shape[1] // key.shape[1], key.shape[2], float(scale)), -(-key.shape[2] // LANES)
         scratch = Scratch((2 * blocks * _SPAN + sizes.group * (2 * blocks + 1)) * LANES + sizes.group)

@@ -31,13 +31,16 @@ def _turn(at: Block, x: Ptr, cos: Ptr, sin: Ptr, y: Ptr, half: int) -> None:
 
 @Kernel
 def _rotate(start: int, stop: int, x: Ptr, cos: Ptr, sin: Ptr, y: Ptr, heads: int, half: int) -> None:
-    """An item is a head of a token."""
+    """Apply the rotary embedding. An item is a head of a token."""
     for item in range(start, stop):
         _turn(half, seek(x, item, 0), seek(cos, item // heads, 0), seek(sin, item // heads, 0), seek(y, item, 0), half)
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """x is `[tokens, heads, size]` and the tables `[tokens, size]`, all contiguous and of one dtype."""
+    """The rotary embedding of x.
+
+    x is `[tokens, heads, size]` and the tables `[tokens, size]`, all contiguous and of one dtype.
+    """
     (tokens, heads, size), y = x.shape, torch.empty_like(x)
     _rotate.prepare(tokens * heads, x, cos, sin, y, heads, size // 2)(x, cos, sin, y)
     return y

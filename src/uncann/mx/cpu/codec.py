@@ -24,7 +24,7 @@ TIES_EVEN, TIES_AWAY, DOWN = range(3)
 
 
 class Codec(NamedTuple):
-    """Read at run time, so that one compiled kernel serves every format, scale rule and rounding."""
+    """A format and the quantiser's options. They are read at run time, so that one compiled kernel serves all."""
 
     bits: int
     mantissa_bits: int

@@ -109,7 +109,7 @@ def needs_exact(keys: Vec, limit: Vec) -> Vec:
 
 @inline
 def encode_fp8(x: Ptr, keys: Vec, offset: Vec, codec: Codec) -> Vec:
-    """`x`, which the keys come from, only tells their type."""
+    """The FP8 codes of a block's keys. `x`, which the keys come from, only tells their type."""
     dropped = _describe(x).mantissa_bits - codec.mantissa_bits
     size = keys & 0x7FFF
     # Among normal numbers, scaling is an addition and rounding a shift. The last bit that stays breaks ties to even.
@@ -120,7 +120,7 @@ def encode_fp8(x: Ptr, keys: Vec, offset: Vec, codec: Codec) -> Vec:
 
 @inline
 def encode_fp4(x: Ptr, keys: Vec, offset: Vec, codec: Codec) -> Vec:
-    """Rounds to nearest only."""
+    """The FP4 codes of a block's keys. This rounds to nearest only."""
     dropped = _describe(x).mantissa_bits - 4
     # Count from a quarter step, 16 to a binade: three mantissa bits, and a fourth that is set if any lower one is.
     above = sub_saturating(keys & 0x7FFF, offset)

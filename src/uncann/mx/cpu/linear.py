@@ -43,7 +43,9 @@ def of_floats(
     pairs: bool,
     rotate: bool = False,
 ) -> Run:
-    """The route is "streamed", "tiled" or "amx". For the last, and for `pairs`, bfloat16 must hold the values of x.
+    """The launcher for a float x.
+
+    The route is "streamed", "tiled" or "amx". For the last, and for `pairs`, bfloat16 must hold the values of x.
 
     Only the streamed route can `rotate`.
     """

@@ -31,7 +31,10 @@ def _decode(start: int, stop: int, decoder: Decoder, codes: Ptr, scales: Ptr, sl
 
 
 def prepare(shape: Shape, decoder: Decoder, codes: Tensor, scales: Tensor, has_bias: bool) -> Run:
-    """The function takes x, codes, scales, the bias if there is one, and y. The floats but x must be bfloat16."""
+    """Prepare the product. Its `Run` takes x, codes, scales, the bias if there is one, and y.
+
+    The floats but x must be bfloat16.
+    """
     rows = min(max(_SLAB_ELEMENTS // shape.width & -64, 64), shape.rows)
     allocate = pages.allocator((rows, shape.width), torch.bfloat16)
     like = torch.empty(rows, shape.width, dtype=torch.bfloat16, device="meta")

@@ -55,7 +55,10 @@ def _as_floats(scales: Vec) -> Vec:
 
 @Kernel
 def _pack(start: int, stop: int, table: Ptr, codes: Ptr, scales: Ptr, panels: Ptr, shape: Shape) -> None:
-    """An item is half a panel. The words that a block leaves over are overwritten by the next."""
+    """Pack the codes of x into panels of integers.
+
+    An item is half a panel. The words that a block leaves over are overwritten by the next.
+    """
     squares, integers = stack("int32", _SQUARES), load(table, 0, 16, 16)
     for item in range(start, stop):
         first, half = item * REGISTER_LANES, seek(panels, item >> 1, (item & 1) * REGISTER_LANES)
@@ -90,7 +93,7 @@ def _multiply(
     shape: Shape,
     gain: float,
 ) -> None:
-    """An item is a band."""
+    """Multiply the panels by the weight. An item is a band."""
     decoded, factors, integers = stack("uint8", _DECODED), stack("float32", _SCALES), load(table, 0, 16, 16)
     for item in range(start, stop):
         band = begin_band(item, shape, totals)
@@ -112,7 +115,7 @@ def _multiply(
 
 
 def prepare(shape: Shape, x_fmt: str, fmt: str, x: Tensor, x_scales: Tensor, *operands: Tensor | Absent) -> Run:
-    """The operands are codes, scales, bias and y."""
+    """Prepare the packing and the product. The operands are codes, scales, bias and y."""
     signed, unsigned = _integers(x_fmt, 0), _integers(fmt, _OFFSET)
     size = (-(-shape.tokens // PANEL), (-(-shape.width // LANES) * QUAD_BLOCK + _LINE) * PANEL)
     allocate, like = pages.allocator(size, torch.int32), torch.empty(size, dtype=torch.int32, device="meta")

@@ -117,7 +117,7 @@ def _streamed(
     shape: Shape,
     rotate: int,
 ) -> None:
-    """An item is 32 rows of the weight."""
+    """Multiply a few tokens by the weight. An item is 32 of its rows."""
     weight, totals = PackedWeight(codes, scales, decoder), vectors(zeros(), _GROUP)
     template = decode(weight, 0, Block(0, 0))
     values, first = as_vectors(scratch, template), 0
@@ -148,7 +148,10 @@ def _streamed(
 
 
 def prepare(shape: Shape, decoder: Decoder, *operands: Tensor | Absent, rotate: bool = False) -> Run:
-    """The operands are x, codes, scales, bias and y. To `rotate` x, its width must be whole blocks."""
+    """Prepare the product.
+
+    The operands are x, codes, scales, bias and y. To `rotate` x, its width must be whole blocks.
+    """
     scratch, flops = Scratch(_GROUP * (shape.width + LANES)), 2 * (shape.tokens + 2) * shape.rows * shape.width
     # Each part starts with nothing fetched, and ends fetching another thread's rows.
     parts = min(max(shape.rows * shape.width // (_LEAST_PART * torch.get_num_threads()), 2), 8)

@@ -64,7 +64,7 @@ _store_words = _by_word(
 
 @Kernel
 def _pack(start: int, stop: int, x: Weights, panels: Ptr, decoder: Decoder, shape: Shape) -> None:
-    """An item is half a panel. Its missing tokens and its columns up to a whole block are zeros."""
+    """Pack x into panels. An item is half a panel. Its missing tokens and its columns up to a whole block are zeros."""
     squares, nothing = stack("float32", SQUARES), stack("uint8", LANES)
     nothing[0], words = 0, LANES // _per_word(decoder)
     template = decode(PackedWeight(nothing, nothing, decoder), 0, Block(0, 0))
@@ -123,7 +123,7 @@ def _tiled(
     shape: Shape,
     transposed: int,
 ) -> None:
-    """An item is a band. A transposed weight's decoded chunk follows its totals."""
+    """Multiply the panels by the weight. An item is a band. A transposed weight's decoded chunk follows its totals."""
     decoded, per_word = stack("float32", _DECODED), _per_word(decoder)
     step = CHUNK * per_word
     for item in range(start, stop):
@@ -152,7 +152,7 @@ def _tiled(
 
 
 def prepare(shape: Shape, decoder: Decoder, x: Tensor, *operands: Tensor | Absent, transposed: bool = False) -> Run:
-    """The operands are codes, scales, bias and y."""
+    """Prepare the packing and the product. The operands are codes, scales, bias and y."""
     words = _PAIRS if isinstance(decoder, Fp4Pairs | Fp8Pairs) else LANES
     size = (-(-shape.tokens // PANEL), -(-shape.width // LANES) * words * PANEL)
     allocate, like = pages.allocator(size, torch.float32), torch.empty(size, dtype=torch.float32, device="meta")

@@ -35,7 +35,10 @@ def _for_fp4_pairs(function: Callable[..., int]) -> Callable[..., int]:
 
 @_for_fp4_pairs
 def arrange(decoder: Fp4Pairs, scratch: Ptr, width: int) -> int:
-    """Quarter j of a block's register has its x[4w + j]. Those of four blocks go to block j's free register."""
+    """Rearrange x in the scratch for `multiply`.
+
+    Quarter j of a block's register has its x[4w + j]. Those of four blocks go to block j's free register.
+    """
     x = retype(scratch, "uint16")
     for first in range(0, (width & -_WIDE) >> 5, 4):
         for block in range(4):

@@ -69,7 +69,10 @@ def _backward(
     width: int,
     inverse_width: float,
 ) -> None:
-    """An item is one of `count` partial sums. The tensors hold `rows` rows of the whole job, from row `first` on."""
+    """The gradient of x, and partial sums of that of gamma.
+
+    An item is one of `count` partial sums. The tensors hold `rows` rows of the whole job, from row `first` on.
+    """
     cycle = count * _RUN
     for partial in range(start, stop):
         for run in range(partial * _RUN - first % cycle, rows, cycle):

@@ -56,7 +56,10 @@ def _encode_across(at: Block, x: Ptr, scales: Ptr, offsets: Ptr, limits: Ptr, co
 
 @Kernel
 def _columns(start: int, stop: int, x: Ptr, codes: Ptr, scales: Ptr, length: int, width: int, codec: Codec) -> None:
-    """Each lane follows a block of its own down the rows, so nothing is reduced across lanes."""
+    """Quantise down the columns.
+
+    Each lane follows a block of its own down the rows, so nothing is reduced across lanes.
+    """
     maxima, offsets, limits = stack(x, TILE), stack("uint16", TILE), stack("uint16", TILE)
     for item in range(start, stop):
         scale_row, column, size = locate_tile(item, width)

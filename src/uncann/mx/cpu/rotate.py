@@ -37,7 +37,10 @@ def _pairs(order: list[int], bit: int) -> tuple[list[int], list[int]]:
 
 
 def _shuffled(builder: ir.IRBuilder, places: list[int], value: ir.Value) -> ir.Value:
-    """Behind a fence, or LLVM would make `haddps` and `hsubps` of a stage, which each do both its shuffles."""
+    """A shuffle behind a fence.
+
+    Without one, LLVM would make `haddps` and `hsubps` of a stage, which each do both its shuffles.
+    """
     part = shuffle(builder, places, value)
     return call_llvm(builder, f"arithmetic.fence.{suffix(part.type)}", part.type, part)
 

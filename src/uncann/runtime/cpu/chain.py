@@ -89,7 +89,7 @@ def _address(function: Any) -> int | None:
 
 class Chain:
     def __init__(self, stages: _Stages, borrowed: Collection[Tensor]) -> None:
-        """The `borrowed` tensors, such as weights, are not kept alive."""
+        """Join recorded stages. The `borrowed` tensors, such as weights, are not kept alive."""
         launches, others = [launch for stage in stages for launch in stage], {t.data_ptr() for t in borrowed}
         self._held = [t for launch in launches for t in launch.tensors if t.data_ptr() not in others]
         self._threads = max(launch.threads for launch in launches)

@@ -35,7 +35,7 @@ class _NoKey(Exception):
 
 
 def _names(code: CodeType) -> Iterator[str]:
-    """The globals and attributes that it and its inner functions mention."""
+    """The globals and attributes that a code object and its inner functions mention."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -66,7 +66,7 @@ class _Walk:
         return self.value(parts, names)
 
     def value(self, value: Any, names: Iterable[str] = ()) -> str:
-        """Of a module, only the attributes among `names` count."""
+        """A value as text. Of a module, only the attributes among `names` count."""
         if value is None or type(value) in (bool, int, float, complex, str, bytes):
             return repr(value)
         if id(value) in self._inside:

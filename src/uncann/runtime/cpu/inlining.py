@@ -13,7 +13,10 @@ from numba.extending import intrinsic
 
 
 class _LinkOnlyLibrary(JITCodeLibrary):
-    """Numba optimises and assembles each function with all that it calls, which is most of a kernel's compile time."""
+    """A library that is neither optimised nor assembled.
+
+    Numba optimises and assembles each function with all that it calls, which is most of a kernel's compile time.
+    """
 
     def _optimize_final_module(self) -> None:
         pass

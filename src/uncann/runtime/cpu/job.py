@@ -1,7 +1,7 @@
 """A job: how a kernel's arguments travel from Python to its threads.
 
 It is an array of 64-bit words: the header below, the address of each tensor, and then the other arguments in order.
-A pointer's is its row stride, `Weights`' their kind, and a number's its value.
+There a pointer is stored as its row stride, `Weights` as their kind, and a number as its value.
 """
 
 import itertools

@@ -150,8 +150,8 @@ def _fetch(builder: ir.IRBuilder, address: ir.Value, size: int, *, to_write: boo
 
 def _store_whole(builder: ir.IRBuilder, value: ir.Value, size: int, target: ir.Value, policy: ir.Value) -> None:
     alignment = min(size, CACHE_LINE)  # which a streaming store must have
-    misfit = builder.and_(builder.ptrtoint(target, _I64), _I64(alignment - 1))
-    streams = builder.and_(builder.icmp_signed("==", policy, _I64(STREAMING)), cgutils.is_null(builder, misfit))
+    misalignment = builder.and_(builder.ptrtoint(target, _I64), _I64(alignment - 1))
+    streams = builder.and_(builder.icmp_signed("==", policy, _I64(STREAMING)), cgutils.is_null(builder, misalignment))
     with builder.if_else(streams) as (streaming, cached):
         with streaming:
             hint = builder.module.add_metadata([_I32(1)])

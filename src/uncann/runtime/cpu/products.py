@@ -29,16 +29,16 @@ from uncann.runtime.cpu.target import REGISTER_LANES, REGISTERS
 from uncann.runtime.cpu.vector import Vec, VectorType, call_llvm, coerce, muladd, shuffle, splat, suffix
 
 PANEL = 2 * REGISTER_LANES
-"""Tokens. A panel is `[words, PANEL]`."""
+"""The tokens in a panel, which is `[words, PANEL]`."""
 TILE = 3 * REGISTERS // 8
-"""Rows of the other factor, `[TILE, CHUNK]`. Their sums take three quarters of the registers."""
+"""The rows in a tile of the other factor, which is `[TILE, CHUNK]`. Their sums take three quarters of the registers."""
 CHUNK = 256
 """The length of a chunk, in words."""
 
 QUADS = 8
 """The groups of four bytes in a block of 32 bytes."""
 QUAD_TILE = 6 if REGISTERS == 32 else 2
-"""Each sum has an integer one beside it. With 16 registers, three rows would leave too few for the factors."""
+"""The rows in a tile of bytes. Each has a float and an integer sum, so of 16 registers three would leave too few."""
 QUAD_BLOCK = QUADS + 2
 """A panel's words for a block: its quads, what its integer sums start from, and its scale."""
 
@@ -77,10 +77,8 @@ def accumulate_products(typing: Any, sums: Any, a: Any, b: Any) -> Any:
     common = max(a, b, key=lambda vector: vector.order)
 
     def emit(context: Any, builder: ir.IRBuilder, _: Any, args: Any) -> ir.Value:
-        total, factors = (
-            args[0],
-            [coerce(context, builder, kind, common, v) for kind, v in zip((a, b), args[1:], strict=True)],
-        )
+        total, *given = args
+        factors = [coerce(context, builder, kind, common, v) for kind, v in zip((a, b), given, strict=True)]
         if common.lane == types.uint16:
             return _add_pairs(builder, total, *factors)
         for first in range(0, common.lanes, sums.lanes):

@@ -26,7 +26,7 @@ def _load(builder: ir.IRBuilder, pointer: ir.Value, offset: ir.Value, vector: ir
 
 
 def _permute_floats(builder: ir.IRBuilder, table: ir.Value, packed: ir.Value) -> ir.Value:
-    """AVX-512 indexes a register of 16 floats by the low four bits of each lane."""
+    """`look_up` with AVX-512, which indexes a register of 16 floats by the low four bits of each lane."""
     floats, lanes = VectorType(types.float32, 16).llvm, VectorType(types.uint32, 16).llvm
     values, low = _load(builder, table, _I64(0), floats), builder.zext(packed, lanes)
     indices = (low, builder.lshr(low, lanes([4] * 16)))
@@ -62,7 +62,7 @@ _BYTE_ORDER = [2 * (byte % 16) + byte // 16 for words in _ZIPPED for byte in (*w
 
 
 def _shuffle_bytes(builder: ir.IRBuilder, table: ir.Value, packed: ir.Value) -> ir.Value:
-    """Elsewhere, only bytes can be indexed: look up both bytes of each bfloat16, zip them, and widen."""
+    """`look_up` where only bytes can be indexed: look up both bytes of each bfloat16, zip them, and widen."""
     lanes, both = VectorType(types.uint32, 8).llvm, VectorType(types.uint8, 32).llvm
     twice = builder.bitcast(shuffle(builder, [*range(16)] * 2, packed), lanes)
     indices = builder.and_(builder.bitcast(builder.lshr(twice, lanes([0] * 4 + [4] * 4)), both), both([15] * 32))

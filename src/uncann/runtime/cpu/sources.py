@@ -60,7 +60,7 @@ def _imports(statements: Iterable[Any], package: str) -> Iterator[str]:
 
 
 def _source(name: str) -> _Source:
-    """A module with no file, such as a notebook's, has no bytes."""
+    """A module's digest and imports. One with no file, such as a notebook's, counts as empty."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
     if name not in _read or _read[name].spec is not spec:  # it has been imported or reloaded since
         text, imports = b"", frozenset[str]()

@@ -10,30 +10,30 @@ FEATURES: str = codegen.get_host_cpu_features() if config.CPU_FEATURES is None e
 X86 = TRIPLE.startswith("x86_64")
 ARM = TRIPLE.startswith(("aarch64", "arm64"))
 
-BYTE_LANES = 64 if "+avx512bw" in FEATURES.split(",") else 32 if "+avx2" in FEATURES.split(",") else 16
-"""How many bytes one integer instruction works on."""
-
-REGISTER_LANES = 16 if "+avx512f" in FEATURES.split(",") else 8 if "+avx" in FEATURES.split(",") else 4
-"""How many float32 values one register holds."""
-
-REGISTERS = 32 if ARM or REGISTER_LANES == 16 else 16
-
-# Without these instructions LLVM would call `__extendhfsf2`, which no loaded library need provide.
-CONVERTS_FLOAT16 = "+f16c" in FEATURES.split(",") or ARM
-
 
 def _has(*features: str) -> bool:
     return {f"+{feature}" for feature in features} <= set(FEATURES.split(","))
 
 
+BYTE_LANES = 64 if _has("avx512bw") else 32 if _has("avx2") else 16
+"""How many bytes one integer instruction works on."""
+
+REGISTER_LANES = 16 if _has("avx512f") else 8 if _has("avx") else 4
+"""How many float32 values one register holds."""
+
+REGISTERS = 32 if ARM or REGISTER_LANES == 16 else 16
+
+# Without these instructions LLVM would call `__extendhfsf2`, which no loaded library need provide.
+CONVERTS_FLOAT16 = _has("f16c") or ARM
+
 MATRIX_UNITS = _has("amx-bf16")
-"""AMX. No kernel here uses it, but PyTorch's bfloat16 product does."""
+"""Whether the CPU has AMX. No kernel here uses it, but PyTorch's bfloat16 product does."""
 
 BFLOAT16_DOTS = _has("avx512bf16", "avx512vbmi") and not MATRIX_UNITS
-"""Zen 4 and later, where a dot product of pairs is as fast as a multiply-add. Intel's has not been measured."""
+"""Whether a dot product of bfloat16 pairs is as fast as a multiply-add, as from Zen 4 on. Intel's was not measured."""
 
 BYTE_PRODUCTS = BYTE_LANES == 4 * REGISTER_LANES > 16
-"""Whether a whole register of bytes is multiplied at once,"""
+"""Whether a whole register of bytes is multiplied at once."""
 
 INT8_DOTS = BYTE_PRODUCTS and _has("avx512vnni" if REGISTER_LANES == 16 else "avxvnni")
-"""and added to 32-bit sums in the same instruction."""
+"""Whether that instruction also adds the products to 32-bit sums (VNNI)."""

@@ -52,7 +52,7 @@ def run_parallel(entry: Any, job: Any, threads: int) -> None:
 
 
 def _after_fork() -> None:
-    """A child inherits no threads, and OpenMP would wait for its parent's for ever."""
+    """Stop using OpenMP in a child, which inherits no threads, and would wait for its parent's for ever."""
     global _forked
     _forked = True
     _pool.cache_clear()

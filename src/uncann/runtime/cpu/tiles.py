@@ -4,7 +4,7 @@ from uncann.runtime.cpu.blocks import LANES
 from uncann.runtime.cpu.inlining import inline
 
 TILE = LANES * LANES
-"""32 blocks, so that one value for each of them fills a vector."""
+"""The elements in a tile: 32 blocks, so that one value for each of them fills a vector."""
 
 
 def count_tiles(rows: int, width: int) -> int:

@@ -82,7 +82,10 @@ def suffix(vector: ir.VectorType) -> str:
 
 
 def _reorder(builder: ir.IRBuilder, indices: list[int], value: ir.Value) -> ir.Value:
-    """Bytes that move in eights go as 64-bit lanes: one instruction with AVX-512, where LLVM would take three."""
+    """Shuffle one vector.
+
+    Bytes that move in eights go as 64-bit lanes: one instruction with AVX-512, where LLVM would take three.
+    """
     eights = [first // 8 for first in indices[::8]]
     if value.type.element != ir.IntType(8) or indices != [8 * eight + byte for eight in eights for byte in range(8)]:
         return shuffle(builder, indices, value)

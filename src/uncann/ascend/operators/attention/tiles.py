@@ -147,10 +147,10 @@ def forward(p: Problem, out: Tensor, softmax: Softmax) -> None:
         value, largest, total = part.value.float(), softmax.largest[queries], softmax.total[queries]
         for tile in _tiles(part, origin):
             before = tile.rows(largest)
-            top = torch.maximum(tile.scores.amax(-1, keepdim=True), before)
-            weights = tile.scores.sub_(top).exp_()
-            sums = weights.sum(-1, keepdim=True).addcmul_(tile.rows(total), (before - top).exp_())
-            tile.store(largest, top)
+            peak = torch.maximum(tile.scores.amax(-1, keepdim=True), before)
+            weights = tile.scores.sub_(peak).exp_()
+            sums = weights.sum(-1, keepdim=True).addcmul_(tile.rows(total), (before - peak).exp_())
+            tile.store(largest, peak)
             tile.store(total, sums)
             if tile.kept is not None:
                 weights.mul_(tile.kept)

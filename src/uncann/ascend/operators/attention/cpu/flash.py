@@ -20,7 +20,7 @@ from uncann.ascend.operators.attention.cpu.steps import (
     Rows,
     attend_panel,
     attend_row,
-    transposed,
+    transpose_into,
 )
 from uncann.ascend.operators.attention.problem import Problem, Segment, Softmax
 from uncann.runtime.cpu.blocks import LANES, Block, Weights, block_at, load_weights, store_weights, zeros
@@ -36,10 +36,10 @@ _FEW = PANEL // 4
 """Up to this many rows go one by one. A row alone takes about a tenth of a panel's time (AVX-512, heads of 128)."""
 _BAND = 2 * PANEL
 _FIXED_DTYPES = (*[None] * 4, torch.float32, torch.float32, torch.int64, torch.uint8, None, torch.int32, None, None)
-"""Of the kernel's tensors, in order. Each of the others may have any of the three float dtypes."""
+"""The dtype of each of `_flash`'s tensors, in order, or None for `Weights`, which may have any float dtype."""
 
 
-class _Steps(NamedTuple):
+class _Strides(NamedTuple):
     """A tensor's first three strides."""
 
     sequence: int
@@ -48,17 +48,20 @@ class _Steps(NamedTuple):
 
 
 class _Layout(NamedTuple):
-    """It arrives in a tensor, since it changes with every step of decoding and a job takes 1 ms to describe."""
+    """A call's strides and sizes.
 
-    query: _Steps
-    key: _Steps
-    value: _Steps
-    out: _Steps
-    softmax: _Steps
-    mask: _Steps
-    bias: _Steps
-    query_rope: _Steps
-    key_rope: _Steps
+    They arrive in a tensor, since they change with every step of decoding and a job takes 1 ms to describe.
+    """
+
+    query: _Strides
+    key: _Strides
+    value: _Strides
+    out: _Strides
+    softmax: _Strides
+    mask: _Strides
+    bias: _Strides
+    query_rope: _Strides
+    key_rope: _Strides
     key_heads: int
     group: int
     width: int
@@ -74,7 +77,7 @@ _LAYOUT_NUMBERS, _SEGMENT_NUMBERS = 9 * 3 + 8, 6
 
 
 class _Masks(NamedTuple):
-    """With where each of an item's rows starts in them, since finding that takes a division."""
+    """The mask and the bias, with where each of an item's rows starts in them, since finding that takes a division."""
 
     mask: Ptr
     mask_rows: Ptr
@@ -92,15 +95,15 @@ class _Item(NamedTuple):
 
 
 @inline
-def _read_steps(numbers: Ptr, index: int) -> _Steps:
-    return _Steps(numbers[3 * index], numbers[3 * index + 1], numbers[3 * index + 2])
+def _read_strides(numbers: Ptr, index: int) -> _Strides:
+    return _Strides(numbers[3 * index], numbers[3 * index + 1], numbers[3 * index + 2])
 
 
 @inline
 def _read_layout(p: Ptr) -> _Layout:
-    query, key, value, out = _read_steps(p, 0), _read_steps(p, 1), _read_steps(p, 2), _read_steps(p, 3)
-    softmax, mask, bias = _read_steps(p, 4), _read_steps(p, 5), _read_steps(p, 6)
-    query_rope, key_rope, n = _read_steps(p, 7), _read_steps(p, 8), seek(p, 0, 9 * 3)
+    query, key, value, out = _read_strides(p, 0), _read_strides(p, 1), _read_strides(p, 2), _read_strides(p, 3)
+    softmax, mask, bias = _read_strides(p, 4), _read_strides(p, 5), _read_strides(p, 6)
+    query_rope, key_rope, n = _read_strides(p, 7), _read_strides(p, 8), seek(p, 0, 9 * 3)
     return _Layout(
         query,
         key,
@@ -133,9 +136,9 @@ def _token(item: _Item, row: int) -> int:
 
 
 @inline
-def _offset(steps: _Steps, item: _Item, row: int, first_token: int) -> int:
+def _offset(strides: _Strides, item: _Item, row: int, first_token: int) -> int:
     head = item.key_head * item.group + (item.first_row + row) % item.group
-    return item.sequence * steps.sequence + head * steps.head + (first_token + _token(item, row)) * steps.token
+    return item.sequence * strides.sequence + head * strides.head + (first_token + _token(item, row)) * strides.token
 
 
 @inline
@@ -147,9 +150,12 @@ def _widen(to: Ptr, step: int, source: Weights, start: int, width: int, factor: 
 
 @inline
 def _stage_chunk(
-    to: Ptr, source: Weights, steps: _Steps, width: int, item: _Item, first: int, count: int, pages: Ptr, page: int
+    to: Ptr, source: Weights, strides: _Strides, width: int, item: _Item, first: int, count: int, pages: Ptr, page: int
 ) -> None:
-    """`pages` are the sequence's own, if `page` is not 0."""
+    """Widen `count` keys or values, from `first` on, into scratch.
+
+    `pages` are the sequence's own, if `page` is not 0.
+    """
     keep_out_of_line()
     done = 0
     while done < count:
@@ -157,9 +163,9 @@ def _stage_chunk(
         if page:
             block, token = pages[token // page], token % page
             run = min(run, page - token)
-        start = block * steps.sequence + item.key_head * steps.head + token * steps.token
+        start = block * strides.sequence + item.key_head * strides.head + token * strides.token
         for key in range(run):
-            _widen(seek(to, 0, (done + key) * LANES), CHUNK, source, start + key * steps.token, width, np.float32(1))
+            _widen(seek(to, 0, (done + key) * LANES), CHUNK, source, start + key * strides.token, width, np.float32(1))
         done += run
 
 
@@ -180,7 +186,7 @@ def _stage_bias(to: Ptr, masks: _Masks, row: int, first: int, count: int) -> Non
 @inline
 def _from_row(state: Rows, chunk: Chunk, row: int) -> Rows:
     queries, outs = seek(state.queries, 0, row * chunk.width), seek(state.outs, 0, row * chunk.value_width)
-    return Rows(queries, outs, seek(state.tops, 0, row), seek(state.totals, 0, row))
+    return Rows(queries, outs, seek(state.peaks, 0, row), seek(state.totals, 0, row))
 
 
 @inline
@@ -200,7 +206,7 @@ def _attend(state: Rows, rows: int, chunk: Chunk, first: int, count: int, masks:
             attend_row(_from_row(state, chunk, row), chunk, start, stop, by_row, biased)
             continue
         if biased:
-            transposed(by_key, PANEL, by_row, CHUNK, PANEL, count)
+            transpose_into(by_key, PANEL, by_row, CHUNK, PANEL, count)
         token, head = divmod(item.first_row + row, item.group)
         for lane in range(PANEL):
             band[lane], band[PANEL + lane] = max(token + low, 0), min(token + high, CHUNK)
@@ -233,7 +239,7 @@ def _flash(
     scale: float,
     bias_scale: float,
 ) -> None:
-    """`numbers` holds the layout, and then each segment."""
+    """Attend for each item. `numbers` holds the layout, and then each segment."""
     layout = _read_layout(numbers)
     rope_column, value_width = _whole_blocks(layout.width), _whole_blocks(layout.value_width)
     width = rope_column + _whole_blocks(layout.rope_width)
@@ -241,7 +247,7 @@ def _flash(
     keys = seek(state.outs, 0, _ROWS * value_width)
     chunk = Chunk(keys, seek(keys, 0, CHUNK * width), width, value_width)
     masks = _Masks(mask, stack("int64", _ROWS), bias, stack("int64", _ROWS), bias_scale)
-    unturned = keys  # a panel's rows, before the first chunk and after the last
+    by_query = keys  # a panel's rows, before the first chunk and after the last
     for index in range(start, stop):
         sequence, key_head = divmod(index // layout.items_per_head, layout.key_heads)
         segment = _read_segment(seek(numbers, 0, _LAYOUT_NUMBERS + sequence * _SEGMENT_NUMBERS))
@@ -254,18 +260,18 @@ def _flash(
             own = _from_row(state, chunk, panel)
             for lane in range(rows if rows <= _FEW else PANEL):
                 row = min(panel + lane, rows - 1)  # lanes past the last row repeat it
-                to = seek(own.queries if rows <= _FEW else unturned, 0, lane * width)
+                to = seek(own.queries if rows <= _FEW else by_query, 0, lane * width)
                 _widen(to, 1, query, _offset(layout.query, item, row, segment.first_query), layout.width, scale)
                 place = _offset(layout.query_rope, item, row, segment.first_query)
                 _widen(seek(to, 0, rope_column), 1, query_rope, place, layout.rope_width, scale)
                 place = _offset(layout.softmax, item, row, segment.first_query)
-                own.tops[lane], own.totals[lane] = largest[place], total[place]
+                own.peaks[lane], own.totals[lane] = largest[place], total[place]
                 masks.mask_rows[row] = _offset(layout.mask, item, row, 0)
                 masks.bias_rows[row] = _offset(layout.bias, item, row, 0)
                 for column in range(0, value_width, LANES):
                     own.outs[Block(lane * value_width + column, LANES)] = zeros()
             if rows > _FEW:
-                transposed(own.queries, PANEL, unturned, width, PANEL, width)
+                transpose_into(own.queries, PANEL, by_query, width, PANEL, width)
 
         own_pages, page = seek(pages, 0, sequence * layout.pages_per_sequence), layout.page
         end = min(_token(item, rows - 1) + segment.high + 1, segment.keys)
@@ -281,24 +287,24 @@ def _flash(
         for panel in range(0, rows, PANEL):
             own = _from_row(state, chunk, panel)
             if rows > _FEW:
-                transposed(unturned, value_width, own.outs, PANEL, value_width, PANEL)
+                transpose_into(by_query, value_width, own.outs, PANEL, value_width, PANEL)
             for lane in range(min(rows - panel, PANEL)):
                 place = _offset(layout.softmax, item, panel + lane, segment.first_query)
-                largest[place], total[place] = own.tops[lane], own.totals[lane]
+                largest[place], total[place] = own.peaks[lane], own.totals[lane]
                 share = np.float32(0) if own.totals[lane] == 0 else np.float32(1) / own.totals[lane]
-                sums = seek(own.outs if rows <= _FEW else unturned, 0, lane * value_width)
+                sums = seek(own.outs if rows <= _FEW else by_query, 0, lane * value_width)
                 place = _offset(layout.out, item, panel + lane, segment.first_query)
                 for column in range(0, layout.value_width, LANES):
                     store_weights(out, place, block_at(column, layout.value_width), sums[Block(column, LANES)] * share)
 
 
-def _steps(tensor: Tensor | None) -> list[int]:
-    """A dimension of 1 is broadcast."""
+def _strides(tensor: Tensor | None) -> list[int]:
+    """A tensor's first three strides, with 0 for a dimension of 1, which is broadcast."""
     return [0 if tensor is None or tensor.shape[dim] == 1 else tensor.stride(dim) for dim in range(3)]
 
 
 def _with_rows(tensor: Tensor) -> Tensor:
-    """The same, with a contiguous last dimension. What was broadcast is not copied for each index."""
+    """The tensor with a contiguous last dimension. What was broadcast is not copied for each index."""
     if tensor.stride(-1) == 1:
         return tensor
     once = tuple(slice(1 if stride == 0 else None) for stride in tensor.stride()[:-1])
@@ -309,7 +315,7 @@ def _with_rows(tensor: Tensor) -> Tensor:
 def _prepared(
     dtypes: tuple[torch.dtype | None, ...], items: int, widths: int, scales: tuple[float, float], flops: int
 ) -> Run:
-    """`dtypes` are those of the kernel's tensors, or None for one that is not given."""
+    """The prepared kernel. `dtypes` are those of the kernel's tensors, or None for one that is not given."""
     pointers = [
         Absent(fixed or torch.float32) if dtype is None else torch.empty(1, dtype=fixed or dtype, device="meta")
         for dtype, fixed in zip(dtypes, _FIXED_DTYPES, strict=True)
@@ -319,7 +325,7 @@ def _prepared(
 
 
 def forward(p: Problem, out: Tensor, softmax: Softmax) -> None:
-    """As in `tiles.py`, without dropout. The segments and the pages must have been checked."""
+    """`tiles.forward` without dropout. The segments and the pages must have been checked."""
     query, key, value = map(_with_rows, (p.query, p.key, p.value))
     optional = [None if t is None else _with_rows(t) for t in (p.mask, p.bias, p.pages, p.query_rope, p.key_rope)]
     mask, bias, pages, *ropes = optional
@@ -327,7 +333,7 @@ def forward(p: Problem, out: Tensor, softmax: Softmax) -> None:
     rope_width = 0 if p.key_rope is None else p.key_rope.shape[3]
     group, widths = heads // key_heads, width + rope_width + value_width
     items_per_head = -(-max(segment.queries for segment in p.segments) * group // _ROWS)
-    numbers = [step for t in (query, key, value, out, softmax.largest, mask, bias, *ropes) for step in _steps(t)]
+    numbers = [stride for t in (query, key, value, out, softmax.largest, mask, bias, *ropes) for stride in _strides(t)]
     numbers += [key_heads, group, width, value_width, rope_width]
     numbers += [*((0, 0) if pages is None else (tokens, pages.stride(0))), items_per_head]
     for segment in p.segments:

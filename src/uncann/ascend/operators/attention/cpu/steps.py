@@ -1,7 +1,10 @@
 """One step of online softmax: some rows of queries take in a chunk of keys.
 
-    top' = max(top, scores)      weights = exp(scores - top')      fade = exp(top - top')
-    total' = fade * total + sum(weights)                           out' = fade * out + weights @ values
+    peak'   = max(peak, scores)
+    weights = exp(scores - peak')
+    rescale = exp(peak - peak')
+    total'  = rescale * total + sum(weights)
+    out'    = rescale * out + weights @ values
 
 Everything here is float32 scratch. Keys and values are `[width / LANES, CHUNK, LANES]`, which makes every stride a
 constant. Many rows go as *panels*, `[width, PANEL]`, with a query in each lane: both products then broadcast from keys
@@ -31,7 +34,7 @@ _SQUARE = REGISTER_LANES * REGISTER_LANES
 
 
 class Chunk(NamedTuple):
-    """The widths are whole blocks."""
+    """A chunk's keys and values in scratch. The widths are whole blocks."""
 
     keys: Ptr
     values: Ptr
@@ -44,13 +47,13 @@ class Rows(NamedTuple):
 
     queries: Ptr
     outs: Ptr
-    tops: Ptr
+    peaks: Ptr
     totals: Ptr
 
 
 @inline
-def transposed(to: Ptr, to_stride: int, source: Ptr, stride: int, rows: int, columns: int) -> None:
-    """In whole squares of a register's width."""
+def transpose_into(to: Ptr, to_stride: int, source: Ptr, stride: int, rows: int, columns: int) -> None:
+    """Copy a matrix with its rows as columns, in whole squares of a register's width."""
     keep_out_of_line()
     for row in range(0, rows, REGISTER_LANES):
         for column in range(0, columns, REGISTER_LANES):
@@ -80,8 +83,8 @@ def _multiply_keys(scores: Vecs, queries: Vecs, keys: Ptr, width: int) -> None:
 
 
 @inline
-def _multiply_values(outs: Vecs, fade: Vecs, weights: Vecs, values: Ptr, first: int, stop: int) -> None:
-    """`_TILE` columns of the output."""
+def _multiply_values(outs: Vecs, rescale: Vecs, weights: Vecs, values: Ptr, first: int, stop: int) -> None:
+    """Rescale `_TILE` columns of the output, and add the weighted values."""
     keep_out_of_line()
     sums = vectors(_lanes(0.0), _TILE)
     for column in range(_TILE):
@@ -92,23 +95,25 @@ def _multiply_values(outs: Vecs, fade: Vecs, weights: Vecs, values: Ptr, first: 
             sums[column] = muladd(v, factors[column], sums[column])
         first += 1
     for column in range(_TILE):
-        outs[column] = muladd(outs[column], fade[0], sums[column])
+        outs[column] = muladd(outs[column], rescale[0], sums[column])
 
 
 @inline
 def attend_panel(rows: Rows, chunk: Chunk, first: int, stop: int, bias: Ptr, biased: bool, band: Ptr) -> None:
-    """Keys `first` to `stop` of the chunk. `band` holds each lane's first key, and then each lane's last.
+    """One step for a panel of queries, over keys `first` to `stop` of the chunk.
+
+    `band` holds each lane's first key, and then each lane's last.
 
     `bias` is `[CHUNK, PANEL]`, and hides a key where it is -inf.
     """
     keep_out_of_line()
-    model = _lanes(0.0)
-    scores, fade, queries = vectors(model, CHUNK), vectors(model, 1), as_vectors(rows.queries, model)
+    template = _lanes(0.0)
+    scores, rescale, queries = vectors(template, CHUNK), vectors(template, 1), as_vectors(rows.queries, template)
     for key in range(first & -_TILE, stop, _TILE):
         _multiply_keys(scores + key, queries, seek(chunk.keys, 0, key * LANES), chunk.width)
     if biased:
         for key in range(first, stop):
-            term = as_vectors(bias, model)[key]
+            term = as_vectors(bias, template)[key]
             scores[key] = where(term == -np.inf, term, scores[key] + term)
     # The lanes' bands only move forward, so all of them see the keys from the last one's first to the first one's last.
     if band[PANEL - 1] > first or band[PANEL] < stop - 1:
@@ -116,24 +121,24 @@ def attend_panel(rows: Rows, chunk: Chunk, first: int, stop: int, bias: Ptr, bia
         for key in range(first, stop):
             scores[key] = where((firsts <= key) & (lasts >= key), scores[key], -np.inf)
 
-    tops, totals, total = as_vectors(rows.tops, model), as_vectors(rows.totals, model), model
-    top = tops[0]
+    peaks, totals, total = as_vectors(rows.peaks, template), as_vectors(rows.totals, template), template
+    peak = peaks[0]
     for key in range(first, stop):
-        top = maximum(top, scores[key])
+        peak = maximum(peak, scores[key])
     for key in range(first, stop):
-        scores[key] = exp(scores[key] - top)
+        scores[key] = exp(scores[key] - peak)
         total += scores[key]
-    fade[0] = exp(tops[0] - top)
-    tops[0], totals[0] = top, muladd(totals[0], fade[0], total)
+    rescale[0] = exp(peaks[0] - peak)
+    peaks[0], totals[0] = peak, muladd(totals[0], rescale[0], total)
     for column in range(0, chunk.value_width, _TILE):
         values = seek(chunk.values, 0, (column & -LANES) * CHUNK + column % LANES)
-        _multiply_values(as_vectors(rows.outs, model) + column, fade, scores, values, first, stop)
+        _multiply_values(as_vectors(rows.outs, template) + column, rescale, scores, values, first, stop)
 
 
 @inline
 def _dot_products(scores: Ptr, query: Ptr, keys: Ptr, width: int) -> None:
-    """Of a register's width of keys. One transposition stands for all their sums across lanes."""
-    partial, turned = stack("float32", _SQUARE), stack("float32", _SQUARE)
+    """A query's scores for a register's width of keys. One transposition stands for all their sums across lanes."""
+    partial, by_lane = stack("float32", _SQUARE), stack("float32", _SQUARE)
     nothing = splat(0.0, np.float32, REGISTER_LANES)
     sums = vectors(nothing, _TILE)
     for tile in range(0, REGISTER_LANES, _TILE):
@@ -145,10 +150,10 @@ def _dot_products(scores: Ptr, query: Ptr, keys: Ptr, width: int) -> None:
                 sums[key] = accumulate_products(sums[key], v, factors[Block(key * LANES, LANES)])
         for key in range(min(_TILE, REGISTER_LANES)):
             as_vectors(partial, nothing)[tile + key] = sums[key]
-    transpose(turned, REGISTER_LANES, partial, REGISTER_LANES)
+    transpose(by_lane, REGISTER_LANES, partial, REGISTER_LANES)
     total = nothing
     for lane in range(REGISTER_LANES):
-        total += as_vectors(turned, nothing)[lane]
+        total += as_vectors(by_lane, nothing)[lane]
     store(scores, 0, REGISTER_LANES, total)
 
 
@@ -156,25 +161,25 @@ def _dot_products(scores: Ptr, query: Ptr, keys: Ptr, width: int) -> None:
 def attend_row(row: Rows, chunk: Chunk, first: int, stop: int, bias: Ptr, biased: bool) -> None:
     """`attend_panel` for one row, which sees all of these keys but for its `bias`, `[CHUNK]`."""
     keep_out_of_line()
-    scores, top, total = stack("float32", CHUNK), row.tops[0], zeros()
+    scores, peak, total = stack("float32", CHUNK), row.peaks[0], zeros()
     for key in range(first & -REGISTER_LANES, stop, REGISTER_LANES):
         _dot_products(seek(scores, 0, key), row.queries, seek(chunk.keys, 0, key * LANES), chunk.width)
     if biased:
         for key in range(first, stop):
             scores[key] = bias[key] if bias[key] == -np.inf else scores[key] + bias[key]
     for key in range(first, stop):
-        top = max(top, scores[key])
+        peak = max(peak, scores[key])
     for key in range(first & -LANES, first):
         scores[key] = -np.inf
     for key in range(stop, (stop + LANES - 1) & -LANES):
         scores[key] = -np.inf
     for key in range(first & -LANES, stop, LANES):
-        weights = exp(scores[Block(key, LANES)] - top)
+        weights = exp(scores[Block(key, LANES)] - peak)
         scores[Block(key, LANES)] = weights
         total += weights
-    fade = vectors(total, 1)
-    fade[0] = exp(zeros() + (row.tops[0] - top))
-    row.tops[0], row.totals[0] = top, row.totals[0] * fade[0, 0] + reduce_sum(total)
+    rescale = vectors(total, 1)
+    rescale[0] = exp(zeros() + (row.peaks[0] - peak))
+    row.peaks[0], row.totals[0] = peak, row.totals[0] * rescale[0, 0] + reduce_sum(total)
     for block in range(0, chunk.value_width, LANES):
         # Two sums, since each addition must wait for the one before.
         values, even, odd, key = as_vectors(seek(chunk.values, 0, block * CHUNK), total), zeros(), zeros(), first
@@ -183,4 +188,4 @@ def attend_row(row: Rows, chunk: Chunk, first: int, stop: int, bias: Ptr, biased
             key += 2
         if key < stop:
             even = muladd(values[key], scores[key], even)
-        row.outs[Block(block, LANES)] = muladd(row.outs[Block(block, LANES)], fade[0], even + odd)
+        row.outs[Block(block, LANES)] = muladd(row.outs[Block(block, LANES)], rescale[0], even + odd)

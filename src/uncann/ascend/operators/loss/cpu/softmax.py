@@ -16,7 +16,10 @@ from uncann.runtime.cpu.vector import Vec, maximum, muladd, ordered_like, where
 
 @inline
 def _logits(at: Block, x: Ptr, ones: Ptr) -> Vec:
-    """Lanes past the end hold -Inf, which changes neither the maximum nor the sum of exponentials."""
+    """A block of logits.
+
+    Lanes past the end hold -Inf, which changes neither the maximum nor the sum of exponentials.
+    """
     values = x[at]
     if at.size < LANES:
         values = where(ones[Block(0, at.size)] > 0.0, values, -np.inf)

@@ -36,7 +36,10 @@ def combine(values: Tensor, rows: Tensor, probs: Tensor, y: Tensor) -> None:
 
 
 def spread(grad: Tensor, rows: Tensor, probs: Tensor, grad_values: Tensor) -> None:
-    """Sorted by row, the terms make the transpose another weighted sum, in which no two threads write one row."""
+    """The gradient of `combine` for its values.
+
+    Sorted by row, the terms make the transpose another weighted sum, in which no two threads write one row.
+    """
     targets, order = rows.flatten().sort(stable=True)
     bounds = torch.searchsorted(targets, torch.arange(len(grad_values) + 1, device=rows.device))
     _weighted_sums(grad, order // rows.shape[1], probs.flatten()[order], bounds, grad_values)
@@ -62,7 +65,7 @@ def correlate(grad: Tensor, values: Tensor, rows: Tensor) -> Tensor:
 
 @inline
 def _beats(a: float, b: float) -> bool:
-    """As in PyTorch, NaN is the largest."""
+    """Whether `a` is the larger. As in PyTorch, NaN is the largest."""
     return not a <= b and b == b
 
 

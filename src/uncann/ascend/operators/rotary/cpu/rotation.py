@@ -71,7 +71,7 @@ def _rotate_deinterleaved(at: Block, x: Ptr, cos: Ptr, sin: Ptr, y: Ptr, span: i
 
 
 def _kernel(name: str, rotate_section: Any) -> Kernel:
-    """One for each kind of pair, so that a model compiles only the one that it uses."""
+    """Make the kernel for one kind of pair, so that a model compiles only the one that it uses."""
     rotate_section = inline(rotate_section)
 
     def body(
@@ -132,7 +132,10 @@ def _add_neighbours(at: Block, grad: Ptr, x: Ptr, cos: Ptr, sin: Ptr) -> None:
 def _sum_products(
     start: int, stop: int, grad: Ptr, x: Ptr, users: Ptr, cos: Ptr, sin: Ptr, count: int, width: int, span: int
 ) -> None:
-    """An item is a row of the tables. `users` lists the `count` rows of `x` that it is broadcast to."""
+    """Sum the tables' gradients.
+
+    An item is a row of the tables. `users` lists the `count` rows of `x` that it is broadcast to.
+    """
     for item in range(start, stop):
         sums = cached(seek(cos, item, 0)), cached(seek(sin, item, 0))
         for user in range(count):
