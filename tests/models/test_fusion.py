@@ -75,7 +75,9 @@ def test_weights_alone_are_not_what_every_reader_runs(tmp_path, fmt, words):
 
 def test_experts_that_stay_stacked_are_named_as_vllm_asks_for_them(tmp_path):
     tiny_model("gpt_oss").save_pretrained(plain := tmp_path / "plain")
-    quantize(plain, tmp_path / "vllm", FP8), quantize(plain, tmp_path / "ascend", FP8, layout="modelslim")
+    for name, layout in (("vllm", "compressed-tensors"), ("ascend", "modelslim")):
+        (warning,) = quantize(plain, tmp_path / name, FP8, layout=layout).warnings
+        assert warning.startswith("48% of the weights stay unquantised") and "--split-experts" in warning
     first = "model.layers.0.mlp.experts.0.gate_proj"
     assert first in read(tmp_path / "vllm" / "config.json")["quantization_config"]["ignore"]
     assert read(tmp_path / "ascend" / "quant_model_description.json")[f"{first}.weight"] == "FLOAT"

@@ -91,6 +91,10 @@ def quantize(
     calibration: flags.Calibration = None,
     calibration_tokens: flags.CalibrationTokens = None,
     seed: flags.Seed = 0,
+    split_experts: Annotated[
+        bool,
+        typer.Option("--split-experts", help="Also quantise experts like gpt-oss's. Only uncann loads the output."),
+    ] = False,
     device: Annotated[str, typer.Option(metavar="NAME", help="Where to quantise.")] = "cpu",
     overwrite: conversion.Overwrite = False,
     json: JsonFlag = False,
@@ -122,6 +126,7 @@ def quantize(
             ranks=ranks,
             calibration=ranks.each(partial(flags.read_calibration, calibration, method, seed)),
             stages=progress if ranks.leads else silently,
+            split_experts=split_experts,
         )
     if ranks.leads:
         formats = _formats(done.recipe.weights, done.recipe.activations)

@@ -1,6 +1,5 @@
 """Putting a model of any architecture together from a checkpoint's tensors. Packed matrices never exist as floats."""
 
-import copy
 import itertools
 import re
 from pathlib import Path
@@ -14,7 +13,7 @@ from uncann.models.naming import Naming
 from uncann.models.patching import install
 from uncann.models.reading import CONFIG, blaming
 from uncann.models.recipe import Recipe
-from uncann.models.rehearsal import Destination, moves_rows
+from uncann.models.rehearsal import Destination, converted, moves_rows
 from uncann.mx.tensor import MXTensor, wrap
 
 
@@ -45,16 +44,8 @@ class Assembly:
             )
 
     def _convert(self, sources: list[tuple[str, Destination, Tensor]]) -> dict[str, Tensor]:
-        """What transformers' converter makes of these, which have one destination."""
-        from transformers.core_model_loading import dot_natural_key
-
-        first, model = sources[0][1], self.naming.model
-        converter = copy.deepcopy(first.converter)
-        for name, place, tensor in sorted(sources, key=lambda source: dot_natural_key(source[0])):
-            converter.add_tensor(first.parameters[0], name, place.pattern, tensor)
         with blaming(f"{sources[0][0]} of {self.folder}"):
-            made = converter.convert(first.parameters[0], model=model, config=model.config)
-        return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
+            return converted(self.naming.model, sources)
 
     def _put(self, name: str, tensor: Tensor) -> None:
         naming = self.naming

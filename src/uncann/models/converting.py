@@ -3,7 +3,7 @@
 import collections
 import copy
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -105,6 +105,13 @@ def _orders(stored: Stored, naming: Naming | None) -> dict[str, Order]:
     return orders
 
 
+def _only_uncann_places(layers: Iterable[str], found: architecture.Architecture) -> bool:
+    """Whether some of these layers are experts that transformers knows only in their stacks."""
+    names = (f"{layer}.weight" for layer in layers)
+    unknown = (name for name in names if not any(reader.place(name) for reader in found.readers))
+    return found.naming is not None and any(map(found.naming.place, unknown))
+
+
 class _Job:
     def __init__(self, name: str | Path, request: Request) -> None:
         if request.activations is not None:
@@ -132,6 +139,8 @@ class _Job:
             self.warnings.append(
                 f"{CANNOT_LOAD}, nor can vLLM or vllm-ascend, as they take gpt-oss's experts only in its own layout"
             )
+        elif self.layout.read_by_transformers and _only_uncann_places(recipes, found):
+            self.warnings.append(selection.apart_warning(self.layout))
 
     def _apart(self, recipes: dict[str, Recipe]) -> tuple[Shards, dict[str, Recipe]]:
         """The outline and the recipes, with the experts' layers in the place of their stacks."""

@@ -49,6 +49,8 @@ class Naming:
     def place(self, name: str) -> Destination | None:
         """Where a stored tensor goes. One expert's goes straight to its own layer, and a whole stack to the stack."""
         place, found = self.reader.place(name), EXPERT.fullmatch(name)
+        if not place and name in self.state:  # one expert's, under the name that it has here
+            return Destination((name,))
         if not found:
             return place
         if not place:  # transformers wants the stack that uncann took apart

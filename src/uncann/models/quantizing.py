@@ -56,7 +56,7 @@ class _Job(NamedTuple):
         (layer, _, part), choice = name.rpartition("."), self.chosen.choice
         if name in self.chosen.stacks:
             for expert, matrix in self.chosen.stacks[name].split(tensor):
-                yield from ((key, value.clone()) for key, value in self.convert(file, expert, matrix))
+                yield from ((key, value.clone()) for key, value in self.convert(file, expert, matrix.contiguous()))
         elif layer in choice.quantised and part == "weight":
             tensor = tensor.T if layer in self.chosen.transposed else tensor
             weight = self.calibrated.weight(layer, tensor) if self.calibrated else None
@@ -74,13 +74,14 @@ class _Job(NamedTuple):
         return (item for name, tensor in self.shards.read(file) for item in self.convert(file, name, tensor))
 
 
-def _plan(name: str | Path, recipe: Recipe, layout: Layout, device: torch.device) -> _Job:
+def _plan(name: str | Path, recipe: Recipe, layout: Layout, device: torch.device, split_experts: bool) -> _Job:
     layout.check_recipe(recipe)
     layouts.check_unquantised(reading.find_folder(name, layouts.FILES))
     shards = Shards(reading.find_folder(name, reading.TO_CONVERT))
     manifests.check_marks(shards, manifest := manifests.read_manifest(shards.folder))
     reading.check_settings(shards.folder)
-    return _Job(shards, selection.select(shards, recipe, layout), layout, device, manifest)
+    chosen = selection.select(shards, recipe, layout, split_experts=split_experts)
+    return _Job(shards, chosen, layout, device, manifest)
 
 
 def quantize(
@@ -95,12 +96,13 @@ def quantize(
     ranks: Ranks = ALONE,
     calibration: str | None = None,
     stages: Progress = silently,
+    split_experts: bool = False,
 ) -> Quantisation:
     """The arguments are the flags of `uncann quantize`. The ranks share out the shards, and the first owns `out`.
 
     `calibration` is the text itself, and `stages` shows how calibrating gets on.
     """
-    job = ranks.each(lambda: _plan(name, recipe, layouts.LAYOUTS[layout], torch.device(device)))
+    job = ranks.each(lambda: _plan(name, recipe, layouts.LAYOUTS[layout], torch.device(device), split_experts))
     choice = job.chosen.choice
 
     def calibrate() -> Converter:

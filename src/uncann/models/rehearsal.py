@@ -6,7 +6,7 @@ looks for quantised layers under the names that result.
 
 import copy
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -37,6 +37,18 @@ def moves_rows(converter: object) -> bool:
     """Whether all that a converter does, if there is one, suits codes and scales too."""
     steps = getattr(converter, "operations", ())
     return all(type(step).__name__ in _BY_ROWS and getattr(step, "dim", 0) == 0 for step in steps)
+
+
+def converted(model: Any, sources: Sequence[tuple[str, Destination, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """What transformers' converter makes of these stored tensors, which have one destination."""
+    from transformers.core_model_loading import dot_natural_key
+
+    first = sources[0][1]
+    converter = copy.deepcopy(first.converter)
+    for name, place, tensor in sorted(sources, key=lambda source: dot_natural_key(source[0])):
+        converter.add_tensor(first.parameters[0], name, place.pattern, tensor)
+    made = converter.convert(first.parameters[0], model=model, config=model.config)
+    return {name: tensor[0] if isinstance(tensor, list) else tensor for name, tensor in made.items()}
 
 
 class Reader:

@@ -3,15 +3,18 @@
 import dataclasses
 import inspect
 import itertools
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import torch
 from torch import nn
 
 from uncann.models import architecture, fusion, stacks
 from uncann.models import matrices as kinds
 from uncann.models.layouts.layout import Choice, Layout
+from uncann.models.naming import Naming
 from uncann.models.reading import CONFIG, read_json
 from uncann.models.recipe import Recipe, check_skip, skips
 from uncann.models.rehearsal import CANNOT_LOAD, Reader, moves_rows
@@ -19,6 +22,7 @@ from uncann.models.shards import FLOAT_DTYPES, HeaderEntry, Shards
 from uncann.models.stacks import Stack
 
 HEAD, _SKIP = "lm_head", "--skip"
+_UNSPLIT = "stacked experts, which need --split-experts"
 _STACKED = re.compile(r".*\.experts(?=\.\D)")
 
 
@@ -67,7 +71,9 @@ def _matrices(shards: Shards, unstacked: dict[str, Stack]) -> tuple[dict[str, He
     left = {}
     for name, entry in shards.entries.items():
         if name in unstacked:
-            matrices |= dict.fromkeys(unstacked[name].layers, entry._replace(shape=unstacked[name].shape))
+            for part, view in unstacked[name].split(torch.empty(entry.shape, device="meta")):
+                if part.endswith(".weight"):
+                    matrices[part.removesuffix(".weight")] = entry._replace(shape=tuple(view.shape))
         elif len(entry.shape) == 2 and name.endswith(".weight"):
             matrices[name.removesuffix(".weight")] = entry
         elif len(entry.shape) > 1 and entry.dtype in FLOAT_DTYPES and not name.endswith("bias"):
@@ -145,21 +151,48 @@ def as_given(
     return choice, warnings
 
 
-def select(shards: Shards, recipe: Recipe, layout: Layout) -> Selection:
+def _unusual(shards: Shards, naming: Naming, recipe: Recipe, taken: Collection[str]) -> dict[str, Stack]:
+    """The stacks, other than those `taken`, of the experts' modules that the recipe would quantise."""
+    found = {name: stack for name, stack in stacks.every(shards, naming).items() if name not in taken}
+    wanted = {naming.survey.experts_of(layer) for layer in naming.survey.layers if not skips(recipe, layer)}
+    wanted -= {stack.module for name, stack in found.items() if skips(recipe, name)}
+    return {name: stack for name, stack in found.items() if stack.module in wanted}
+
+
+def apart_warning(layout: Layout) -> str:
+    """For experts that are written one by one, where the layout's readers know only their stacks."""
+    loader = CANNOT_LOAD if layout.read_by_transformers else "vllm-ascend may not load the output"
+    return f"{loader}, as it looks for this model's experts only in their stacks: run the output with uncann"
+
+
+def _stacked_warning(shards: Shards, unusual: Collection[str]) -> str:
+    sizes = {name: math.prod(entry.shape) for name, entry in shards.entries.items()}
+    share = sum(sizes[name] for name in unusual) / sum(sizes.values())
+    return (
+        f"{share:.0%} of the weights stay unquantised, as other readers take these experts only in their stacks, "
+        f"such as {min(unusual)}: --split-experts quantises them, for uncann to run"
+    )
+
+
+def select(shards: Shards, recipe: Recipe, layout: Layout, *, split_experts: bool = False) -> Selection:
     shards.check_unquantised()
     settings = read_json(shards.folder / CONFIG)
     readers, dtype, warnings, naming = architecture.examine(shards, settings)
     architecture.check_experts(shards)
     decoder = text if isinstance(text := settings.get("text_config"), dict) else settings
-    found = stacks.find(shards, decoder.get("hidden_size"), naming)
+    found = stacks.usual(shards, decoder.get("hidden_size"), naming)
     loaders = readers if layout.read_by_transformers else []
     unstacked = {name: stack for name, stack in found.items() if stacks.can_be_restacked(name, stack, loaders)}
     names = [name for name in shards.entries if name not in unstacked or not layout.read_by_transformers]
-    names += [f"{layer}.weight" for stack in unstacked.values() for layer in stack.layers]
+    names += [name for stack in unstacked.values() for name in stack.names()]
     warnings += architecture.find_flaws(shards, readers[0], names) if readers else []
+    if unusual := _unusual(shards, naming, recipe, unstacked) if naming else {}:
+        warnings.append(apart_warning(layout) if split_experts else _stacked_warning(shards, unusual))
+        unstacked |= unusual if split_experts else {}
 
     matrices, left = _matrices(shards, unstacked)
-    left |= dict.fromkeys(found.keys() - unstacked.keys(), "experts that transformers loads only stacked")
+    for whole, why in ((found, "experts that transformers loads only stacked"), (unusual, _UNSPLIT)):
+        left |= dict.fromkeys({name.removesuffix(".weight") for name in whole} & left.keys(), why)
     own = {layer: naming.layers(layer) if naming else [] for layer in matrices}
     transposed = {layer for layer in matrices if naming and naming.is_transposed(layer)}
     matrices |= {layer: matrices[layer]._replace(shape=matrices[layer].shape[::-1]) for layer in transposed}

@@ -1,37 +1,40 @@
-"""Experts that a checkpoint holds in two tensors for each layer. Both layouts store them as linear layers."""
+"""Experts that a checkpoint holds in a few tensors for each layer. The layouts store them as linear layers."""
 
-from collections.abc import Iterator, Sequence
+import collections
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from uncann.models.experts import PARTS, Order
+from uncann.models.fusion import EXPERT
 from uncann.models.naming import Naming
-from uncann.models.rehearsal import Reader
-from uncann.models.shards import Shards
-
-_PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+from uncann.models.reading import blaming
+from uncann.models.rehearsal import Destination, Reader, converted
+from uncann.models.shards import FLOAT_DTYPES, Shards
 
 
 class Stack(NamedTuple):
-    layers: list[str]
-    shape: tuple[int, int]
-    """The shape of each layer's weight."""
-    transposed: bool
+    """A stored tensor that holds a weight or two of every expert, or their biases."""
+
+    module: str
+    """What its parts' names start with."""
+    order: Order
+    arrange: Callable[[Tensor], Tensor] = Tensor.detach
+    """What transformers does to the tensor as it loads it. `order` describes the result."""
+
+    def names(self) -> list[str]:
+        return [f"{self.module}.{name}" for name in self.order.names()]
 
     def split(self, stack: Tensor) -> Iterator[tuple[str, Tensor]]:
-        matrices = (stack.mT.contiguous() if self.transposed else stack).view(len(self.layers), *self.shape)
-        return zip((f"{layer}.weight" for layer in self.layers), matrices, strict=True)
+        """Views, by their `names`."""
+        return zip(self.names(), self.order.cut(self.order.upright(self.arrange(stack))).values(), strict=True)
 
 
-def _stack(name: str, shape: Sequence[int], *, transposed: bool) -> Stack:
-    (parent, _, last), (experts, rows, columns) = name.rpartition("."), shape
-    rows, columns = (columns, rows) if transposed else (rows, columns)
-    layers = [f"{parent}.{expert}.{part}" for expert in range(experts) for part in _PARTS[last]]
-    return Stack(layers, (rows // len(_PARTS[last]), columns), transposed)
-
-
-def find(shards: Shards, hidden: Any, naming: Naming | None) -> dict[str, Stack]:
-    """The stacks of experts, as transformers 5 holds them.
+def usual(shards: Shards, hidden: Any, naming: Naming | None) -> dict[str, Stack]:
+    """The stacks whose parts other readers know, as `experts.7.gate_proj` and so on.
 
     They are [experts, 2 * inner, hidden] with the gates first, and [experts, hidden, inner].
 
@@ -41,7 +44,7 @@ def find(shards: Shards, hidden: Any, naming: Naming | None) -> dict[str, Stack]
     stacks = {}
     for name, entry in shards.entries.items():
         if name.endswith(".experts.down_proj") and len(entry.shape) == 3 and f"{name}_bias" not in shards.entries:
-            parent = name.removesuffix("down_proj")
+            module = name.removesuffix(".down_proj")
             place = naming and naming.place(name)
             order = (
                 naming.stacks[place.parameters[0]][1]
@@ -51,15 +54,49 @@ def find(shards: Shards, hidden: Any, naming: Naming | None) -> dict[str, Stack]
             if place and (not order or order.interleaved or place.converter):
                 continue
             transposed = bool(order and order.transposed)
-            (experts, rows, inner), partner = entry.shape, parent + "gate_up_proj"
+            experts, rows, inner = entry.shape
             rows, inner = (inner, rows) if transposed else (rows, inner)
             wanted = (experts, hidden, 2 * inner) if transposed else (experts, 2 * inner, hidden)
-            if rows == hidden and getattr(shards.entries.get(partner), "shape", None) == wanted:
-                stacks[name] = _stack(name, entry.shape, transposed=transposed)
-                stacks[partner] = _stack(partner, wanted, transposed=transposed)
+            if rows == hidden and getattr(shards.entries.get(f"{module}.gate_up_proj"), "shape", None) == wanted:
+                for stack in ("down_proj", "gate_up_proj"):
+                    parts = tuple(f"{part}.weight" for part in PARTS[stack])
+                    stacks[f"{module}.{stack}"] = Stack(module, Order(experts, parts, transposed))
     return stacks
 
 
 def can_be_restacked(name: str, stack: Stack, readers: Sequence[Reader]) -> bool:
     """Whether every class that uses this tensor would also find it in its parts."""
-    return all(reader.place(f"{stack.layers[0]}.weight") for reader in readers if reader.place(name))
+    return all(reader.place(stack.names()[0]) for reader in readers if reader.place(name))
+
+
+def _as_loaded(model: Any, name: str, place: Destination, tensor: Tensor) -> Tensor:
+    return converted(model, [(name, place, tensor)])[place.parameters[0]] if place.converter else tensor
+
+
+def _shape(shards: Shards, places: dict[str, Destination], naming: Naming) -> torch.Size:
+    """Of the parameter that transformers makes of these stored tensors."""
+    sources = [(name, place, torch.empty(shards.entries[name].shape, device="meta")) for name, place in places.items()]
+    name, place, tensor = sources[0]
+    with blaming(f"{name} of {shards.folder}"):
+        return (converted(naming.model, sources)[place.parameters[0]] if place.converter else tensor).shape
+
+
+def every(shards: Shards, naming: Naming) -> dict[str, Stack]:
+    """All the stacks that fit a model, in any order. Their parts get the names that they have in uncann's model."""
+    sources: dict[str, dict[str, Destination]] = collections.defaultdict(dict)
+    for name, entry in shards.entries.items():
+        place = None if EXPERT.fullmatch(name) or entry.dtype not in FLOAT_DTYPES else naming.place(name)
+        if place and len(place.parameters) == 1 and place.parameters[0] in naming.stacks:
+            sources[place.parameters[0]][name] = place
+    stacks = {}
+    for parameter, places in sources.items():
+        module, order = naming.stacks[parameter]
+        if _shape(shards, places, naming) != naming.tensor(parameter).shape:
+            continue
+        for name, place in places.items():
+            if len(places) == 1:
+                stacks[name] = Stack(module, order, partial(_as_loaded, naming.model, name, place))
+            else:  # gate and up, which transformers joins
+                part = order.parts[place.converter.source_patterns.index(place.pattern)]
+                stacks[name] = Stack(module, order._replace(parts=(part,)))
+    return stacks

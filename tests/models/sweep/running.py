@@ -75,7 +75,8 @@ def _check_patch(plain, ours):
 
 
 def _check_checkpoint(folder, plain, recipe, layout):
-    done = quantize(folder, out := folder.with_name(f"run-{layout}"), recipe, layout=layout)
+    done = quantize(folder, out := folder.with_name(f"run-{layout}"), recipe, layout=layout, split_experts=True)
+    assert not any("stacked" in why for why in done.unquantised), done.unquantised
     loaded, expected = load(out, dtype=plain.dtype)[0], patched(plain, done.recipe)
     ours, theirs = loaded.state_dict(), expected.state_dict()
     assert ours.keys() == theirs.keys(), sorted(ours.keys() ^ theirs.keys())[:3]

@@ -21,6 +21,8 @@ IN_CI = {
     "llama4": "each expert is given every token, beside a tower",
     "dbrx": "its experts are flattened",
     "jetmoe": "its attention has experts",
+    "step3p7": "transformers joins its stacks of gates and ups",
+    "inkling2_text": "transformers reorders the rows of its stacks",
     "ergo": "its experts have no gate, and share a norm",
     "longcat_flash": "some of its experts do nothing",
     "inkling_text": "its shared experts are stacked",
