@@ -10,6 +10,7 @@ import transformers
 from tests.models.foreign import packed_layers, save_foreign
 from tests.models.obfuscated import contents, save_plain, tensors
 from tests.models.quantised import DOWN, edit_tensor, read, same_bits, save_even
+from tests.models.test_deepseek import tiny_deepseek
 from uncann.models import Recipe, load
 from uncann.models.quantizing import quantize
 
@@ -65,6 +66,23 @@ def test_no_code_or_value_changes(run, root, tmp_path, source, flags, schemes):
     assert before.state_dict().keys() == after.state_dict().keys() and len(packed_layers(after)) == report["layers"]
     assert all(torch.equal(tensor, after.state_dict()[name]) for name, tensor in before.state_dict().items())
     assert any("gpt-oss's experts" in warning for warning in report["warnings"]) == (source == "gpt-oss")
+
+
+def test_deepseek_v4_is_warned_of_where_vllm_ascend_cannot_run_it(run, root, tmp_path):
+    def warnings(*args):
+        found = json.loads(run("quantize", *args, "--overwrite", "--json")[1])["warnings"]
+        return [warning for warning in found if "only unquantised" in warning]
+
+    out = tmp_path / "out"
+    assert warnings(root / "deepseek", out, *SLIM) == []
+    (grouped,) = warnings(root / "deepseek", out)
+    assert "wo_a only unquantised, or in FP8 from --layout modelslim" in grouped
+    kinds = {"layer_types": ["compressed_sparse_attention"], "mlp_layer_types": ["moe"], "num_hidden_layers": 1}
+    tiny_deepseek(**kinds).save_pretrained(plain := tmp_path / "plain")
+    first, second = warnings(plain, out, *SLIM, "--fmt", "e2m1")
+    assert "takes compressor.wgate, compressor.wkv, indexer.weights_proj only" in first and second == grouped
+    skips = ("compressor.wgate", "compressor.wkv", "indexer.weights_proj")
+    assert warnings(plain, out, *SLIM, *(f"--skip={name}" for name in skips)) == []
 
 
 @pytest.mark.parametrize("source", ["quark", "modelopt", "deepseek"])

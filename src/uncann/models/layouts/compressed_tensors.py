@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from uncann.models.fusion import experts_of
-from uncann.models.layouts import readers, transforms
+from uncann.models.layouts import deepseek_on_ascend, readers, transforms
 from uncann.models.layouts.layout import Choice, Layout, Scheme
 from uncann.models.layouts.targets import Targets
 from uncann.models.reading import CONFIG, read_json
@@ -72,7 +72,12 @@ class CompressedTensors(Layout):
         return f"a width of {width}, and {self.name} needs a multiple of {BLOCK}" if width % BLOCK else None
 
     def check_choice(self, choice: Choice) -> list[str]:
-        return [*transforms.warnings(choice), *readers.transformers_warnings(choice), *readers.vllm_warnings(choice)]
+        return [
+            *transforms.warnings(choice),
+            *readers.transformers_warnings(choice),
+            *readers.vllm_warnings(choice),
+            *deepseek_on_ascend.warnings(choice, grouped_format=None),
+        ]
 
     def tensors(self, layer: str, weight: MXTensor, recipe: Recipe) -> Iterator[tuple[str, Tensor]]:
         yield from super().tensors(layer, weight, recipe)

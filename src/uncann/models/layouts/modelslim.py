@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from uncann.models.fusion import experts_of
+from uncann.models.layouts import deepseek_on_ascend
 from uncann.models.layouts.layout import SCALES, Choice, Layout, Scheme
 from uncann.models.reading import read_json
 from uncann.models.recipe import Recipe
@@ -67,7 +68,7 @@ class ModelSlim(Layout):
                 "vllm-ascend rounds FP4 activations' ties away from zero: "
                 "--activation-rounding round makes uncann agree"
             )
-        return warnings
+        return [*warnings, *deepseek_on_ascend.warnings(choice, grouped_format="e4m3")]
 
     def write(self, folder: Path, choice: Choice, tensors: Collection[str]) -> None:
         left = (*choice.left, *choice.stacked_experts())
