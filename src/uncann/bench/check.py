@@ -28,7 +28,7 @@ class Check(NamedTuple):
     function: Callable[[torch.dtype, On], None]
 
     def applies_to(self, device: torch.device) -> bool:
-        """Some kernels are the CPU's alone."""
+        """Whether this check runs on a device. Some kernels are the CPU's alone."""
         return device.type == "cpu" or self.operator not in _CPU_ONLY
 
     def run(self, device: torch.device) -> None:

@@ -61,7 +61,9 @@ def assert_close(actual: Any, expected: Sequence[Tensor], tolerance: float = 1e-
 
 
 def assert_sums_close(actual: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-    """`actual` is `x @ weight.T + bias`, summed in float32 in some order and rounded once. It has the same NaNs.
+    """Assert that `actual` is `x @ weight.T + bias`, summed in float32 in some order and rounded once.
+
+    It must have the same NaNs.
 
     Each addition errs by up to 2^-24 of a partial sum, or twice that on a GPU's matrix units, which truncate. A partial
     sum is at most the sum of the terms' sizes, and with random signs the errors of n additions grow as sqrt(n).

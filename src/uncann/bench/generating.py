@@ -21,7 +21,10 @@ def _fastest(models: Iterable[Any], prompt: torch.Tensor) -> Callable[[], Any]:
 
 
 def packed_and_plain(sizes: dict[str, Any]) -> Pair:
-    """Each side runs in whichever of bfloat16 and float32 is faster for it here. The activations are not quantised."""
+    """`generate` on a Llama with MXFP4 weights, and on the same one unquantised.
+
+    Each side runs in whichever of bfloat16 and float32 is faster for it here. The activations are not quantised.
+    """
     import transformers
 
     from uncann.models import Recipe, patch

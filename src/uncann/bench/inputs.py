@@ -13,7 +13,7 @@ def norm_weight(width: int, dtype: torch.dtype, seed: int = 2) -> Tensor:
 
 
 def mhc_parameters(n: int, width: int, *, head: bool = False, spread: float = 1.0) -> tuple[Tensor, Tensor, Tensor]:
-    """phi, alpha and bias, for logits of about this standard deviation."""
+    """Random phi, alpha and bias, for logits whose standard deviation is about `spread`."""
     logits = n if head else n * n + 2 * n
     phi = normal(logits, n * width, dtype=torch.float32, seed=4) / max(n * width, 1) ** 0.5
     alpha = spread * torch.tensor([0.7] if head else [0.7, 0.8, 0.9])
@@ -21,7 +21,7 @@ def mhc_parameters(n: int, width: int, *, head: bool = False, spread: float = 1.
 
 
 def post_operands(leading: tuple[int, ...], n: int, width: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
-    """x, h_res, h_out and h_post"""
+    """Random x, h_res, h_out and h_post."""
     h_res = normal(*leading, n, n, dtype=torch.float32, seed=6).softmax(-2)
     h_post = 2 * normal(*leading, n, dtype=torch.float32, seed=7).sigmoid()
     return normal(*leading, n, width, dtype=dtype), h_res, normal(*leading, width, dtype=dtype, seed=1), h_post

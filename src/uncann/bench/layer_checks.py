@@ -54,7 +54,7 @@ def _geglu(dtype: torch.dtype, on: On) -> None:
 
 
 def _rotated(span: int, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Each pair (a, b), whose members are `span` apart, becomes (-b, a)."""
+    """The rotary embedding, whose rotation takes each pair (a, b), `span` apart, to (-b, a)."""
     place = torch.arange(x.shape[-1])
     sign = place // span % 2 * 2 - 1
     return x * cos + sign * x[..., place - sign * span] * sin

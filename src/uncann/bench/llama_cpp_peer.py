@@ -17,7 +17,10 @@ _LINEARS |= {f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down"
 
 
 def _blocks(layer: Any) -> Tensor:
-    """A block of GGUF's is its scale, and 16 bytes that hold value j in the low nibble and j + 16 in the high."""
+    """A layer's weight as GGUF's blocks.
+
+    A block of GGUF's is its scale, and 16 bytes that hold value j in the low nibble and j + 16 in the high.
+    """
     nibbles = torch.stack([layer.codes & 15, layer.codes >> 4], -1).view(len(layer.codes), -1, 2, BLOCK // 2)
     return torch.cat([layer.scales[..., None], nibbles[:, :, 0] | nibbles[:, :, 1] << 4], -1).flatten(1)
 

@@ -15,7 +15,7 @@ _OPTIONS = (20, 1e-6, 1e-6)
 
 
 def _operands(dtype: torch.dtype) -> Iterator[tuple[torch.Tensor, ...]]:
-    """x, h_res, h_out, h_post, phi, alpha and bias"""
+    """The operands for each shape: x, h_res, h_out, h_post, phi, alpha and bias."""
     for tokens, n, width in _SHAPES:
         yield *inputs.post_operands((tokens,), n, width, dtype), *inputs.mhc_parameters(n, width)
 
@@ -45,7 +45,7 @@ def _pre(dtype: torch.dtype, on: On) -> None:
 
 
 def _pre_in_full(dtype: torch.dtype, on: On) -> None:
-    """Epsilons large enough to show, every gradient that can arrive, and more tokens than a GPU takes in one step."""
+    """Check pre with epsilons that show, every gradient that can arrive, and more tokens than a GPU takes in a step."""
     x, grad_h_res, grad_h_in, grad_h_post = inputs.post_operands((150,), 4, 40, dtype)
     parameters = inputs.mhc_parameters(4, 40)
     expected = reference.pre(x, *parameters, None, 20, 0.01, 0.5, MHCPreTraceResult._fields)
@@ -65,7 +65,7 @@ def _post(dtype: torch.dtype, on: On) -> None:
 
 
 def _step(dtype: torch.dtype, on: On) -> None:
-    """Against the separate calls, whose bytes it promises."""
+    """Check the fused step against the separate calls, whose bytes it promises."""
     for x, h_res, h_out, h_post, phi, alpha, bias in _operands(dtype):
         gamma, streams = inputs.norm_weight(x.shape[-1], dtype), on(ops.mhc_post, x, h_res, h_out, h_post)
         h_in, *coefficients = on(ops.mhc_pre_sinkhorn, streams, phi, alpha, bias)

@@ -24,7 +24,7 @@ _LONG = (7, 20006)  # on a GPU, such a row does not fit in registers, and is rea
 
 
 def _operands(dtype: torch.dtype, shapes: list[tuple[int, int]] = _SHAPES) -> Iterator[tuple[torch.Tensor, ...]]:
-    """x, residual, gamma and beta"""
+    """The operands for each shape: x, residual, gamma and beta."""
     for (rows, width), weights in zip(shapes, itertools.cycle((torch.float32, dtype))):
         x, residual = (inputs.hard_rows(rows, width, dtype, seed) for seed in (0, 7))
         yield x, residual, inputs.norm_weight(width, weights), inputs.normal(width, dtype=weights, seed=3)
@@ -43,7 +43,7 @@ def _quantize(dtype: torch.dtype, on: On) -> None:
 
 
 def _dequantize(dtype: torch.dtype, on: On) -> None:
-    """Every code under every scale: with the NaN codes, and without them, which kernels may take a shorter way for."""
+    """Check every code under every scale: with the NaN codes, and without them, which kernels may decode faster."""
     every = torch.arange(256, dtype=torch.uint8)
     for (fmt, form), axis in itertools.product(FORMATS.items(), (-1, 0)):
         finite = every if form.bits == 4 else torch.where(every % 128 > form.largest_code, 0, every)
@@ -96,7 +96,7 @@ def _gradients(dtype: torch.dtype, on: On) -> None:
 
 
 def _linear(dtype: torch.dtype, on: On) -> None:
-    """Sums, and then single weights: every finite code under every scale that keeps all formats normal float32."""
+    """Check sums, then single weights: every finite code under every scale that keeps all formats normal float32."""
     every = torch.arange(256, dtype=torch.uint8)
     for (name, form), tokens in itertools.product(FORMATS.items(), (5, 73)):
         fmt = cast(FormatName, name)
@@ -118,7 +118,7 @@ def _linear(dtype: torch.dtype, on: On) -> None:
 
 
 def _long_products(dtype: torch.dtype, on: On) -> None:
-    """Several of every kernel's steps along the sum, and a ragged last block. Then the gradient's product."""
+    """Check sums that take several of every kernel's steps and end in a ragged block. Then the gradient's product."""
     for fmt, tokens in itertools.product(("e2m1", "e4m3"), (1, 6, 34, 85)):
         x, grad, values = (inputs.normal(*shape, dtype=dtype) for shape in ((tokens, 1102), (tokens, 70), (70, 1102)))
         weight = ops.mx_quantize(values.flip(0), cast(FormatName, fmt))
@@ -129,7 +129,7 @@ def _long_products(dtype: torch.dtype, on: On) -> None:
 
 
 def _rotation(dtype: torch.dtype, on: On) -> None:
-    """Alone, and inside each operator. Rows of 1120 end in a short tile."""
+    """Check the rotation alone, and inside each operator. Rows of 1120 end in a short tile."""
     ((x, residual, gamma, _),) = _operands(dtype, [(40, 1120)])
     for values in (x, inputs.hard_blocks(dtype)):
         assert_same_bits(on(ops.mx_rotate, values), reference.mx_rotate(values))

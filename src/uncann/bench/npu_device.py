@@ -48,7 +48,7 @@ def _decoding(device: str) -> _Work:
 
 
 def _training(device: str, dtype: torch.dtype = torch.float32) -> _Work:
-    """The loss is cast to `dtype`. A cast to float64 is a finding."""
+    """A step of training, whose loss is cast to `dtype`. A cast to float64 is a finding."""
     model, tokens = _llama(_TINY_LLAMA, device), torch.arange(32, device=device).view(2, 16)
     optimizer = torch.optim.AdamW(model.parameters())
 

@@ -12,7 +12,7 @@ __all__ = ["Recipe", "load", "patch"]
 
 
 def __getattr__(name: str) -> Any:
-    """`load` imports transformers, which takes seconds."""
+    """Import `load` when it is first used, since transformers takes seconds."""
     if name != "load":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from uncann.models.loading import load

@@ -23,7 +23,10 @@ def _limit(path: Path, allowed: int) -> None:
 
 
 def _give(path: Path, like: os.stat_result) -> None:
-    """Only root may give a file away, and only a member to a group."""
+    """Give a file the owner and the group of `like`, as far as is allowed.
+
+    Only root may give a file away, and only a member to a group.
+    """
     for owner, group in ((-1, like.st_gid), (like.st_uid, -1)):
         with contextlib.suppress(OSError):
             os.chown(path, owner, group)

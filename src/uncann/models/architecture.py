@@ -28,7 +28,7 @@ class Architecture(NamedTuple):
 
 
 def check_experts(shards: Shards) -> None:
-    """Each of a layer's experts must have what the others have."""
+    """Check that each of a layer's experts has the tensors that the others have."""
     parts, counts = collections.defaultdict(set), collections.Counter[str]()
     for found in filter(None, map(EXPERT.fullmatch, shards.entries)):
         parts[found[1]].add(found[3])
@@ -58,12 +58,15 @@ def find_flaws(shards: Shards, reader: Reader, names: list[str]) -> list[str]:
 
 
 def _untagged(record: dict[str, Any]) -> Any:
-    """JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`."""
+    """Decode a JSON object that may stand for a float.
+
+    JSON has no infinity, so transformers writes `{"__float__": "Infinity"}`.
+    """
     return float(record["__float__"]) if record.keys() == {"__float__"} else record
 
 
 def read_config(folder: Path, settings: dict[str, Any]) -> Any:
-    """Of a model type that transformers knows."""
+    """The configuration of a decoder-only model, whose type transformers must know."""
     with blaming(folder / CONFIG):
         config = transformers.AutoConfig.for_model(**json.loads(json.dumps(settings), object_hook=_untagged))
     if config.is_encoder_decoder:
@@ -82,7 +85,7 @@ def context_limit(config: Any) -> int | None:
 
 
 def check_architecture(model_type: Any, name: str, among: Mapping[str, str] | None = None) -> None:
-    """It must generate text with transformers' own code, or be one of `among`."""
+    """Check that a model generates text with transformers' own code, and is one of `among` if that is given."""
     got = f"{name} (model_type {model_type!r})"
     if among is not None and not (isinstance(model_type, str) and model_type in among):
         raise ValueError(f"model must be one of {', '.join(among.values())}, got {got}")

@@ -50,7 +50,10 @@ def _load(name: str, setting: Setting) -> Checkpoint:
 
 
 def _stored_bits(checkpoint: Checkpoint) -> float:
-    """Where no layer is named as Llama's are, the largest tensor stands for them."""
+    """The bits of a weight as it is stored.
+
+    Where no layer is named as Llama's are, the largest tensor stands for them.
+    """
     return checkpoint.shards.stored_bits or 8 * checkpoint.shards.float_dtype.itemsize
 
 
@@ -65,7 +68,10 @@ def _cut(checkpoint: Checkpoint, setting: Setting) -> tuple[int, list[Tensor]]:
 def of_recipes(
     name: str, recipes: Mapping[str, Recipe], setting: Setting, calibrator: Calibrator | None = None
 ) -> Contest:
-    """All the calibrator's ranks must call it. The recipes may differ only in their formats."""
+    """Compare a model with itself under each recipe.
+
+    All the calibrator's ranks must call it. The recipes may differ only in their formats.
+    """
     shared = calibrator or Calibrator()
 
     def prepare() -> tuple[Checkpoint, int, list[Tensor], list[str]]:
@@ -111,7 +117,10 @@ def _shapes(model: Any) -> dict[str, tuple[int, ...]]:
 
 
 def of_checkpoint(name: str, baseline: str | None, setting: Setting, *, by_layer: str | None) -> Contest:
-    """`by_layer` is the flag that asks for each layer's error, if one does."""
+    """Score an MX checkpoint, beside its baseline if it has one.
+
+    `by_layer` is the flag that asks for each layer's error, if one does.
+    """
     if baseline is not None:
         _check_baseline(name, baseline, by_layer=by_layer)
     elif by_layer:

@@ -1,4 +1,4 @@
-"""Decoding on the CPU: a quantised model's short way for one new token a sequence, which skips its modules' code.
+"""Decoding on the CPU: for one new token a sequence, a quantised model runs a recorded plan, not its modules' code.
 
 transformers' own loop still runs. Each layer but the last notes its arguments and hands its input on, and the last runs
 a `DecodingPlan` of them all. That is done only where nothing could tell, which is checked for every token, so a user
@@ -28,13 +28,13 @@ class _Pass:
     plans: dict[bool, Any] | None = None
     """The plans, by whether attention is our own.
 
-    This is None until the first layer has found that the short way may be taken.
+    This is None until the first layer has found that a plan may run.
     """
     masks: list[Any] = dataclasses.field(default_factory=list)
 
 
 class _Thread(threading.local):
-    """A plan has buffers of its own, so each thread has its own plans."""
+    """This thread's forward pass and plans. A plan has buffers of its own, so threads cannot share one."""
 
     def __init__(self) -> None:
         self.current: _Pass | None = None
@@ -66,7 +66,10 @@ def _can_stream(head: Linear, x: Tensor) -> bool:
 
 
 def _begin(decoder: Any, _: Any) -> None:
-    """The layers may put off their work only within transformers' forward pass, which calls all, and in order."""
+    """The hook that starts the decoder's forward pass.
+
+    The layers may put off their work only within transformers' forward pass, which calls all, and in order.
+    """
     if not torch.compiler.is_compiling():
         is_plain = fitness.is_unwatched() and fitness.is_transformers_own(decoder.forward)
         layers = list(decoder.layers)[: decoder.config.num_hidden_layers] if is_plain else None
@@ -81,7 +84,7 @@ def _end(decoder: Any, _: Any, output: Any) -> None:
 
 
 def install(model: nn.Module) -> None:
-    """Open the short way to a model whose layers have `quantised_layer_forward`."""
+    """Let a model whose layers have `quantised_layer_forward` decode by a `DecodingPlan`."""
     decoder: Any = model.base_model
     decoder.register_forward_pre_hook(_begin)
     decoder.register_forward_hook(_end, always_call=True)
@@ -95,7 +98,7 @@ def _is_ours(layer: Any) -> bool:
 
 
 def _plans(current: _Pass, x: Any, cache: Any, tables: Any) -> dict[bool, Any] | None:
-    """The plans that have been made for the model as it is now, or None if it must take the long way."""
+    """The plans that have been made for the model as it is now, or None if its modules must run."""
     if not (fitness.is_few_tokens(x) and x.shape[1:-1] == (1,) and type(cache).__name__ in _CACHES):
         return None
     if type(tables) is not tuple or len(tables) != 2 or tables[0].shape != tables[1].shape:
@@ -143,7 +146,7 @@ def _run(current: _Pass, plans: dict[bool, Any], *arguments: Any) -> tuple[Tenso
 
 
 def quantised_layer_forward(layer: Any, next_norm: RMSNorm, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """`layer_forward`, or the layer's part in the short way."""
+    """`layer_forward`, or the layer's part in decoding by a plan."""
     current = None if torch.compiler.is_compiling() else _THREAD.current
     if current is not None and not args:
         options = dict(kwargs)

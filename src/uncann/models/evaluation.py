@@ -56,7 +56,10 @@ class _Candidate:
             self.totals[1:] += torch.stack([F.nll_loss(q, wanted, reduction="sum"), divergence, agreements]).cpu()
 
     def check_finite(self) -> None:
-        """Rows of NaNs have the same `argmax`, so they would agree, and a NaN has no place in a ranking."""
+        """Refuse a model whose outputs are not finite.
+
+        Rows of NaNs have the same `argmax`, so they would agree, and a NaN has no place in a ranking.
+        """
         if not self.totals.isfinite().all():
             what = "logits"
         elif self.squares and not torch.stack([*self.squares.values()]).isfinite().all():

@@ -128,7 +128,7 @@ class Experts(Apart):
 
 
 class ScaledExperts(Apart):
-    """Llama 4's. Each expert is given every token, times its score, which is zero unless the token chose it."""
+    """Llama 4's experts. Each is given every token, times its score, which is zero unless the token chose it."""
 
     def forward(self, x: Tensor) -> Tensor:
         inputs = x.view(self.num_experts, -1, x.shape[-1])
@@ -140,7 +140,7 @@ class ScaledExperts(Apart):
 
 
 class SharedExperts(Apart):
-    """Inkling's. Every token passes every expert, and its score scales the input of `down_proj`."""
+    """Inkling's experts. Every token passes every expert, and its score scales the input of `down_proj`."""
 
     def forward(self, x: Tensor, gammas: Tensor) -> Tensor:
         experts: Any = self
@@ -150,7 +150,7 @@ class SharedExperts(Apart):
 
 
 class ParallelLinears(Apart):
-    """JetMoE's. It is one layer of each expert, and is given the tokens sorted by expert."""
+    """JetMoE's experts. This is one layer of each, and is given the tokens sorted by expert."""
 
     def forward(self, x: Tensor, sizes: list[int]) -> Tensor:
         return torch.cat([linear(rows) for linear, rows in zip(self, x.split(sizes), strict=True)])

@@ -36,19 +36,22 @@ class Output(NamedTuple):
     recorded: Recipe | None
 
     def _files(self) -> dict[str, str]:
-        """One for each of the input's, by its name."""
+        """The name of the output's shard for each of the input's."""
         files, stem = self.source.files, self.layout.stem
         if len(files) == 1:
             return {files[0]: f"{stem}.safetensors"}
         return {file: f"{stem}-{index:05}-of-{len(files):05}.safetensors" for index, file in enumerate(files, 1)}
 
     def _write_shard(self, convert: Converter, file: str, path: Path) -> dict[str, tuple[str, int]]:
-        """Returns each tensor's file and size."""
+        """Convert and write one shard. Returns each tensor's file and size."""
         writing.write_shard(path, tensors := dict(convert(file)), self.source.metadata[file])
         return {name: (path.name, tensor.nbytes) for name, tensor in tensors.items()}
 
     def _write_rest(self, folder: Path, written: dict[str, tuple[str, int]]) -> list[str]:
-        """Returns the names of what was left out. The input's own description of its quantisation is outdated."""
+        """Write the files beside the shards.
+
+        Returns the names of what was left out. The input's own description of its quantisation is outdated.
+        """
         outdated = {*layouts.FILES, layouts.RECIPE} - {reading.CONFIG}
         files = [file for file in reading.companions(self.source.folder) if str(file) not in outdated]
         left_out = [name for name in writing.copy_files(self.source, folder, files) if name not in outdated]
@@ -68,7 +71,10 @@ class Output(NamedTuple):
     def write(
         self, out: Path, prepare: Callable[[], Converter], *, overwrite: bool, progress: writing.Progress, ranks: Ranks
     ) -> Written:
-        """All of `out`, or nothing. The first rank owns it. All call `prepare`, once `out` is known to be writable."""
+        """Write all of `out`, or nothing. The first rank owns it.
+
+        Every rank calls `prepare`, once `out` is known to be writable.
+        """
         source, files = self.source.folder, self._files()
         before = _size(source, files)
         written: dict[str, tuple[str, int]] = {}

@@ -110,7 +110,7 @@ def _sizes_agree(shapes: dict[str, tuple[int, ...]], hidden: int, head: int) -> 
 
 
 def fits_a_plan(layer: Any, x: Tensor, head: int) -> bool:
-    """Whether its parts are those that a plan stands for, with sizes that agree, and tensors that kernels can read."""
+    """Whether a layer's parts are those that a plan stands for, with sizes that agree and readable tensors."""
     attn, mlp, parts = layer.self_attn, layer.mlp, _parts(layer)
     wholes: list[Any] = [part for part in (attn, mlp, getattr(mlp, "act_fn", None)) if part in parts]
     own_code = [_rotary(layer), *(type(part).forward for part in wholes)]

@@ -44,7 +44,10 @@ def describe(name: str | Path, among: Mapping[str, str] | None = None) -> Descri
 
 @contextlib.contextmanager
 def _opening(name: str | Path, folder: Path) -> Iterator[None]:
-    """For some models transformers reads the config and the index again, and then fails on a byte-order mark."""
+    """A context in which an error of transformers names the file at fault.
+
+    For some models transformers reads the config and the index again, and then fails on a byte-order mark.
+    """
     try:
         with blaming(name):
             yield

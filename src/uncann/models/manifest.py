@@ -100,6 +100,6 @@ def read_manifest(folder: Path) -> Manifest | None:
 
 
 def check_marks(shards: Shards, manifest: Manifest | None) -> None:
-    """Obfuscated weights that were taken for plain ones would load, and talk nonsense."""
+    """Refuse obfuscated weights without their manifest. Taken for plain ones, they would load, and talk nonsense."""
     if manifest is None and any(MARK in metadata for metadata in shards.metadata.values()):
         raise ValueError(f"{shards.folder} has obfuscated weights, but their {FILE} is missing")

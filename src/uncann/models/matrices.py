@@ -138,7 +138,7 @@ def _tied(model: nn.Module) -> Collection[str]:
 
 
 def survey(model: Any) -> Survey:
-    """The model is not changed."""
+    """Find the matrices that can be quantised, and why the others cannot. The model is not changed."""
     modules = _modules(model, apart := experts.separated(model))
     head, decoders, tied = model.get_output_embeddings(), decoder_prefixes(model), _tied(model)
     shared = {module for stack, (module, _) in experts.orders(model).items() if stack in tied}

@@ -91,7 +91,7 @@ def _open_shards(name: str | Path, config: Any, manifest: Manifest | None) -> Sh
 
 
 def _write(shards: Shards, folder: Path, orders: Orders, mark: dict[str, str], progress: Progress) -> list[str]:
-    """Returns the names of what was left out."""
+    """Write the rewritten shards and the files beside them. Returns the names of what was left out."""
     copied = [file for file in reading.companions(shards.folder) if file.name != manifests.FILE]
     if shards.indexed:
         copied.append(Path(reading.INDEX))
@@ -130,7 +130,7 @@ def obfuscate(
     overwrite: bool = False,
     progress: Progress = iter,
 ) -> Conversion:
-    """The arguments are the flags of `uncann obfuscate`."""
+    """Write a checkpoint that is locked to these keys. The arguments are the flags of `uncann obfuscate`."""
     ids: dict[Kind, int | None] = {"model": model_key, "data": data_key}
     secrets = {kind: keys.read(kind, id) for kind, id in ids.items() if id is not None}
     named = {kind: Key(id, derivation.check(secrets[kind])) for kind, id in ids.items() if id is not None}

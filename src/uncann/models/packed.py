@@ -36,7 +36,7 @@ def check_tensors(stored: Stored, naming: Naming) -> None:
 
 
 def read_model(shards: Shards, source: Source, config: Any, dtype: torch.dtype | None, device: torch.device) -> Any:
-    """Patched, as by `patch` with the checkpoint's recipe."""
+    """The model of an MX checkpoint, patched as by `patch` with the checkpoint's recipe."""
     dtype = dtype or (config.dtype if config.dtype in FLOATS else shards.float_dtype)
     stored, assembly = Stored(shards, source), Assembly(shards.folder, config, dtype, device)
     check_tensors(stored, assembly.naming)

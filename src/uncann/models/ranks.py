@@ -39,13 +39,13 @@ class Ranks(NamedTuple):
         return outcomes
 
     def each(self, step: Callable[[], _Item]) -> _Item:
-        """This rank's result, once all have theirs."""
+        """Run a step on every rank, and return this rank's result once all have theirs."""
         own: list[_Item] = []
         self.gather(lambda: own.append(step()))
         return own[0]
 
     def total(self, tensor: Tensor) -> Tensor:
-        """The sum of every rank's, on its device. It may overwrite the tensor."""
+        """The sum of every rank's tensor, on this one's device. It may overwrite the tensor."""
         if self.size == 1:
             return tensor
         dist.all_reduce(on_cpu := tensor.cpu())

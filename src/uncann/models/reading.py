@@ -34,7 +34,10 @@ _Record = TypeVar("_Record")
 
 @contextlib.contextmanager
 def blaming(name: str | Path) -> Iterator[None]:
-    """transformers and its parsers raise a dozen kinds of error for a damaged file."""
+    """A context in which any error becomes a ValueError that names the model or the file.
+
+    transformers and its parsers raise a dozen kinds of error for a damaged file.
+    """
     try:
         yield
     except KeyError as error:  # its text is the bare key
@@ -116,7 +119,7 @@ def _templates(folder: Path) -> list[Path]:
 
 
 def check_settings(folder: Path, names: Iterable[str] = _READ_BY_TRANSFORMERS) -> None:
-    """Files that transformers reads for itself.
+    """Check the files that transformers reads for itself.
 
     It would drop a faulty generation config in silence, put a template's byte-order mark into every prompt, and not say
     which of a tokenizer's files is at fault.

@@ -104,6 +104,6 @@ def rotated(x: Tensor) -> Tensor:
 
 
 def quantize_weight(weight: Tensor, recipe: Recipe) -> MXTensor:
-    """Each value rounded on its own, whatever the recipe's method."""
+    """Quantise a weight with each value rounded on its own, whatever the recipe's method."""
     weight = rotated(weight.detach()) if recipe.rotate else weight
     return mx_quantize(weight, recipe.weights, scale_rule=recipe.scale_rule, rounding=recipe.rounding)

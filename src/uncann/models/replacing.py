@@ -53,7 +53,7 @@ def _digest(path: Path) -> bytes:
 
 
 def _shards(folder: Path) -> set[str]:
-    """The names of its weights, which under an index may be any."""
+    """The names of a folder's files of weights. Under an index they may be any."""
     names = {path.name for path in paths.listing(folder)}
     listed: set[str] = set()
     for index in filter(_INDEX.fullmatch, names):
@@ -102,7 +102,7 @@ def foreign_file(folder: Path, source: Path) -> Path | None:
 
 
 def _lack(folder: Path) -> str | None:
-    """Why it is no checkpoint, if it is none."""
+    """What a folder lacks to be a checkpoint, or None if it is one."""
     if not os.path.lexists(folder / CONFIG):
         return f"no {CONFIG}"
     if not _shards(folder):
@@ -124,7 +124,7 @@ def holds(folder: Path, path: Path) -> bool:
 
 
 def holds_input(folder: Path, source: Path) -> bool:
-    """Itself, or what its links lead to."""
+    """Whether a folder holds the input, or what the input's links lead to."""
     return any(holds(folder, path) for path in (source, *filter(Path.is_symlink, paths.listing(source))))
 
 
@@ -135,7 +135,7 @@ def holds_working_directory(folder: Path) -> bool:
 
 
 def check_destination(out: Path, source: Path, *, overwrite: bool) -> Path:
-    """`out` must be new or empty, or with `overwrite` a checkpoint. Returns its whole path, without links."""
+    """Check that `out` is new or empty, or with `overwrite` a checkpoint. Returns its whole path, without links."""
     if not paths.exists(target := paths.destination(out)):
         return target
     if not target.is_dir():

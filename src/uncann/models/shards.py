@@ -121,14 +121,17 @@ class Shards:
                 yield name, shard.get_tensor(name)
 
     def check_unquantised(self) -> None:
-        """Codes that have lost their description would be taken for values. Masks and tables may be integers."""
+        """Refuse weights that are not floats.
+
+        Codes that have lost their description would be taken for values. Masks and tables may be integers.
+        """
         for name, entry in self.entries.items():
             if entry.dtype not in FLOAT_DTYPES and re.search(r"weight|\.codes$|_blocks$", name):
                 path = self.folder / entry.file
                 raise ValueError(f"model must not be quantised already, but {name} in {path} is {entry.dtype}")
 
     def check_unused(self, names: Iterable[str]) -> None:
-        """These are tensors for which the configuration has no place."""
+        """Refuse these tensors, for which the configuration has no place, unless they are harmless."""
         if unused := sorted(name for name in names if not HARMLESS.fullmatch(name)):
             # transformers reports some under names of its own
             path = self.folder / self.entries[unused[0]].file if unused[0] in self.entries else self.folder

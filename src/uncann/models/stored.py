@@ -38,7 +38,7 @@ class Layer(NamedTuple):
 
 
 class Stored:
-    """Opening reads the headers and the description, and refuses all that does not fit.
+    """An MX checkpoint. Opening reads the headers and the description, and refuses all that does not fit.
 
     Attributes:
         layers: The quantised layers and stacks, by their stored names.
@@ -87,7 +87,7 @@ class Stored:
         return sorted(found)
 
     def _recipe(self, name: str, described: Recipe) -> Recipe:
-        """The description says what a layer is quantised to. A recorded recipe adds how."""
+        """A layer's recipe. The description says what a layer is quantised to. A recorded recipe adds how."""
         described = dataclasses.replace(described, rotate=True) if name in self._matrices else described
         for field in ("weights", "activations", "rotate") if self.recorded else ():
             if getattr(self.recorded, field) != getattr(described, field):
@@ -124,7 +124,10 @@ class Stored:
         return Layer(recipe, (*experts, rows, width), codes, scales, block)
 
     def _outline(self) -> Shards:
-        """A tensor too many in a layer, such as a zero point, would mean that the codes stand for something else."""
+        """The headers as they would be if nothing were quantised.
+
+        A tensor too many in a layer, such as a zero point, would mean that the codes stand for something else.
+        """
         parts = {part for layer in self.layers.values() for part in (layer.codes, layer.scales)}
         parts |= {*self._matrices.values(), *(f"{name}.weight_shape" for name in self.layers)}
         outline = copy.copy(self.shards)
@@ -144,7 +147,7 @@ class Stored:
         return outline
 
     def check_left(self, linears: Collection[str]) -> None:
-        """These are the model's linear layers, by their stored names. Only a quantised one can rotate its input."""
+        """Check that none of these linear layers, by their stored names, rotates its input without being quantised."""
         with self._describing():
             left = sorted(name for name in linears if name not in self.layers)
             for name in self.source.rotations(self.shards.folder, left):

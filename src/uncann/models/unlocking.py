@@ -15,7 +15,10 @@ from uncann.obfuscation import Obfuscator
 
 
 class _AcrossRanks(torch.autograd.Function):
-    """Every rank holds the same `x`, and so the same gradient, whose backward pass is this same permutation."""
+    """The permutation of the whole hidden axis, of which each rank makes its slices.
+
+    Every rank holds the same `x`, and so the same gradient, whose backward pass is this same permutation.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, crossing: "Crossing") -> Tensor:
@@ -31,7 +34,10 @@ class _AcrossRanks(torch.autograd.Function):
 
 
 def _claim(module: Any) -> bool:
-    """Whether it is new, and wraps no hooked module. A mark tells, since the compiler cannot compare hooks."""
+    """Mark a module as hooked, and return False if it or a part of it was already.
+
+    A mark tells, since the compiler cannot compare hooks.
+    """
     if any(hasattr(part, "_has_crossing") for part in module.modules()):
         return False
     module._has_crossing = True
@@ -48,7 +54,7 @@ class Crossing:
         return self.connection(x) if self.group is None else _AcrossRanks.apply(x, self)
 
     def attach(self, model: Any) -> None:
-        """The connection closes when the model and its copies are collected."""
+        """Hook a model. The connection closes when the model and its copies are collected."""
         self._hook_ends(model)
         model.register_forward_pre_hook(self._hook_ends)
 

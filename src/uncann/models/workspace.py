@@ -15,7 +15,7 @@ _DRAFT, _REPLACED = "new", "old"
 
 @contextlib.contextmanager
 def _locked(path: Path, out: Path) -> Iterator[None]:
-    """The lock ends with the process, so a killed run's is free."""
+    """A context that holds the workspace's lock. The lock ends with the process, so a killed run's is free."""
     lock = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
         try:
@@ -89,7 +89,10 @@ def _fill(draft: Path, out: Path) -> None:
 
 
 def publish(draft: Path, out: Path, *, overwrite: bool) -> None:
-    """`out` has passed `check_destination`. What it held takes the draft's name, and goes with the workspace."""
+    """Make the draft `out`, which has passed `check_destination`.
+
+    What `out` held is moved into the workspace, and goes with it.
+    """
     if replacing.holds_working_directory(out):  # it is empty, and a rename would leave the shell in a deleted folder
         _fill(draft, out)
         return

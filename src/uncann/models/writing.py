@@ -25,7 +25,7 @@ Progress: TypeAlias = Callable[[Sequence[str]], Iterable[str]]
 
 @contextlib.contextmanager
 def _unwinding_on_signals() -> Iterator[None]:
-    """`kill` and a closed terminal end the process as Ctrl-C does, through its `finally` clauses."""
+    """A context in which `kill` and a closed terminal end the process as Ctrl-C does, through its `finally` clauses."""
     in_main = threading.current_thread() is threading.main_thread()
     taken = [n for n in (signal.SIGTERM, signal.SIGHUP) if in_main and signal.getsignal(n) == signal.SIG_DFL]
     for number in taken:

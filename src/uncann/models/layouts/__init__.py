@@ -61,5 +61,5 @@ def write_recipe(folder: Path, recipe: Recipe) -> None:
 
 
 def read_recipe(folder: Path) -> Recipe | None:
-    """None if another tool wrote the folder."""
+    """The recipe that uncann recorded, or None if another tool wrote the folder."""
     return read_record(folder / RECIPE, _FORMATS, Recipe)

@@ -12,6 +12,6 @@ class GptOss(Source):
     stacked = True
 
     def read(self, folder: Path, layers: Collection[str]) -> dict[str, Scheme]:
-        """`modules_to_not_convert` is not needed: a module that it names has no codes."""
+        """Each stack's scheme. `modules_to_not_convert` is not needed: a module that it names has no codes."""
         stacks = (layer for layer in layers if layer.endswith((".experts.gate_up_proj", ".experts.down_proj")))
         return dict.fromkeys(stacks, Scheme(Recipe("e2m1")))

@@ -110,7 +110,7 @@ class Source(abc.ABC):
 
     @abc.abstractmethod
     def read(self, folder: Path, layers: Collection[str]) -> dict[str, Scheme]:
-        """Those of these layers that it says are quantised. Raises for all that uncann cannot run."""
+        """The scheme of each of these layers that is described as quantised. Raises for what uncann cannot run."""
 
     def rotations(self, folder: Path, layers: Collection[str]) -> dict[str, str]:
         """Those of these linear layers whose inputs are rotated, each with the name that its matrix would have."""
@@ -132,15 +132,18 @@ class Layout(Source):
 
     @abc.abstractmethod
     def check_recipe(self, recipe: Recipe) -> None:
-        """Refuse formats that it has no words for."""
+        """Refuse formats that this layout cannot describe."""
 
     @abc.abstractmethod
     def misfit(self, layer: str, width: int, recipe: Recipe) -> str | None:
-        """Why its readers could not load this layer quantised, if they could not."""
+        """Why the layout's readers could not load this layer quantised, or None if they could."""
 
     @abc.abstractmethod
     def check_choice(self, choice: Choice) -> list[str]:
-        """What its readers will refuse, or run otherwise than the recipe says. Raises if the output would be no use."""
+        """Warnings of what the layout's readers will refuse, or run otherwise than the recipe says.
+
+        Raises if the output would be no use.
+        """
 
     @abc.abstractmethod
     def write(self, folder: Path, choice: Choice, tensors: Collection[str]) -> None:

@@ -33,7 +33,7 @@ class ModelOpt(Source):
         self.file = file
 
     def read(self, folder: Path, layers: Collection[str]) -> dict[str, Scheme]:
-        """`exclude_modules` is not needed: a layer that it names has no codes."""
+        """Each layer's scheme. `exclude_modules` is not needed: a layer that it names has no codes."""
         description = read_json(folder / self.file)
         description = description["quantization_config"] if self.file == CONFIG else description
         description = description.get("quantization", description)

@@ -18,7 +18,7 @@ _RULES: dict[str, ScaleRule] = {"even": "even", "floor": "floor", "ceil": "rceil
 
 
 def _one(name: str, steps: Any) -> Any:
-    """A list is a chain of quantisers, as NVFP4 has."""
+    """The only quantiser in `steps`. A longer list is a chain of quantisers, as NVFP4 has."""
     if isinstance(steps, list) and len(steps) != 1:
         raise ValueError(f"{name} must be MXFP4 or MXFP8, with one level of scales, got {len(steps)}")
     return steps[0] if isinstance(steps, list) else steps
@@ -56,7 +56,7 @@ class Quark(Source):
     name = "quark"
 
     def read(self, folder: Path, layers: Collection[str]) -> dict[str, Scheme]:
-        """`exclude` is not needed: a layer that it names has no codes."""
+        """Each layer's scheme. `exclude` is not needed: a layer that it names has no codes."""
         description = read_json(folder / CONFIG)["quantization_config"]
         export = description["export"]
         expect("export's weight_format", export.get("weight_format", "real_quantized"), "real_quantized")

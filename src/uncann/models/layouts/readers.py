@@ -43,8 +43,10 @@ def _has_fp4(choice: Choice) -> bool:
 
 
 def ignored(choice: Choice) -> list[str]:
-    """vLLM looks for the stored names. transformers takes every linear layer of its own naming to be quantised, unless
-    it is listed, and fills at random one whose codes it does not find.
+    """The `ignore` list of the description.
+
+    vLLM looks for the stored names. transformers takes every linear layer of its own naming to be quantised, unless it
+    is listed, and fills at random one whose codes it does not find.
     """
     names, quantised = {*choice.left, *choice.stacked_experts()}, set()
     for reader in choice.readers:
@@ -54,7 +56,9 @@ def ignored(choice: Choice) -> list[str]:
 
 
 def _conversion_fault(choice: Choice, reader: Reader, *, early: bool) -> str | None:
-    """A tensor that transformers splits, merges or reorders is decoded first, unless it goes to quantised layers.
+    """Why transformers would fail to convert the checkpoint's tensors as it loads them, if it would.
+
+    A tensor that transformers splits, merges or reorders is decoded first, unless it goes to quantised layers.
 
     In 5.27 that decoder feeds one parameter only, takes FP8 to have a scale for each row, and beside FP4 weights drops
     all that are not packed.

@@ -10,7 +10,7 @@ class Targets:
         self._patterns = [re.compile(name.removeprefix("re:")) for name in self._names if name.startswith("re:")]
 
     def closeness(self, layer: str) -> int:
-        """A linear layer's own name counts for more than a pattern, and that for more than its class. 0 is no match."""
+        """How closely a linear layer is matched: by its name (3), a pattern (2), its class (1), or not at all (0)."""
         if layer in self._names:
             return 3
         if any(pattern.match(layer) for pattern in self._patterns):
