@@ -64,6 +64,12 @@ def test_a_direct_launch_hands_the_driver_what_tritons_launcher_does():
     run_python(DIRECT, TRITON_INTERPRET="0")
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(torch.cuda.is_available(), reason="test_cuda.py has the real driver")
+def test_tritons_c_launchers_take_every_kernels_arguments_either_way():
+    assert "parameters agree" in run_python("from tests.gpu import launchers; launchers.main()", TRITON_INTERPRET="0")
+
+
 @pytest.mark.triton
 @pytest.mark.parametrize("kernels", ["triton"], indirect=True)
 def test_a_layout_is_planned_once(kernels):
