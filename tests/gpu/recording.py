@@ -28,11 +28,17 @@ def pytest_collection_modifyitems(items):
         items[:] = items[:: -(-len(items) // most) or 1]
 
 
+def _be_patient(**_):
+    faulthandler.dump_traceback_later(STEP["patience"], exit=True, file=_LOG)
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_protocol(item):
-    faulthandler.dump_traceback_later(STEP["patience"], exit=True, file=_LOG)
+    if triton := sys.modules.get("triton"):
+        triton.knobs.compilation.listener = _be_patient  # which is called after each kernel that it compiles
+    _be_patient()
     result = yield
-    faulthandler.dump_traceback_later(STEP["patience"], exit=True, file=_LOG)  # pytest cancels it after a failure
+    _be_patient()  # pytest cancels the timer after a failure
     if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
         try:
             torch.cuda.synchronize()

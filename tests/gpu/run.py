@@ -78,7 +78,8 @@ def run_step(step, seconds, stem, rehearsal):
     told |= {"rehearsal": rehearsal, "sample": step.sample if rehearsal else 0}
     workers = 1 if rehearsal else min(step.workers, len(os.sched_getaffinity(0)))
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-p", "xdist.plugin"]
-    command += ["-p", "tests.gpu.recording", "-n", str(workers), "--dist", "worksteal", "--max-worker-restart", "1000"]
+    command += ["-p", "tests.gpu.recording", "-n", str(workers), "--max-worker-restart", "1000"]
+    command += ["--dist", "load", "--maxschedchunk", "1"]  # so the tests start in their order
     command += ["--continue-on-collection-errors", *step.arguments]
     environment = _environment(rehearsal) | dict(step.environment) | {"UNCANN_TEST_STEP": json.dumps(told)}
     with log.open("a", encoding="utf-8") as output:

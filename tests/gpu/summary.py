@@ -32,6 +32,10 @@ class Outcome(NamedTuple):
     def failed(self):
         return self.status not in (0, None) or any(test["outcome"] == "failed" for test in self.tests)
 
+    @property
+    def incomplete(self):
+        return self.status is None and not (self.step.fills and any(t["outcome"] == "passed" for t in self.tests))
+
     def found(self, name):
         """What the tests recorded under this name."""
         return [record["found"][name] for record in self.records if name in record.get("found", ())]
@@ -54,7 +58,8 @@ class Outcome(NamedTuple):
         if self.status is None:
             collected = max((record.get("collected", 0) for record in self.records), default=0)
             left = collected - counts.total() + counts["started"]
-            words.append(f"OUT OF TIME with {left} of {collected} left" if collected else "OUT OF TIME before any test")
+            end = "OUT OF TIME" if self.incomplete else "stopped as planned,"
+            words.append(f"{end} with {left} of {collected} left" if collected else f"{end} before any test")
         elif self.status and not counts["failed"]:
             words.append(f"pytest FAILED with status {self.status}: see the log")
         yield f"{self.step.name}: {', '.join(words)} ({self.seconds:.0f} s)"
@@ -123,7 +128,7 @@ def with_winners(table, outcomes):
 
 
 def status(outcomes):
-    return 1 if any(o.failed for o in outcomes) else 3 if any(o.status is None for o in outcomes) else 0
+    return 1 if any(o.failed for o in outcomes) else 3 if any(o.incomplete for o in outcomes) else 0
 
 
 def text(heading, outcomes, planned):

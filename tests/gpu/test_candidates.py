@@ -46,9 +46,10 @@ def plan_only(run, monkeypatch):
     return plan_only
 
 
-@pytest.mark.slow_if_interpreted
 @pytest.mark.ci
-@pytest.mark.parametrize("call", CALLS, ids=str)
+@pytest.mark.parametrize(
+    "call", [pytest.param(call, marks=[pytest.mark.slow] if INTERPRETED else []) for call in CALLS], ids=str
+)
 def test_every_candidate_gives_the_defaults_bits_and_those_are_right(call, run, plan_only, monkeypatch):
     monkeypatch.setenv("UNCANN_BACKEND", "reference")
     expected = call(torch.device("cpu"))

@@ -13,6 +13,9 @@ from tests.gpu.steps import Step
 MISHAPS = """
 import os, sys, time, types, pytest
 
+compilation = types.SimpleNamespace()
+sys.modules["triton"] = types.SimpleNamespace(knobs=types.SimpleNamespace(compilation=compilation))
+
 def poison():
     raise RuntimeError("an illegal memory access was encountered")
 
@@ -33,6 +36,11 @@ def test_gets_a_new_process():
 def test_hangs():
     time.sleep(600)
 
+def test_compiles_for_long():
+    for _ in range(10):
+        time.sleep(0.25)
+        compilation.listener(cache_hit=False)
+
 def test_crashes():
     os.abort()
 
@@ -41,8 +49,17 @@ def test_comes_last():
 """
 
 
-def test_the_quick_run_cannot_outlast_eight_minutes():
-    assert steps.STARTUP_SECONDS + sum(step.seconds for step in steps.QUICK_RUNS["gpu"]) <= 8 * 60 - 10
+@pytest.mark.parametrize("name", steps.RUNS)
+def test_no_quick_run_can_outlast_eight_minutes(name):
+    assert steps.STARTUP_SECONDS + sum(step.seconds for step in steps.QUICK_RUNS[name]) <= 8 * 60 - 10
+
+
+@pytest.mark.parametrize(
+    ("fills", "outcome", "expected"), [(True, "passed", 0), (True, "started", 3), (False, "passed", 3)]
+)
+def test_only_a_step_that_fills_the_time_may_be_left_unfinished(fills, outcome, expected):
+    stopped = summary.Outcome(steps.SUITE._replace(fills=fills), None, 1.0, [{"test": "a", "outcome": outcome}])
+    assert summary.status([stopped]) == expected
 
 
 @pytest.mark.slow
@@ -52,12 +69,13 @@ def test_no_mishap_costs_another_result(tmp_path):
     mishaps = Step("mishaps", (str(tmp_path / "test_mishaps.py"),), 300, 2, workers=1, report="check.json")
     (outcome,) = run.run_steps([mishaps], tmp_path / "gpu", False, "heading")
     found = {test["test"].partition("::test_")[2]: test["outcome"] for test in outcome.tests}
-    assert {name for name in found if found[name] == "passed"} == {"reports", "gets_a_new_process", "comes_last"}
+    passed = {"reports", "gets_a_new_process", "compiles_for_long", "comes_last"}
+    assert {name for name in found if found[name] == "passed"} == passed
     assert {name for name in found if found[name] == "failed"} == {"fails", "poisons", "hangs", "crashes"}
     assert json.loads((tmp_path / "check.json").read_bytes()) == {"passed": False, "checks": [1, 2], "rehearsal": False}
     log, text = ((tmp_path / name).read_text(encoding="utf-8") for name in ("gpu.log", "gpu.txt"))
     assert "illegal memory access" in log and "in test_hangs" in log
-    assert "3 passed, 4 failed" in text and "assert 1 == 2" in text and summary.status([outcome]) == 1
+    assert "4 passed, 4 failed" in text and "assert 1 == 2" in text and summary.status([outcome]) == 1
 
 
 @pytest.mark.slow

@@ -25,6 +25,19 @@ def fitted(case):
     return case._replace(pair=partial(case.pair.func, *arguments))
 
 
+def has_target(case):
+    return bool(case.copy_target if isinstance(case, Case) else case.target)
+
+
+def checked(case, device, dtype=torch.bfloat16):
+    """The case's call, once its results have agreed with the reference."""
+    if not isinstance(case := fitted(case), Case):
+        return next(case.pair())[0]
+    workload = case.workload(dtype, device)
+    measure.checked_result(workload)
+    return workload.whole_call(workload.ours)
+
+
 def listed():
     with mock.patch.object(machine, "is_gpu", lambda device: True):
         return measure.listed(torch.device("cpu" if REHEARSAL else "cuda:0"))

@@ -1,12 +1,13 @@
 """`uncann check` and `uncann bench` on a GPU, one case to a test, so that none can cost the results of another."""
 
 import contextlib
+import itertools
 import json
 
 import pytest
 import torch
 
-from tests.gpu.jobs.cases import REHEARSAL, fitted, listed
+from tests.gpu.jobs.cases import REHEARSAL, checked, fitted, has_target, listed
 from uncann.bench import check, measure, rivals
 from uncann.bench.cases import Case
 from uncann.cli import main
@@ -15,13 +16,14 @@ from uncann.runtime.gpu.settings import forced
 CHECKS = [item for item in check.checks() if item.applies_to(torch.device("cuda"))]
 # The interpreter takes minutes over all dtypes. Those that are left are the ones that `make test` runs.
 CHECKS = [item for item in CHECKS if item.dtype == torch.bfloat16 or not REHEARSAL]
-
-
-def has_target(case):
-    return bool(case.copy_target if isinstance(case, Case) else case.target)
-
+# These compile 20 to 40 kernels each. A worker is dealt two tests at first, so each goes with a short one.
+_LONGEST = ("mx_linear", "mhc_pre_sinkhorn", "mhc_step", "add_rms_norm_mx_quant", "rms_norm_mx_quant")
+_long = [item for operator in _LONGEST for item in CHECKS if item.operator == operator]
+_short = [item for item in CHECKS if item not in _long]
+CHECKS = [item for pair in itertools.zip_longest(_long, _short) for item in pair if item]
 
 CASES = sorted(listed(), key=lambda case: not has_target(case))
+TARGETS = [case for case in CASES if has_target(case) or case.is_small]
 
 
 @pytest.fixture
@@ -55,7 +57,21 @@ def bench(command, monkeypatch, record_property):
     return run
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if has_target(case) or case.is_small], ids=lambda c: c.name)
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        pytest.param(case, dtype, id=f"{case.name}-{dtype}")
+        for dtype in (torch.bfloat16, torch.float16)
+        for case in TARGETS
+        if isinstance(case, Case) or dtype == torch.bfloat16
+    ],
+)
+def test_a_target_is_right_at_full_size(case, dtype, device):
+    """This also compiles what `test_target` needs."""
+    checked(case, device, dtype)
+
+
+@pytest.mark.parametrize("case", TARGETS, ids=lambda case: case.name)
 def test_target(case, bench, monkeypatch):
     """Compiling the peers would take longer than all else."""
     monkeypatch.setattr(rivals, "_compiled", lambda *_: None)

@@ -1,4 +1,7 @@
-"""The jobs of `make gpu-tune`. A call is checked and timed with each candidate of each kernel that it launches."""
+"""The jobs of `make gpu-tune`. A call is timed with each candidate of each kernel that it launches.
+
+With the defaults it must agree with the reference, and with any other candidate it must give the defaults' bits.
+"""
 
 import dataclasses
 from functools import partial
@@ -6,28 +9,19 @@ from functools import partial
 import pytest
 import torch
 
-from tests.gpu.jobs.cases import REHEARSAL, fitted, listed, sized
+from tests.gpu.jobs.cases import REHEARSAL, checked, fitted, has_target, listed, sized
 from uncann import ops
 from uncann.bench import inputs, timing
 from uncann.bench.cases import Case
-from uncann.bench.compare import assert_close, assert_same_bits
-from uncann.bench.measure import checked_result
+from uncann.bench.compare import assert_close, assert_same_bits, assert_sums_close, leaves
 from uncann.mx import reference
 from uncann.runtime.gpu.settings import forced, gpu_of
 
 ROUNDS = 1 if REHEARSAL else 7
 
 
-def benchmarked(case, device):
-    """Like the two below: returns the call, once its results have agreed with the reference."""
-    if not isinstance(case := fitted(case), Case):
-        return next(case.pair())[0]
-    workload = case.workload(torch.bfloat16, device)
-    checked_result(workload)
-    return workload.whole_call(workload.ours)
-
-
 def norm_backward(device):
+    """Like `checked` and the two below: returns the call, once its results have agreed with the reference."""
     with device:
         x, residual, *grads = (inputs.normal(sized(16384), sized(7168), dtype=torch.bfloat16, seed=s) for s in range(4))
         gamma = inputs.norm_weight(x.shape[1], x.dtype)
@@ -44,15 +38,30 @@ def rotation(device):
     return partial(ops.mx_rotate, x)
 
 
-def _cases():
-    """The benchmark's, and those with a target again on a batch of the middle class."""
+def few_tokens(fmt, device):
+    with device:
+        x, weight = (inputs.normal(rows, sized(4096), dtype=torch.bfloat16, seed=rows) for rows in (8, sized(14336)))
+    packed = ops.mx_quantize(weight, fmt)
+    assert_sums_close(ops.mx_linear(x, packed)[:, ::61], x, packed[::61].dequantize())
+    return partial(ops.mx_linear, x, packed)
+
+
+def _calls():
+    """The cases with a target, which are all that a quick run takes. Then those again on a middling batch, and more."""
     cases = [case for case in listed() if "GiB" not in case.name]
+    first = {fitted(case).name: partial(checked, case) for case in cases if has_target(case)}
     cases += [dataclasses.replace(case, tokens=256) for case in cases if isinstance(case, Case) and case.copy_target]
-    return {fitted(case).name: partial(benchmarked, case) for case in cases}
+    every = first | {fitted(case).name: partial(checked, case) for case in cases}
+    every |= {f"mx_linear {fmt} 8x4096": partial(few_tokens, fmt) for fmt in ("e2m1", "e4m3")}
+    every |= {"rms_norm_backward": norm_backward, "mx_rotate": rotation}
+    return [
+        pytest.param(prepare, id=name, marks=[] if name in first else [pytest.mark.thorough])
+        for name, prepare in every.items()
+    ]
 
 
-CALLS = _cases() | {"rms_norm_backward": norm_backward, "mx_rotate": rotation}
-each_call = pytest.mark.parametrize("prepare", CALLS.values(), ids=CALLS)
+pytestmark = pytest.mark.triton
+each_call = pytest.mark.parametrize("prepare", _calls())
 
 
 def only(tried=None, candidate=None):
@@ -60,24 +69,30 @@ def only(tried=None, candidate=None):
     return forced(lambda settings, _: candidate if settings is tried else settings.candidates[0])
 
 
-def consulted(prepare, device):
+def call_on_spoilt_memory(call):
+    """Outputs reuse the memory of earlier ones. What a candidate fails to write must not be right by that accident."""
+    for tensor in leaves(call()):
+        tensor.untyped_storage().fill_(0x5A)
+    del tensor
+    return call()
+
+
+def consulted(call):
     """The settings and shape classes that a call asks for."""
     asked = {}
-    with only():
-        call = prepare(device)
     with forced(lambda settings, shape_class: asked.setdefault((settings, shape_class), settings.candidates[0])):
         call()
     return list(asked)
 
 
-def trials(prepare, settings, device, rounds):
+def trials(call, expected, settings, device, rounds):
     """A record for each candidate, with its failure or, if there are any `rounds`, its seconds."""
     found = {candidate: {"candidate": candidate._asdict()} for candidate in settings.candidates}
     for candidate, record in found.items():
         try:
             with only(settings, candidate):
-                call = prepare(device)
-        except Exception as error:  # it is wrong, or does not compile, or does not fit this GPU
+                assert_same_bits(call_on_spoilt_memory(call), expected)
+        except Exception as error:  # it changes a bit, or does not compile, or does not fit this GPU
             record["failure"] = f"{type(error).__name__}: {error}"
 
     def sample_with(candidate):
@@ -94,10 +109,12 @@ def trials(prepare, settings, device, rounds):
 
 
 def run(prepare, device, rounds, record_property):
+    with only():
+        expected = (call := prepare(device))()
     found = [
         {"gpu": gpu_of(device).name, "kernel": settings.name, "shape_class": shape_class} | trial
-        for settings, shape_class in consulted(prepare, device)
-        for trial in trials(prepare, settings, device, rounds)
+        for settings, shape_class in consulted(call)
+        for trial in trials(call, expected, settings, device, rounds)
     ]
     record_property("trials", found)
     assert not [trial for trial in found if "failure" in trial]
