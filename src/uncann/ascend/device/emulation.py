@@ -37,7 +37,7 @@ def _generator(device: Any = "cpu") -> torch.Generator:
     return generators.on_device(torch.device(device))
 
 
-def _on_host(name: str, arguments: Sequence[str], outputs: int, function: Callable[..., Any], *tensors: Any) -> Any:
+def _run_on_host(name: str, arguments: Sequence[str], outputs: int, function: Callable[..., Any], *tensors: Any) -> Any:
     """Call `function(*tensors)` on host views, for one of uncann's own operators. It writes the last `outputs`."""
     written = frozenset(arguments[len(tensors) - outputs : len(tensors)])
     return dispatch.call_on_host(signatures.Signature(name, tuple(arguments), written), function, tensors, {})
@@ -71,7 +71,7 @@ def install(module: Any) -> None:
         private.register_device(module)
     module.default_generators = generators.defaults()
     vars(module).update(host.ONLY_EMULATED)
-    hooks.run_on_host = _on_host
+    hooks.run_on_host = _run_on_host
     environment.on_change.append(ledger.set_limits)
     environment.on_change.append(switch.update)
     os.register_at_fork(after_in_child=_after_fork)

@@ -61,18 +61,19 @@ def _biased(gates: Tensor, bias: Tensor | None) -> Tensor:
 
 def _lstm_cell(x: Tensor, h: Tensor, c: Tensor, x_bias: Any = None, h_bias: Any = None) -> tuple[Tensor, ...]:
     gates = _biased(x, x_bias) + _biased(h, h_bias)
-    admit, forget, candidate, emit = gates.chunk(4, 1)
-    c = forget.sigmoid() * c + admit.sigmoid() * candidate.tanh()
-    return emit.sigmoid() * c.tanh(), c, gates
+    input_gate, forget_gate, candidate, output_gate = gates.chunk(4, 1)
+    c = forget_gate.sigmoid() * c + input_gate.sigmoid() * candidate.tanh()
+    return output_gate.sigmoid() * c.tanh(), c, gates
 
 
 def _gru_cell(x: Tensor, h: Tensor, state: Tensor, x_bias: Any = None, h_bias: Any = None) -> tuple[Tensor, ...]:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = _biased(x, x_bias).chunk(3, 1), _biased(h, h_bias).chunk(3, 1)
+    x_reset, x_update, x_new = _biased(x, x_bias).chunk(3, 1)
+    h_reset, h_update, h_new = _biased(h, h_bias).chunk(3, 1)
     new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-    return (state - new) * (x_keep + h_keep).sigmoid() + new, new
+    return (state - new) * (x_update + h_update).sigmoid() + new, new
 
 
-def _shares_its_kind(tensor: Tensor, other: Tensor) -> bool:
+def _can_swap_data(tensor: Tensor, other: Tensor) -> bool:
     """Whether two tensors may swap their data. Only then does `Module.to` keep a parameter, and so its ties."""
     return all(t.layout == torch.strided and t.device.type in ("cpu", "npu") for t in (tensor, other))
 
@@ -101,7 +102,7 @@ def _to_the_current_device(library: torch.library.Library) -> None:
             library.impl(op, kernel, key, with_keyset=True)
 
 
-def _on_the_host(library: torch.library.Library, op: Any) -> None:
+def _register_on_host(library: torch.library.Library, op: Any) -> None:
     """Run an operator on the host although it would not reach the fallback, which does that for the others."""
     touches_data = op not in _WITHOUT_DATA
     kernel = functools.partial(dispatch.run, op) if touches_data else private.cpu_kernel(op)
@@ -127,11 +128,11 @@ def register(everything: torch.library.Library, library: torch.library.Library) 
         aten.scaled_dot_product_attention.default: _attention,
         aten._thnn_fused_lstm_cell.default: _lstm_cell,
         aten._thnn_fused_gru_cell.default: _gru_cell,
-        aten._has_compatible_shallow_copy_type.default: _shares_its_kind,
+        aten._has_compatible_shallow_copy_type.default: _can_swap_data,
         **widening.IN_OTHER_OPERATORS,
     }
     for op in {*filter(_runs_whole_on_the_host, composites), *_WITHOUT_DATA} - {*kernels, *in_other_operators}:
-        _on_the_host(library, op)
+        _register_on_host(library, op)
     limits.register(library, kernels, in_other_operators)
     for op, kernel in (kernels | in_other_operators).items():
         library.impl(op, kernel, "PrivateUse1")

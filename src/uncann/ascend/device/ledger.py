@@ -1,10 +1,11 @@
 """How much memory each device has given out, as the vendor's allocator would count it, and how much it may.
 
 The numbers are one flat array, which the fast path reads and writes too: a header, and an account for each device.
+The header is the padding, the granule and the largest small size. An account is `[pool, kind, field of a Tally]`, 3 by
+3 by 3, and then the device's limit.
 """
 
 import ctypes
-import os
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -94,7 +95,7 @@ def enter(index: int, nbytes: int, *, freed: bool) -> None:
 
 def capacity() -> int:
     """Each device's memory in bytes. Unless the user has given one, it is the host's, and is not enforced."""
-    return settings.memory() or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return settings.memory() or settings.host_memory()
 
 
 def set_fraction(index: int, fraction: float) -> None:

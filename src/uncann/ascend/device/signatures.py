@@ -58,17 +58,17 @@ def signature_of(op: Any) -> Signature:
         written |= {"running_mean", "running_var"}
     anywhere = names if base in ("copy_", "_foreach_copy_") else _ON_HOST if base in _WITH_HOST_ARGUMENTS else ()
     return Signature(
-        str(op),
-        names,
-        frozenset(written),
-        host_data.get(op, frozenset(anywhere)),
-        frozenset(() if private.takes_numbers_as_tensors(op) else tensors),
-        op.namespace != "aten",
-        base.startswith("_foreach_"),
-        "self" if base in _WITHOUT_READING else None,
-        {"size", "device", "dtype"}.issubset(names),
-        generators.is_random(op),
-        op,
+        name=str(op),
+        arguments=names,
+        written=frozenset(written),
+        anywhere=host_data.get(op, frozenset(anywhere)),
+        strict_tensors=frozenset(() if private.takes_numbers_as_tensors(op) else tensors),
+        sees_requires_grad=op.namespace != "aten",
+        counts_its_writes=base.startswith("_foreach_"),
+        unread="self" if base in _WITHOUT_READING else None,
+        is_factory={"size", "device", "dtype"}.issubset(names),
+        is_random=generators.is_random(op),
+        op=op,
     )
 
 

@@ -22,7 +22,7 @@ class _Member:
         links.named[self.name] = self
 
     def link(self):
-        return links.Link(self.wire.rank, self.wire.size, self.wire.trade, torch.device("cpu"))
+        return links.Link(self.wire.rank, self.wire.size, self.wire.send_recv, torch.device("cpu"))
 
 
 @functools.cache

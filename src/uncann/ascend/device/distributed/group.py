@@ -112,7 +112,7 @@ class ProcessGroupHCCL(_ProcessGroup):
         """The group's links for a fused operator, once the collectives that are under way have ended."""
         if self._idle is not None:
             self._idle.wait()
-        return links.Link(self.rank(), self.size(), self._wire.trade, torch.device("cpu"))
+        return links.Link(self.rank(), self.size(), self._wire.send_recv, torch.device("cpu"))
 
     # What PyTorch asks of a group.
 

@@ -24,10 +24,10 @@ _backing: list[torch.device] = []
 class Link(NamedTuple):
     rank: int
     size: int
-    trade: Callable[[Parts, Parts], None]
+    send_recv: Callable[[Parts, Parts], None]
     """Sends a dense tensor to each other rank, and fills one from each. It skips None and what is empty."""
     device: torch.device
-    """The device that the tensors of `trade` must be on."""
+    """The device that the tensors of `send_recv` must be on."""
 
 
 def unused_name(stem: str) -> str:
@@ -58,7 +58,7 @@ def name_native_groups(kind: str) -> None:
 def _native_link(group: Any) -> Link:
     device = torch.empty(0, device=_backing[0]).device  # the current one
 
-    def trade(sent: Parts, received: Parts) -> None:
+    def send_recv(sent: Parts, received: Parts) -> None:
         moves = [
             dist.P2POp(post, part, dist.get_global_rank(group, rank), group)
             for post, parts in ((dist.irecv, received), (dist.isend, sent))
@@ -68,7 +68,7 @@ def _native_link(group: Any) -> Link:
         for work in dist.batch_isend_irecv(moves) if moves else ():
             work.wait()
 
-    return Link(group.rank(), group.size(), trade, device)
+    return Link(group.rank(), group.size(), send_recv, device)
 
 
 def find(name: str) -> Link | None:

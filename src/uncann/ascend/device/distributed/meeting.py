@@ -22,7 +22,7 @@ class Meeting:
 
     An error within it is raised on every rank, and the group stays usable.
 
-    Each exchange, and the end, begins with a roll call. A rank that has failed answers the next one with its error.
+    Each exchange, and the end, begins with a handshake. A rank that has failed answers the next one with its error.
 
     Args:
         terms: The arguments that must be equal on all ranks, by name.
@@ -46,10 +46,10 @@ class Meeting:
         if self._is_over:
             return
         if error is None:
-            self._call_roll([0] * self.size, {})
+            self._handshake([0] * self.size, {})
         elif isinstance(error, Exception):
             with contextlib.suppress(RuntimeError):  # this rank's own error says more
-                self._call_roll([0] * self.size, {"error": str(error)})
+                self._handshake([0] * self.size, {"error": str(error)})
 
     @contextlib.contextmanager
     def _in_step(self) -> Iterator[None]:
@@ -59,14 +59,14 @@ class Meeting:
         self._is_over = False
         self.seconds += time.perf_counter() - start
 
-    def _trade(self, sent: Parts, received: Parts) -> None:
+    def _send_recv(self, sent: Parts, received: Parts) -> None:
         """Send and receive. Both lists have a part for each rank of the whole group."""
         device, others = self._link.device, set(self.members) - {self._link.rank}
         outgoing, incoming = (
             [part.to(device) if rank in others and part is not None else None for rank, part in enumerate(parts)]
             for parts in (sent, received)
         )
-        self._link.trade(outgoing, incoming)
+        self._link.send_recv(outgoing, incoming)
         for part, arrived in zip(received, incoming, strict=True):
             if part is not None and arrived is not None and arrived is not part:
                 part.copy_(arrived)
@@ -75,13 +75,13 @@ class Meeting:
         found = dict(zip(self.members, values, strict=True))
         return [found.get(rank, absent) for rank in range(self._link.size)]
 
-    def _call_roll(self, counts: Sequence[int], remarks: Mapping[str, Any]) -> list[int]:
-        """Tells each rank how many rows it will get from this one, and returns how many come from each."""
+    def _handshake(self, counts: Sequence[int], remarks: Mapping[str, Any]) -> list[int]:
+        """Tell each rank how many rows it will get from this one, and return how many come from each."""
         note, size = json.dumps({**self._terms, **remarks}, default=str).encode(), self._link.size
         digest = [len(note), -1 if "error" in remarks else zlib.crc32(note)]
         numbers = [*self._by_group_rank(counts, 0), *digest, *[0] * (size - len(digest))]
         with self._in_step():
-            table = wire.compare(self._trade, self._link.rank, self._call, numbers)[self.members].tolist()
+            table = wire.compare(self._send_recv, self._link.rank, self._call, numbers)[self.members].tolist()
             if any(row[size : size + 2] != digest or row[size + 1] < 0 for row in table):
                 raise dist.DistBackendError(
                     f"hccl: in {self._call}, {self._disagreement(note, [r[size] for r in table])}"
@@ -89,10 +89,10 @@ class Meeting:
         return [row[self._link.rank] for row in table]
 
     def _disagreement(self, note: bytes, lengths: Sequence[int]) -> str:
-        """Say why the ranks' notes differ. They trade the notes, and so all find the same fault."""
+        """Say why the ranks' notes differ. They exchange the notes, and so all find the same fault."""
         own = torch.frombuffer(bytearray(note), dtype=torch.uint8)
         texts = [own if rank == self.rank else own.new_empty(length) for rank, length in enumerate(lengths)]
-        self._trade([own] * self._link.size, self._by_group_rank(texts))
+        self._send_recv([own] * self._link.size, self._by_group_rank(texts))
         notes = {rank: json.loads(text.numpy().tobytes()) for rank, text in zip(self.members, texts, strict=True)}
         for rank, other in notes.items():
             if "error" in other:
@@ -108,13 +108,13 @@ class Meeting:
 
     def _exchange(self, parts: Sequence[Sequence[Tensor]]) -> tuple[list[int], list[Tensor]]:
         rows = [f"{own[0].dtype} {list(own[0].shape[1:])}" for own in parts]
-        counts = self._call_roll([len(part) for part in parts[0]], {"the rows that are sent": rows})
+        counts = self._handshake([len(part) for part in parts[0]], {"the rows that are sent": rows})
         results = [own[0].new_empty(sum(counts), *own[0].shape[1:]) for own in parts]
         with self._in_step():
             for own, result in zip(parts, results, strict=True):
                 sent, received = ([wire.bytes_of(part) for part in each] for each in (own, result.split(counts)))
                 received[self.rank].copy_(sent[self.rank])
-                self._trade(self._by_group_rank(sent), self._by_group_rank(received))
+                self._send_recv(self._by_group_rank(sent), self._by_group_rank(received))
         return counts, results
 
     def all_to_all(self, counts: Sequence[int], *tensors: Tensor) -> tuple[list[int], list[Tensor]]:

@@ -51,7 +51,7 @@ def _fill(tensor: Tensor, data: Tensor) -> None:
         bits.copy_(data.view(bits.dtype).view(bits.shape))
 
 
-def compare(trade: Callable[[Parts, Parts], None], rank: int, call: str, numbers: Sequence[int]) -> Tensor:
+def compare(send_recv: Callable[[Parts, Parts], None], rank: int, call: str, numbers: Sequence[int]) -> Tensor:
     """Compare the ranks' calls, as every collective does first.
 
     Returns a row of each rank's numbers, of which there are two for each rank.
@@ -60,7 +60,7 @@ def compare(trade: Callable[[Parts, Parts], None], rank: int, call: str, numbers
     """
     text, size = torch.frombuffer(bytearray(call.encode().ljust(_CALL_BYTES)), dtype=torch.int64), len(numbers) // 2
     table = torch.cat([text, text.new_tensor(numbers)]).repeat(size, 1)
-    trade([table[rank]] * size, table.unbind())
+    send_recv([table[rank]] * size, table.unbind())
 
     calls, rows = table.split([len(text), len(numbers)], 1)
     if (calls != text).any():
@@ -79,7 +79,7 @@ class Wire:
         self._messages = itertools.count()
         self._reduction: Any = None
 
-    def trade(self, sent: Parts, received: Parts) -> None:
+    def send_recv(self, sent: Parts, received: Parts) -> None:
         """Send dense tensors to every other rank, and receive theirs."""
         works = [
             post([part], rank, _tag(_COLLECTIVE))
@@ -93,7 +93,7 @@ class Wire:
     def agree(self, call: str, sent: Parts = (), received: Parts = ()) -> None:
         """A barrier. Every rank raises if their calls differ, or if one sends what another does not expect."""
         sizes = [0 if part is None else part.nbytes for part in (*sent, *received)] or [0] * 2 * self.size
-        sends, expects = compare(self.trade, self.rank, call, sizes).split(self.size, 1)
+        sends, expects = compare(self.send_recv, self.rank, call, sizes).split(self.size, 1)
         for source, target in (sends != expects.T).nonzero().tolist():
             raise dist.DistBackendError(
                 f"hccl: in {call}, rank {source} of the group sends {sends[source, target]} bytes to rank {target}, "
@@ -111,7 +111,7 @@ class Wire:
         outgoing = [data.get(id(part)) for part in sent]
         incoming = [None if part is None else _room_for(part) for part in received]
         incoming[self.rank] = outgoing[self.rank]
-        self.trade(outgoing, incoming)
+        self.send_recv(outgoing, incoming)
         for part, arrived in zip(received, incoming, strict=True):
             if part is not None and arrived is not None:
                 _fill(part, arrived)

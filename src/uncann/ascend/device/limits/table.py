@@ -100,11 +100,14 @@ def overloads() -> list[str]:
 def limits_of(overload: str) -> list[ArgumentLimit]:
     return [
         ArgumentLimit(
-            tuple(arguments.split()),
-            {settings.ASCEND_910B: _refused(older), settings.ASCEND_950: _refused(older if newer == "=" else newer)},
-            tested == "promoted",
-            None if rank == "-" else int(rank),
-            f"{repository}: {', '.join(paths.split())}",
+            arguments=tuple(arguments.split()),
+            refused={
+                settings.ASCEND_910B: _refused(older),
+                settings.ASCEND_950: _refused(older if newer == "=" else newer),
+            },
+            promotes=tested == "promoted",
+            max_rank=None if rank == "-" else int(rank),
+            source=f"{repository}: {', '.join(paths.split())}",
         )
         for arguments, older, newer, tested, rank, paths, repository in _columns().get(overload, ())
     ]

@@ -82,7 +82,7 @@ def on_stream(operator: str, queue: queues.Queue) -> Actor:
 
 
 def on_host(operator: str) -> Actor:
-    return Actor(operator, None, 0, "the host", places.here())
+    return Actor(operator, line=None, tick=0, where="the host", place=places.here())
 
 
 class Access(NamedTuple):

@@ -65,10 +65,8 @@ class Sharded(VendorOperator):
 
     def sides(self, given: Operands) -> tuple[Side, Side]:
         return (
-            Side(
-                given.name("x1"), self.x1, given.name("x1_scale"), self.left_scale(), ("x1_dtype", "x1_scale_dtype"), -1
-            ),
-            Side(given.name("x2"), self.x2, given.name("x2_scale"), self.x2_scale, ("x2_dtype", "x2_scale_dtype"), -2),
+            Side.of(given, "x1", "x1_scale", k_dim=-1)._replace(scale=self.left_scale()),
+            Side.of(given, "x2", "x2_scale", k_dim=-2),
         )
 
     def check_options(self, given: Operands, modes: Collection[str]) -> None:

@@ -107,7 +107,10 @@ class SparseAttentionBase(OverSequences):
         for tile in tiles:
             (value, key, *key_rope), pages = self.stored(tile)
             (query, *query_rope), (count, keys) = (part[tile.rows] for part in queries), tile.slots.shape
-            segments, mask = [Segment(0, 1, 0, keys, 0, keys)] * count, tile.skipped[:, None, None]
+            segments, mask = (
+                [Segment(first_query=0, queries=1, first_key=0, keys=keys, low=0, high=keys)] * count,
+                tile.skipped[:, None, None],
+            )
             problem = Problem(query, key, value, self.scale_value, segments, mask, pages=pages)
             if query_rope:
                 problem = problem._replace(query_rope=query_rope[0], key_rope=key_rope[0])

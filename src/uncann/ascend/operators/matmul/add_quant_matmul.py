@@ -90,10 +90,7 @@ class AddQuantMatmul(VendorOperator):
         given.check_dtype((torch.float32,), "total")
         if self.x1_scale is None:
             raise given.refusal("x1_scale", "must be a tensor", None)
-        x1, x2 = (
-            Side(role, given[role], given.name(scale), given[scale], (f"{role}_dtype", f"{scale}_dtype"), k)
-            for role, scale, k in (("x1", "x1_scale", -1), ("x2", "x2_scale", -2))
-        )
+        x1, x2 = Side.of(given, "x1", "x1_scale", k_dim=-1), Side.of(given, "x2", "x2_scale", k_dim=-2)
         is_mx = factors.is_mx(given, x1, x2)
         case = "beside MX scales" if is_mx else "beside scales that are not MX"
         for side, wanted in ((x1, True), (x2, False)):

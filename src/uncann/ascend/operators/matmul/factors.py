@@ -54,6 +54,12 @@ class Side(NamedTuple):
     k_dim: int
     """The dimension of K: -1 for `[..., M, K]`, and -2 for `[..., K, N]`."""
 
+    @classmethod
+    def of(cls, given: Operands, role: str, scale_role: str, *, k_dim: int) -> "Side":
+        """The side in these two roles, whose dtype arguments are named after them."""
+        dtype_roles = f"{role}_dtype", f"{scale_role}_dtype"
+        return cls(given.name(role), given[role], given.name(scale_role), given[scale_role], dtype_roles, k_dim)
+
 
 class Matrix(NamedTuple):
     """What a side holds."""

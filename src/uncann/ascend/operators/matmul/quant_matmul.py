@@ -193,10 +193,7 @@ class QuantMatmul(VendorOperator):
 
     def plan(self, given: Operands) -> Outputs:
         given.check_rank((2, MAX_MATMUL_RANK), "x1", "x2")
-        x1, x2 = (
-            Side(given.name(role), given[role], given.name(scale), given[scale], (f"{role}_dtype", f"{scale}_dtype"), k)
-            for role, scale, k in (("x1", "pertoken_scale", -1), ("x2", "scale", -2))
-        )
+        x1, x2 = Side.of(given, "x1", "pertoken_scale", k_dim=-1), Side.of(given, "x2", "scale", k_dim=-2)
         self.product = product = plan_mode(given, x1, x2)
         self.packs = self._packs(given, product)
         if self.offset is not None and product.dtype == torch.int8 and not (self.packs or self.scale.dtype in PACKED):

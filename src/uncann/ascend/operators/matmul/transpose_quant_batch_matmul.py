@@ -99,7 +99,10 @@ class TransposeQuantBatchMatmul(VendorOperator):
     group_size: int = 0
 
     def plan(self, given: Operands) -> Outputs:
-        x1, x2 = (Side(role, given[role], "", None, (f"{role}_dtype", ""), k) for role, k in (("x1", -1), ("x2", -2)))
+        x1, x2 = (
+            Side(role, given[role], scale_name="", scale=None, dtype_roles=(f"{role}_dtype", ""), k_dim=k)
+            for role, k in (("x1", -1), ("x2", -2))
+        )
         is_hifloat8 = factors.kind_of(given, x1) == HIFLOAT8
         given.require("x2_scale", *([] if is_hifloat8 else ["x1_scale"]))
         is_mx = not is_hifloat8 and self.x2_scale.dtype == torch.float8_e8m0fnu

@@ -87,9 +87,14 @@ class WeightQuantBatchMatmul(VendorOperator):
         given.check_rank((2,), "x", "weight")
         given.check_not_empty("x", "weight")
         given.check_option("inner_precise", (0, 1))
-        x = Side("x", self.x, "", None, ("x_dtype", ""), -1)
+        x = Side("x", self.x, scale_name="", scale=None, dtype_roles=("x_dtype", ""), k_dim=-1)
         weight = Side(
-            "weight", self.weight, given.name("antiquant_scale"), self.antiquant_scale, ("weight_dtype", ""), -2
+            "weight",
+            self.weight,
+            scale_name=given.name("antiquant_scale"),
+            scale=self.antiquant_scale,
+            dtype_roles=("weight_dtype", ""),
+            k_dim=-2,
         )
         factors.describe(given, weight, (*INTEGERS, E4M3, HIFLOAT8, E2M1))
         offset = given.name("antiquant_offset"), self.antiquant_offset

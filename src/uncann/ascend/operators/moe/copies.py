@@ -89,7 +89,7 @@ def route(expert_idx: Tensor, experts: range | None, rows: int, index: Tensor, *
         if not by_row:
             index.masked_fill_(dropped[index], -1)
         unused = dropped[:rows]
-    return Routes(order[:rows] // choices(expert_idx), ids[:rows], unused, False, totals)
+    return Routes(order[:rows] // choices(expert_idx), ids[:rows], unused, padded=False, totals=totals)
 
 
 def route_to_capacity(expert_idx: Tensor, expert_num: int, capacity: int, index: Tensor) -> Routes:
@@ -102,4 +102,4 @@ def route_to_capacity(expert_idx: Tensor, expert_num: int, capacity: int, index:
     places = starts[:-1, None] + torch.arange(capacity, device=ids.device)
     unused = (places >= totals[:, None]).flatten()
     places = places.flatten().masked_fill_(unused, 0)
-    return Routes(order[places] // choices(expert_idx), ids[places], unused, True, totals)
+    return Routes(order[places] // choices(expert_idx), ids[places], unused, padded=True, totals=totals)
