@@ -54,7 +54,7 @@ def is_quantised(name: str | Path) -> bool:
 
 
 def _recipe(stored: Stored, recipe: Recipe, layout: Layout, request: Request) -> Recipe:
-    """A recorded recipe goes along. Without one, the output's activations are quantised as its readers do it."""
+    """The output's recipe. A recorded one is kept. Without one, activations are quantised as the readers do it."""
     if request.fmt not in (None, recipe.weights):
         raise ValueError(
             f"--fmt cannot change weights that are quantised already: {stored.shards.folder} has {recipe.weights} "
@@ -188,7 +188,7 @@ def convert(
     progress: writing.Progress = iter,
     ranks: Ranks = ALONE,
 ) -> Conversion:
-    """Memory holds one shard."""
+    """Write an MX checkpoint in another layout, with one shard in memory at a time."""
     job = ranks.each(lambda: _Job(name, request))
     choice, recorded = job.choice, job.choice.recipe if job.stored.recorded else None
     output = Output(job.stored.shards, job.layout, choice, recorded)
