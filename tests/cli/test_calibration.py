@@ -11,6 +11,7 @@ from tests.models.quantised import MOE, same_bits
 from tests.models.test_calibration import packed_layers, small, values_of
 from tests.models.tiny import byte_tokenizer
 from uncann.models import load
+from uncann.models.evaluation import Score
 from uncann.models.text import read_text
 from uncann.mx.tensor import wrap
 
@@ -102,6 +103,15 @@ def test_the_layers_shares_add_up_with_experts_as_their_mean():
 
     errors = {"h.0.attn.q": 2.0, "h.1.attn.q": 1.0, "h.1.mlp.experts.0.up": 1.0, "h.1.mlp.experts.10.up": 3.0}
     assert shares(errors) == {"attn.q": {0: 0.4, 1: 0.1}, "mlp.experts.up": {1: 0.5}}
+
+
+def test_each_kind_of_layer_has_a_colour_of_its_own():
+    figure = pytest.importorskip("matplotlib.figure").Figure()
+    from uncann.models.chart import _draw_layers
+
+    errors = {f"h.0.kind{index}": 1.0 for index in range(25)}
+    _draw_layers(axes := figure.add_subplot(), "label", Score(1, 0, 1, 4.25, 1, errors))
+    assert len({bar.get_facecolor() for bar in axes.patches}) == 25
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from matplotlib import color_sequences
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
@@ -13,6 +14,8 @@ from uncann.models.evaluation import Score
 
 _LAYER = re.compile(r"\.(\d+)\.(.*)")
 _LEAST_DIVERGENCE = 1e-6  # where the axis turns from logarithmic to linear, so that it has a place for zero
+_COLOURS = [*color_sequences["tab20"][0::2], *color_sequences["tab20"][1::2], *color_sequences["tab20b"]]
+"""matplotlib's own ten come first. DeepSeek-V4 has 17 kinds of linear layer."""
 
 
 def shares(errors: Mapping[str, float]) -> dict[str, dict[int, float]]:
@@ -47,6 +50,7 @@ def _draw_divergences(axes: Axes, scores: Mapping[str, Score]) -> None:
 
 def _draw_layers(axes: Axes, label: str, score: Score) -> None:
     heights: dict[int, float] = collections.defaultdict(float)
+    axes.set_prop_cycle(color=_COLOURS)
     for kind, parts in shares(score.layer_errors).items():
         axes.bar(list(parts), list(parts.values()), bottom=[heights[layer] for layer in parts], label=kind)
         for layer, part in parts.items():
