@@ -132,9 +132,8 @@ def baseline_warnings(model: Any, baseline: Any, *, same_order: bool) -> Iterato
         name for name, ours in unfold(twin(model)).named_parameters() if not _is_close(ours, theirs.get(name, ours))
     ]
     for name, layer in model.named_modules():
-        weight = theirs.get(f"{name}.weight")
-        is_compared = isinstance(layer, MXLinear) and weight is not None
-        if is_compared and not _is_quantised_from(layer, smoothing.weight(name, weight)):
+        is_compared = isinstance(layer, MXLinear) and f"{name}.weight" in theirs
+        if is_compared and not _is_quantised_from(layer, smoothing.weight(name, theirs[f"{name}.weight"])):
             differences.append(f"{name}.weight")
     if differences:
         yield f"--baseline has another {differences[0]}, so the figures show more than what quantising costs"

@@ -74,8 +74,8 @@ class Export:
         weight = MXTensor.cat([self._weights[name] for name in names]).to("cpu")
         if torch.equal(floats, stored := stored.to(floats.dtype)):
             return weight
-        places = collections.defaultdict(collections.deque[int])  # equal rows keep their order
-        for row, key in enumerate(_keys(floats)):
+        places: dict[bytes, collections.deque[int]] = collections.defaultdict(collections.deque)
+        for row, key in enumerate(_keys(floats)):  # equal rows keep their order
             places[key].append(row)
         if None in (rows := [places[key].popleft() if places[key] else None for key in _keys(stored)]):
             raise ValueError(f"cannot calibrate {layer}, as transformers changes it as it loads: leave it with --skip")

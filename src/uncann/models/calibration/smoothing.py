@@ -96,7 +96,7 @@ def _powers_of_two(scales: Tensor) -> Tensor:
 
 def _scales(twin: Any, link: Link, inputs: Tensor) -> Tensor:
     source = twin.get_submodule(link.source)
-    weights = sum(twin.get_submodule(name).weight.float().square().sum(0) for name in link.readers)
+    weights: Any = sum(twin.get_submodule(name).weight.float().square().sum(0) for name in link.readers)
     x, w = (inputs.new_zeros(len(source.weight)).index_add(0, link.channels, sums) for sums in (inputs, weights))
     # s = (x^2 / w^2)^(1/4), around 1
     scales = ((x + _FLOOR * x.mean()) / (w + _FLOOR * w.mean())) ** 0.25
