@@ -33,7 +33,7 @@ def test_one_entry_stands_for_a_rule_at_a_line(capsys):
     line = sys._getframe().f_lineno - 1
     log.show(), log.show()
     assert capsys.readouterr().err.splitlines()[1:] == [
-        "uncann: 1 finding of what would go otherwise on an NPU. --strict makes the program meet them.",
+        "uncann: 1 finding. An NPU would not run this program the same way. To run it as an NPU would, add --strict.",
         "",
         f"{os.path.relpath(__file__)}:{line}: differs: made.up (3 times)",
         '    assert not findings.found(RULE._replace(kind=Kind.DIFFERS), f"{number} came")',
@@ -143,11 +143,23 @@ def test_each_process_shows_its_own_and_the_report_gathers_them(tmp_path):
     assert not finish(*UNCANN, "run", "--report", path, "true").stderr and not json.loads(path.read_text())["findings"]
 
 
+def under_pytest(folder, *options, **variables):
+    (folder / "test_program.py").write_text(PROGRAM)
+    plugins = ["-p", "uncann.ascend.plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider", "-c", os.devnull]
+    command = sys.executable, "-m", "pytest", *plugins, *options, folder
+    return finish(*command, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1", **variables)
+
+
+@pytest.mark.parametrize("options", [[], ["--full-trace"]], ids=["plain", "full"])
+def test_pytests_traceback_ends_at_the_users_line(options, tmp_path):
+    done = under_pytest(tmp_path, "-x", *options, UNCANN_STRICT="1")
+    assert done.returncode == 1 and "RuntimeError: it came" in done.stdout
+    assert ("test_program.py:6: RuntimeError" in done.stdout, "log.py" in done.stdout) == (not options, bool(options))
+
+
 @pytest.mark.parametrize("options", [[], ["-n", "2"]], ids=["alone", "xdist"])
 def test_pytests_summary_shows_them(options, tmp_path):
-    (tmp_path / "test_program.py").write_text(PROGRAM)
-    plugins = ["-p", "uncann.ascend.plugin", "-p", "xdist.plugin", "-p", "no:cacheprovider", "-c", os.devnull]
-    done = finish(sys.executable, "-m", "pytest", *plugins, *options, tmp_path, PYTEST_DISABLE_PLUGIN_AUTOLOAD="1")
+    done = under_pytest(tmp_path, *options)
     assert done.returncode == 0 and "uncann's findings" in done.stdout and not done.stderr
     assert "test_program.py:6: refused: made.up (2 times)" in done.stdout
 

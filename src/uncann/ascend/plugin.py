@@ -27,6 +27,23 @@ def pytest_load_initial_conftests(early_config: Any) -> None:
             raise pytest.UsageError(f"--ascend: {error}") from error
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_makereport(item: pytest.Item, call: pytest.CallInfo[None]) -> None:
+    """End a finding's traceback at the user's line. pytest would show the source of the code that raised it."""
+    log = sys.modules.get("uncann.ascend.findings.log")
+    if not (log and call.excinfo) or item.config.getoption("fulltrace"):
+        return
+    from uncann.ascend.findings.places import is_users
+
+    innermost = users = call.excinfo.tb
+    while innermost.tb_next:
+        innermost = innermost.tb_next
+        if is_users(innermost.tb_frame.f_code.co_filename):
+            users = innermost
+    if innermost.tb_frame.f_code is log.found.__code__:
+        users.tb_next = None
+
+
 def _take() -> list[dict[str, Any]]:
     """Take this process's findings. One that has not loaded the log has none."""
     log = sys.modules.get("uncann.ascend.findings.log")

@@ -24,7 +24,7 @@ _STANDARD_LIBRARY = os.path.dirname(contextlib.__file__)
 
 
 @functools.lru_cache(4096)
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     """Whether a file is the user's. Other packages count as that, since the cure is then theirs to make."""
     if file.startswith("<"):
         return not file.startswith(("<frozen", "<eval_with_key"))
@@ -38,7 +38,7 @@ def here() -> Place:
     """The innermost frame outside torch, uncann and Python's own library."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if _is_users(file := frame.f_code.co_filename):
+        if is_users(file := frame.f_code.co_filename):
             return Place(file, frame.f_lineno)
         frame = frame.f_back
     return NOWHERE

@@ -58,8 +58,8 @@ def _place(entry: Entry) -> str:
 
 def heading(entries: Sequence[Entry]) -> str:
     count = len(merged(entries))
-    advice = "" if settings.strict() else " --strict makes the program meet them."
-    return f"{count} finding{'' if count == 1 else 's'} of what would go otherwise on an NPU.{advice}"
+    advice = "" if settings.strict() else " To run it as an NPU would, add --strict."
+    return f"{count} finding{'' if count == 1 else 's'}. An NPU would not run this program the same way.{advice}"
 
 
 def as_text(entries: Iterable[Entry]) -> str:

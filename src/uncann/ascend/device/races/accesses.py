@@ -114,7 +114,7 @@ def _missing(rule: Rule, earlier: Actor, later: Actor) -> str:
         return f"wait() on the handle of {earlier.operator}, while {later.where} is current"
     if later.line is None:
         call = "aclrtSynchronizeStream" if rule is rules.ACLNN else "synchronize()"
-        return f"{call} for {earlier.where}, or a wait of the host's for an event on it"
+        return f"{call} for {earlier.where}, or the host must wait for an event on that stream"
     waiter = f"the stream that starts {later.operator}" if later.is_collective else later.where
     call = "aclrtStreamWaitEvent" if rule is rules.ACLNN else "wait_stream() or wait_event()"
     return f"{call}, to make {waiter} wait for {earlier.where}"
@@ -151,7 +151,7 @@ def file_number(code: CodeType) -> int:
 
     The fast path asks once for each code object.
     """
-    if not places._is_users(file := code.co_filename):
+    if not places.is_users(file := code.co_filename):
         return 0
     if file not in _files:
         _files.append(file)
