@@ -60,7 +60,7 @@ def _signature(name, value):
 
 def _section(title, body):
     """The Args, Returns, Raises or Attributes of a docstring. Each item starts with its names and a colon."""
-    items = [" ".join(item.split()) for item in re.split(r"\n(?=\w+(?:, \w+)*: )", textwrap.dedent(body))]
+    items = [" ".join(item.split()) for item in re.split(r"\n(?=\**\w+(?:, \w+)*: )", textwrap.dedent(body))]
     if title == "Returns":
         return f"**Returns:** {' '.join(items)}"
     parts = (item.partition(": ") for item in items)

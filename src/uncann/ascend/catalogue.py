@@ -2,9 +2,8 @@
 
 import difflib
 import fnmatch
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
-from uncann.ascend import settings
 from uncann.ascend.bindings import limits
 from uncann.ascend.device import rules as runtime
 from uncann.ascend.device.distributed import rules as hccl
@@ -14,9 +13,10 @@ from uncann.ascend.device.races import rules as races
 from uncann.ascend.findings import Rule
 
 _ATEN = "PyTorch's own operators"
-_INTRODUCTION = """# The rules
+_INTRODUCTION = """# Rules of findings
 
-This page is generated. It lists every rule that can give a [finding](../findings.md). The sources are in
+This page is generated. It lists every rule that can give a [finding](../findings.md), with its kind and what the
+chip does. A rule holds on both chips unless it names one. The sources are in
 [these repositories](../ascend-support.md#reading-an-operators-section).
 """
 
@@ -40,17 +40,8 @@ def check_allowed(name: str, patterns: Iterable[str]) -> None:
             raise ValueError(f"{name} must name a rule, got {pattern!r}. Did you mean {nearest!r}?")
 
 
-def _table(rules: Iterable[Rule]) -> Iterator[str]:
-    yield from ("| Rule | Kind | Chips | On the chip | Cure | Source |", "|---|---|---|---|---|---|")
-    for rule in rules:
-        chips = "Both" if set(rule.chips) == set(settings.BOTH_CHIPS) else ", ".join(rule.chips)
-        cells = f"`{rule.name}`", rule.kind.value, chips, rule.says, rule.cure, rule.source
-        yield "| " + " | ".join(cell.replace("|", r"\|") for cell in cells) + " |"
-    yield ""
-
-
 def page() -> str:
     lines = [_INTRODUCTION]
     for heading, rules in groups().items():
-        lines += [f"## {heading}", "", *(aten_manual.lines() if heading == _ATEN else _table(rules))]
+        lines += [f"## {heading}", "", *(aten_manual.lines() if heading == _ATEN else map(Rule.as_markdown, rules))]
     return "\n".join(lines) + "\n"

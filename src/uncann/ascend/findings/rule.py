@@ -29,3 +29,9 @@ class Rule(NamedTuple):
     """Where the vendor's code shows it, as "repository: path", with the names and commits of `bindings/manual.py`."""
     chips: Collection[str] = BOTH_CHIPS
     status: Status | None = None
+
+    def as_markdown(self) -> str:
+        """The rule's entry in the manual."""
+        chips = "" if set(self.chips) == set(BOTH_CHIPS) else f", on the {', '.join(self.chips)}"
+        heading = f"**`{self.name}`** ({self.kind.value}{chips})"
+        return f"- {heading}<br>\n  {self.says}<br>\n  *Cure:* {self.cure}<br>\n  *Source:* `{self.source}`\n"

@@ -39,7 +39,8 @@ _MODULES = (
 _PAGE = """\
 # What uncann supports of the vendor's interfaces
 
-`uncann supported` prints this page. Any other name raises an error that says so; `hasattr` is false for it.
+`uncann supported` prints this page. A name that is not on it raises an error that says so, and `hasattr` is
+false for it.
 `uncann supported PATH` [checks a project](ascend.md#will-my-project-run) against it.
 
 ## Operators
@@ -57,7 +58,7 @@ operator's section lists them.
 
 ## Operators in C
 
-Each has its first phase too, whose name ends in `GetWorkspaceSize`. [aclnn](aclnn.md) says how to call them.
+Each function also has a first phase, whose name ends in `GetWorkspaceSize`. [aclnn](aclnn.md) says how to call them.
 
 | Section | Functions |
 |---|---|
@@ -65,8 +66,8 @@ Each has its first phase too, whose name ends in `GetWorkspaceSize`. [aclnn](acl
 
 ## Reading an operator's section
 
-It starts with the signatures: PyTorch's schemas, and then C's parameters, of which one without a type is a tensor.
-The examples take `torch` and `torch_npu` as imported, under `uncann run`.
+A section starts with the operator's schemas in PyTorch, and then its parameters in C. A C parameter that is shown
+without a type is a tensor. To run an example, import `torch` and `torch_npu` first, and use `uncann run`.
 
 - **Missing from uncann** lists what the vendor has and uncann lacks. Using one raises `NotImplementedError`, and gives
   status 561000 in C.
@@ -75,7 +76,7 @@ The examples take `torch` and `torch_npu` as imported, under `uncann run`.
   obfuscation and `aclnnAddRmsNormDynamicMxQuant`. The other C functions refuse it.
 - Where the **gradient** is "none", the results do not require one. On an NPU they do, and a backward pass warns that it
   stops there. `--strict` does the same.
-- The **sources** are where the vendor defines the operator, in these repositories. None of it was run on an NPU.
+- The **sources** are where the vendor defines the operator, in these repositories.
 
 | Name | Repository and commit |
 |---|---|
@@ -85,8 +86,6 @@ The examples take `torch` and `torch_npu` as imported, under `uncann run`.
 
 `torch_npu.npu` is `torch.npu`. The names in `uncann.ascend.aclnn` are also [the C library's](aclnn.md).
 
-| In | Names |
-|---|---|
 {names}"""
 
 
@@ -145,5 +144,5 @@ def as_markdown(found: dict[str, Any]) -> str:
         coverage=coverage.as_markdown(found["coverage"]),
         c_operators="\n".join(_c_rows()),
         repositories="\n".join(f"| {name} | {read} |" for name, read in manual.REPOSITORIES.items()),
-        names="\n".join(f"| `{owner}` | {names} |" for owner, names in others.items()),
+        names="\n".join(f"- **`{owner}`:** {names}" for owner, names in others.items() if names),
     )

@@ -49,8 +49,7 @@ def _operators() -> Iterator[list[str]]:
 def lines() -> Iterator[str]:
     """The tables as Markdown, under headings of the third level."""
     yield from ("### Rules for many operators", "")
-    rows = ([f"`{rule.name}`", rule.kind.value, rule.says, rule.cure, rule.source] for rule in rules.GENERAL)
-    yield from _table(("Rule", "Kind", "On the chip", "Cure", "Source"), rows)
+    yield from (rule.as_markdown() for rule in rules.GENERAL)
     yield from ("### Dtypes and ranks", "")
     yield "The rule `aten.OPERATOR.dtype` refuses a dtype that neither the aclnn function's page nor its code lists."
     yield "Here u, i, f and c stand for uint, int, float and complex, and e4m3 and e5m2 are the two kinds of float8."

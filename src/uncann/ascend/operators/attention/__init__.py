@@ -47,7 +47,6 @@ The triangle is `[2048, 2048]` whatever the lengths, and is true above its diago
   causal from the top left, or has a whole mask.
 - Other calls, sparse mode 6, a `pse` that is not whole, all calls on a GPU, and a forward pass under
   `UNCANN_BACKEND=reference` run as float32 matrix products in plain PyTorch, over 128 queries at a time.
-  That code is tested on CPU tensors, and has not run on a GPU.
 
 For speeds, see [Benchmarks](../benchmarks.md#overheads).
 """
