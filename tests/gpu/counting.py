@@ -1,8 +1,8 @@
 """How many instructions a compiled kernel spends on an element, and how many the memory's pace leaves time for.
 
 These are counts of machine code, not timings. An *element* is one of the launch's largest operand. A loop that walks
-that operand counts once for each tile of it. All other code counts once for each program, on both sides of any branch,
-except for subroutines, which are the rare paths of division and of the square root.
+that operand, or one like it, counts once for each tile of it. All other code counts once for each program, on both
+sides of any branch, except for subroutines, which are the rare paths of division and of the square root.
 """
 
 import math
@@ -38,8 +38,17 @@ def parse(assembly):
     return instructions, list(loops.values())
 
 
-def tiles_of_loops(ttir, operand):
-    """For each loop that reads or writes through the pointer argument of this index, the elements of an iteration."""
+def tiles_of_loops(ttir, operands):
+    """For each loop that reads or writes through a pointer argument of these indices, the elements of an iteration."""
+    tiles = {}
+    for operand in operands:
+        for (loop, _), tile in _accesses(ttir, operand).items():
+            tiles[loop] = max(tiles.get(loop, 0), tile)
+    return [tiles[loop] for loop in sorted(tiles)]
+
+
+def _accesses(ttir, operand):
+    """The elements that an iteration moves through this argument, by the loop's line and "load" or "store"."""
     header = next(line for line in ttir.splitlines() if "tt.func" in line)
     derived = {re.findall(r"(%[\w.]+): !tt\.ptr", header)[operand]}
     open_loops, tiles = [], {}
@@ -58,7 +67,7 @@ def tiles_of_loops(ttir, operand):
             derived.discard(names[0])  # another region may have had this name
             if "!tt.ptr" in line and derived.intersection(names[1:]):
                 derived.add(names[0])
-    return [max(tiles.get((loop, "load"), 0), tiles.get((loop, "store"), 0)) for loop in sorted({k for k, _ in tiles})]
+    return tiles
 
 
 def count(assembly, tiles, threads, programs, elements):

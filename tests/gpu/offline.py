@@ -120,7 +120,8 @@ def per_element(kernel, assembly, programs, arguments):
     largest = max(range(len(tensors)), key=lambda index: tensors[index].nbytes)
     packed = 2 if tensors[largest].itemsize == 1 and any(getattr(a, "bits", 8) == 4 for a in arguments) else 1
     elements = packed * tensors[largest].numel()
-    tiles = [packed * tile for tile in counting.tiles_of_loops(kernel.asm["ttir"], largest)]
+    alike = [i for i, t in enumerate(tensors) if (t.shape, t.dtype) == (tensors[largest].shape, tensors[largest].dtype)]
+    tiles = [packed * tile for tile in counting.tiles_of_loops(kernel.asm["ttir"], alike)]
     size = sum({id(tensor): tensor.nbytes for tensor in tensors}.values()) / elements
     return counting.count(assembly, tiles, 32 * kernel.metadata.num_warps, programs, elements) | {
         "programs": programs,

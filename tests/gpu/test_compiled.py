@@ -10,18 +10,22 @@ from tests.support import run_python
 SOURCE = Path(__file__).parents[2] / "src" / "uncann"
 ARCHITECTURES = [80, 90, 100]
 # These take a few floats a token, and no row.
-NOT_STREAMING = {"mhc.gpu.pre._coefficients", "mhc.gpu.pre_backward._gates_backward", "mhc.gpu.sinkhorn._sinkhorn"}
+NOT_STREAMING = {
+    "mhc.gpu.coefficients._coefficients",
+    "mhc.gpu.pre_backward._gates_backward",
+    "mhc.gpu.sinkhorn._sinkhorn",
+}
 # Besides their rows, these load a block's scale, a row's rstd or a token's coefficients.
 NARROW_LOADS = {
     "mx.gpu.quantize._dequantize": {"8"},
     "mx.gpu.norm_backward._backward": {"32"},
-    "mhc.gpu.pre._collapse": {"32"},
+    "mhc.gpu.sweep._sweep": {"32"},
     "mhc.gpu.post._post": {"32"},
     "mhc.gpu.post._backward": {"32"},
     "mhc.gpu.projection_backward._backward": {"32", "64"},
 }
 # The contract rounds every product in these.
-UNFUSED = {"mx.gpu.norm._norm", "mx.gpu.quantize._quantize", "mhc.gpu.post._post", "mhc.gpu.pre._collapse"}
+UNFUSED = {"mx.gpu.norm._norm", "mx.gpu.quantize._quantize", "mhc.gpu.post._post"}
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}  # for sm_80, that of sm_86, which gets the same settings
 
 

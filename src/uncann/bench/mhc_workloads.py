@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from uncann.bench.compare import assert_close, assert_close_overall
 from uncann.bench.workload import Workload
 from uncann.mhc import reference
 from uncann.mhc.pre import MHCPreResult
+from uncann.mhc.step import MHCStepResult
 
 STREAMS = 4
 
@@ -65,7 +67,7 @@ def workload(operator: str, tokens: int, hidden: int, dtype: torch.dtype) -> Wor
             (*mixing, *parameters, inputs.norm_weight(hidden, dtype)),
             4,
             ops.mhc_step,
-            lambda *tensors: reference.step_training(*tensors, *_OPTIONS, 1e-6)[:4],
+            lambda *tensors: itemgetter(*MHCStepResult._fields)(reference.step(*tensors, *_OPTIONS, 1e-6)),
             _peer_step,
             assert_close_overall,
             flops,

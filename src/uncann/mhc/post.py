@@ -39,9 +39,10 @@ backward_raw = Operator(
 
 def post_gradients(
     x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor, grad: Tensor
-) -> tuple[Tensor | None, ...]:
+) -> dict[str, Tensor | None]:
+    """The gradients of x, h_res, h_out and h_post, by those names and in that order."""
     grad_x, grad_h_res, grad_h_out, grad_h_post = backward_raw.differentiable((x, h_res, h_out, h_post, grad), ())
-    return grad_x, None if h_res is None else grad_h_res, grad_h_out, grad_h_post
+    return {"x": grad_x, "h_res": None if h_res is None else grad_h_res, "h_out": grad_h_out, "h_post": grad_h_post}
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -50,7 +51,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 def _gradient(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, h_res, h_out, h_post = ctx.saved_tensors
-    return post_gradients(x, h_res, h_out, h_post, grad)
+    return tuple(post_gradients(x, h_res, h_out, h_post, grad).values())
 
 
 post_raw = Operator(

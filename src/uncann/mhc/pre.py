@@ -46,42 +46,80 @@ class MHCPreTraceResult(NamedTuple):
 _STATISTICS = ("hc_before_norm", "inv_rms")
 
 
-def _define(name: str, outputs: Sequence[str], kernel: str, training: Operator | None = None) -> Operator:
-    """One form. If it lacks the statistics and is differentiated all the same, `training` finds them again."""
+def _plan(
+    *,
+    x: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    bias: Tensor,
+    pre_mix: Tensor | None,
+    iters: int,
+    hc_eps: float,
+    norm_eps: float,
+    wanted: Sequence[str],
+) -> list[Spec]:
+    check_parameters(x, phi, alpha, bias, head="h_res" not in wanted)
+    n = x.shape[-2]
+    gates, matrix = per_token(x, n), per_token(x, n, n)
+    check_like("pre_mix", pre_mix, gates, x, optional=True)
+    check_options(iters, hc_eps=hc_eps, norm_eps=norm_eps)
+    specs = {
+        "h_in": collapsed(x),
+        "h_post": gates,
+        "h_res": matrix,
+        "h_pre": gates,
+        "hc_before_norm": per_token(x, phi.shape[0]),
+        "inv_rms": per_token(x, 1),
+        "sum_out": Spec((2 * iters, *gates.shape), torch.float32),
+        "norm_out": Spec((2 * iters, *matrix.shape), torch.float32),
+    }
+    return [specs[name] for name in wanted]
+
+
+def _define(name: str, outputs: Sequence[str], training: Operator | None = None) -> Operator:
+    """Define the form of pre that has these outputs.
+
+    If it lacks the statistics and is differentiated all the same, the form `training` finds them again.
+    """
     head, mixed = "h_res" not in outputs, "h_pre" in outputs
-    count = 4 + mixed
+    tensors = ("x", "phi", "alpha", "bias", "pre_mix") if mixed else ("x", "phi", "alpha", "bias")
+    options = ("hc_eps", "norm_eps") if head else ("iters", "hc_eps", "norm_eps")
+    arguments = (*tensors, *options)
 
-    def in_full(args: Sequence[Any]) -> tuple[Any, ...]:
-        """x, phi, alpha, bias, pre_mix, iters, hc_eps, norm_eps"""
-        tensors, options = args[:count], args[count:]
-        return *(tensors if mixed else (*tensors, None)), *((1, *options) if head else options)
-
-    def plan(*args: Any) -> list[Spec]:
-        x, phi, alpha, bias, pre_mix, iters, hc_eps, norm_eps = in_full(args)
-        check_parameters(x, phi, alpha, bias, head=head)
-        n = x.shape[-2]
-        gates, matrix = per_token(x, n), per_token(x, n, n)
-        check_like("pre_mix", pre_mix, gates, x, optional=True)
-        check_options(iters, hc_eps=hc_eps, norm_eps=norm_eps)
-        steps = [Spec((2 * iters, *spec.shape), torch.float32) for spec in (gates, matrix)]
-        specs = [collapsed(x), gates, matrix, gates, per_token(x, phi.shape[0]), per_token(x, 1), *steps]
-        return [specs[MHCPreTraceResult._fields.index(output)] for output in outputs]
+    def named(args: Sequence[Any]) -> dict[str, Any]:
+        """The form's arguments by name, and the defaults of those that it lacks."""
+        return {"pre_mix": None, "iters": 1} | dict(zip(arguments, args, strict=True))
 
     def save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        given = named(inputs)
         results = dict(zip(outputs, [output] if isinstance(output, Tensor) else output, strict=True))
-        ctx.save_for_backward(*in_full(inputs)[:5], *(results[name] for name in _STATISTICS if name in results))
-        ctx.options = in_full(inputs)[5:]
+        ctx.save_for_backward(*map((given | results).get, ("x", "phi", "alpha", "bias", "pre_mix", *_STATISTICS)))
+        ctx.options = {name: given[name] for name in ("iters", "hc_eps", "norm_eps")}
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*(results[name] for name in outputs if name not in MHCPreMixedResult._fields))
 
     def gradient(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        saved, options = ctx.saved_tensors, ctx.options[1:] if head else ctx.options
-        inputs, statistics = saved[:5], saved[5:]
+        x, phi, alpha, bias, pre_mix, m, r = ctx.saved_tensors
         if training:
-            statistics = training(inputs[:4] if head else inputs, options)[-2:]
-        named = dict(zip(outputs, grads, strict=True))
-        gradients = pre_gradients(inputs, statistics, named, ctx.options, with_phi=ctx.needs_input_grad[1])
-        return *gradients[:count], *[None] * len(options)
+            inputs = (x, phi, alpha, bias) if head else (x, phi, alpha, bias, pre_mix)
+            *_, m, r = training(inputs, tuple(ctx.options[name] for name in options))
+        upstream = dict(zip(outputs, grads, strict=True))
+        gradients = pre_gradients(
+            x=x,
+            phi=phi,
+            alpha=alpha,
+            bias=bias,
+            pre_mix=pre_mix,
+            m=m,
+            r=r,
+            grad_h_in=upstream["h_in"],
+            grad_h_post=upstream.get("h_post"),
+            grad_h_res=upstream.get("h_res"),
+            grad_h_pre=upstream.get("h_pre"),
+            with_phi=ctx.needs_input_grad[arguments.index("phi")],
+            **ctx.options,
+        )
+        return tuple(map(gradients.get, arguments))
 
     return Operator(
         Definition(
@@ -89,21 +127,21 @@ def _define(name: str, outputs: Sequence[str], kernel: str, training: Operator |
             tensors="Tensor x, Tensor phi, Tensor alpha, Tensor bias" + (", Tensor? pre_mix" if mixed else ""),
             options=("" if head else "int iters, ") + "float hc_eps, float norm_eps",
             outputs=["out"] if len(outputs) == 1 else [f"out.{output}" for output in outputs],
-            plan=plan,
-            reference=lambda *args: reference.pre(*in_full(args), outputs),  # type: ignore[call-arg]
-            kernels=kernels_in("uncann.mhc", f"pre:{kernel}"),
+            plan=lambda *args: _plan(**named(args), wanted=outputs),
+            reference=lambda *args: reference.pre(**named(args), wanted=outputs),
+            kernels=kernels_in("uncann.mhc", f"pre:{name}"),
             gradient=Gradient(("x", "phi", "alpha", "bias", "pre_mix"), save, gradient),
             splits=by_tokens(2, "phi", "alpha", "bias", stacked=("out.sum_out", "out.norm_out")),
         )
     )
 
 
-training_raw = _define("mhc_pre_sinkhorn_training", MHCPreMixedResult._fields + _STATISTICS, "mhc_pre_sinkhorn_mixed")
-plain_raw = _define("mhc_pre_sinkhorn", MHCPreResult._fields, "mhc_pre_sinkhorn", training_raw)
-mixed_raw = _define("mhc_pre_sinkhorn_mixed", MHCPreMixedResult._fields, "mhc_pre_sinkhorn_mixed", training_raw)
-trace_raw = _define("mhc_pre_sinkhorn_trace", MHCPreTraceResult._fields, "mhc_pre_sinkhorn_mixed")
-_head_training = _define("mhc_head_training", ("h_in", *_STATISTICS), "mhc_head")
-_head = _define("mhc_head", ("h_in",), "mhc_head", _head_training)
+training_raw = _define("mhc_pre_sinkhorn_training", MHCPreMixedResult._fields + _STATISTICS)
+plain_raw = _define("mhc_pre_sinkhorn", MHCPreResult._fields, training_raw)
+mixed_raw = _define("mhc_pre_sinkhorn_mixed", MHCPreMixedResult._fields, training_raw)
+trace_raw = _define("mhc_pre_sinkhorn_trace", MHCPreTraceResult._fields)
+_head_training = _define("mhc_head_training", ("h_in", *_STATISTICS))
+_head = _define("mhc_head", ("h_in",), _head_training)
 
 
 def mhc_pre_sinkhorn(
@@ -143,7 +181,8 @@ def mhc_pre_sinkhorn(
         plain_raw(tensors, options, out := check_fields("out", out, MHCPreResult))
         return out
     if needs_gradient(*tensors):
-        return MHCPreResult(*training_raw((*tensors, None), options)[:3])
+        h_in, h_post, h_res, *_ = training_raw((*tensors, None), options)
+        return MHCPreResult(h_in, h_post, h_res)
     return MHCPreResult(*plain_raw(tensors, options))
 
 
@@ -167,7 +206,8 @@ def mhc_pre_sinkhorn_mixed(
     if out is not None:
         mixed_raw(tensors, options, out := check_fields("out", out, MHCPreMixedResult))
         return out
-    return MHCPreMixedResult(*(training_raw if needs_gradient(*tensors) else mixed_raw)(tensors, options)[:4])
+    h_in, h_post, h_res, h_pre, *_ = (training_raw if needs_gradient(*tensors) else mixed_raw)(tensors, options)
+    return MHCPreMixedResult(h_in, h_post, h_res, h_pre)
 
 
 def mhc_pre_sinkhorn_trace(

@@ -1,6 +1,5 @@
 """The gradient that every form of pre + Sinkhorn shares."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -13,8 +12,23 @@ from uncann.runtime.definition import Definition, Spec, kernels_in
 from uncann.runtime.operator import Operator
 
 
-def _plan(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, pre_mix: Tensor | None, *rest: Any) -> list[Spec]:
-    m, r, grad_h_in, grad_h_post, grad_h_res, grad_h_pre, carried, iters, hc_eps, with_phi = rest
+def _plan(
+    x: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    bias: Tensor,
+    pre_mix: Tensor | None,
+    m: Tensor,
+    r: Tensor,
+    grad_h_in: Tensor,
+    grad_h_post: Tensor | None,
+    grad_h_res: Tensor | None,
+    grad_h_pre: Tensor | None,
+    carried: Tensor | None,
+    iters: int,
+    hc_eps: float,
+    with_phi: bool,
+) -> list[Spec]:
     head = isinstance(alpha, Tensor) and alpha.shape == (1,)
     check_parameters(x, phi, alpha, bias, head=head)
     check_options(iters, hc_eps=hc_eps)
@@ -54,20 +68,36 @@ backward_raw = Operator(
 
 
 def pre_gradients(
-    inputs: tuple[Any, ...],
-    statistics: tuple[Tensor, ...],
-    grads: Mapping[str, Tensor | None],
-    options: tuple[Any, ...],
     *,
+    x: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    bias: Tensor,
+    pre_mix: Tensor | None = None,
+    m: Tensor,
+    r: Tensor,
+    grad_h_in: Tensor | None,
+    grad_h_post: Tensor | None,
+    grad_h_res: Tensor | None,
+    grad_h_pre: Tensor | None = None,
+    carried: Tensor | None = None,
+    iters: int,
+    hc_eps: float,
+    norm_eps: float,
     with_phi: bool,
-) -> tuple[Any, ...]:
-    """The gradients of `inputs`: x, phi, alpha, bias and pre_mix. `grads` has those of the outputs, and `carried`."""
-    (x, phi, _, _, pre_mix), (iters, hc_eps, norm_eps) = inputs, options
+) -> dict[str, Any]:
+    """The gradients of x, phi, alpha, bias and pre_mix, by those names. One that is not wanted is None."""
     if torch.is_grad_enabled():  # `create_graph=True`, for which the saved m and r would pass for constants
-        statistics = reference.statistics(x, phi, norm_eps)
-    grad_h_in = x.new_zeros(collapsed(x).shape) if grads["h_in"] is None else grads["h_in"]
-    upstream = (grad_h_in, *(grads.get(name) for name in ("h_post", "h_res", "h_pre", "carried")))
+        m, r = reference.statistics(x, phi, norm_eps)
+    grad_h_in = x.new_zeros(collapsed(x).shape) if grad_h_in is None else grad_h_in
     grad_x, grad_phi, grad_alpha, grad_bias, grad_mix = backward_raw.differentiable(
-        (*inputs, *statistics, *upstream), (iters, hc_eps, with_phi)
+        (x, phi, alpha, bias, pre_mix, m, r, grad_h_in, grad_h_post, grad_h_res, grad_h_pre, carried),
+        (iters, hc_eps, with_phi),
     )
-    return grad_x, grad_phi if with_phi else None, grad_alpha, grad_bias, None if pre_mix is None else grad_mix
+    return {
+        "x": grad_x,
+        "phi": grad_phi if with_phi else None,
+        "alpha": grad_alpha,
+        "bias": grad_bias,
+        "pre_mix": None if pre_mix is None else grad_mix,
+    }

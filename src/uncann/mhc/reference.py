@@ -50,7 +50,7 @@ def statistics(x: Tensor, phi: Tensor, norm_eps: float) -> tuple[Tensor, Tensor]
 
 
 def alpha_by_logit(alpha: Tensor, n: int) -> Tensor:
-    """alpha, for each logit."""
+    """Repeat the entries of alpha, so that each logit has its own."""
     return torch.cat([a.expand(count) for a, count in zip(alpha.float(), (n, n, n * n), strict=False)])
 
 
@@ -153,23 +153,27 @@ def post_backward(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor
     return grad_x, _contract("...id,...jd->...ij", x, grad), grad_h_out, _contract("...jd,...d->...j", grad, h_out)
 
 
-def _step(*args: Any) -> list[Tensor]:
-    """The new streams, h_in, h_post, h_res, m and r."""
-    x, h_res, h_out, h_post, phi, alpha, bias, _, iters, hc_eps, norm_eps, *_ = args
-    (mixed,) = post(x, h_res, h_out, h_post)
+def step(
+    x: Tensor,
+    h_res: Tensor | None,
+    h_out: Tensor,
+    h_post: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    bias: Tensor,
+    gamma: Tensor,
+    iters: int,
+    hc_eps: float,
+    norm_eps: float,
+    eps: float,
+    *quantizer: Any,
+) -> dict[str, Tensor]:
+    """The results of post, pre and the norm, by name. `quantizer` is fmt, scale_rule and rounding, or nothing."""
+    (streams,) = post(x, h_res, h_out, h_post)
     wanted = ("h_in", "h_post", "h_res", "hc_before_norm", "inv_rms")
-    return [mixed, *pre(mixed, phi, alpha, bias, None, iters, hc_eps, norm_eps, wanted)]
-
-
-def step_training(*args: Any) -> tuple[Tensor, ...]:
-    *_, gamma, _iters, _hc_eps, _norm_eps, eps = args
-    mixed, h_in, *coefficients = _step(*args)
-    y, rstd = mx.rms_norm(h_in, gamma, eps)
-    return mixed, y, *coefficients, h_in, rstd
-
-
-def step_mx_quant(*args: Any) -> tuple[Tensor, ...]:
-    *_, gamma, _iters, _hc_eps, _norm_eps, eps, fmt, scale_rule, rounding = args
-    mixed, h_in, h_post, h_res, _, _ = _step(*args)
-    codes, scales, _ = mx.rms_norm_mx_quant(h_in, gamma, None, eps, fmt, scale_rule, rounding)
-    return mixed, codes, scales, h_post, h_res
+    out = dict(zip(wanted, pre(streams, phi, alpha, bias, None, iters, hc_eps, norm_eps, wanted), strict=True))
+    if quantizer:
+        out["y.codes"], out["y.scales"], out["rstd"] = mx.rms_norm_mx_quant(out["h_in"], gamma, None, eps, *quantizer)
+    else:
+        out["y"], out["rstd"] = mx.rms_norm(out["h_in"], gamma, eps)
+    return out | {"streams": streams}

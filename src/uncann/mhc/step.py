@@ -1,6 +1,7 @@
 """`mhc_step`, with its gradient."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -28,23 +29,34 @@ class MHCStepResult(NamedTuple):
 
 
 _INPUTS = ("x", "h_res", "h_out", "h_post", "phi", "alpha", "bias", "gamma")
+_OPTIONS = ("iters", "hc_eps", "norm_eps", "eps")
 
 
-def _plan_training(*args: Any) -> list[Spec]:
-    x, h_res, h_out, h_post, phi, alpha, bias, gamma, iters, hc_eps, norm_eps, eps = args
+def _plan(
+    x: Tensor,
+    h_res: Tensor | None,
+    h_out: Tensor,
+    h_post: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    bias: Tensor,
+    gamma: Tensor,
+    iters: int,
+    hc_eps: float,
+    norm_eps: float,
+    eps: float,
+    *quantizer: Any,
+) -> dict[str, Spec]:
+    """Describe every output that some form has. `quantizer` is fmt, scale_rule and rounding, or nothing."""
     check_post(x, h_res, h_out, h_post)
     check_parameters(x, phi, alpha, bias)
     check_tensor("gamma", gamma, FLOATS, x.shape[-1:], x.device)
     check_options(iters, hc_eps=hc_eps, norm_eps=norm_eps, eps=eps)
-    n, scalar = x.shape[-2], per_token(x, 1)
-    saved = [per_token(x, phi.shape[0]), scalar, collapsed(x), scalar]
-    return [like(x), collapsed(x), per_token(x, n), per_token(x, n, n), *saved]
-
-
-def _plan_quantised(*args: Any) -> list[Spec]:
-    *unquantised, fmt, scale_rule, rounding = args
-    streams, y, h_post, h_res, *_ = _plan_training(*unquantised)
-    return [streams, *plan_codes("x", y.shape, -1, fmt, scale_rule, rounding), h_post, h_res]
+    n, row, scalar = x.shape[-2], collapsed(x), per_token(x, 1)
+    specs = {"streams": like(x), "y": row, "h_post": per_token(x, n), "h_res": per_token(x, n, n)}
+    if quantizer:
+        specs["y.codes"], specs["y.scales"] = plan_codes("x", row.shape, -1, *quantizer)
+    return specs | {"hc_before_norm": per_token(x, phi.shape[0]), "inv_rms": scalar, "h_in": row, "rstd": scalar}
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
@@ -58,56 +70,63 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _gradient(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
     x, h_res, h_out, h_post, phi, alpha, bias, gamma, streams, *saved = ctx.saved_tensors
-    *options, eps = ctx.options
+    inputs, (iters, hc_eps, norm_eps, eps) = (x, h_res, h_out, h_post, phi, alpha, bias, gamma), ctx.options
     if torch.is_grad_enabled():  # `create_graph=True`, for which the saved h_in would pass for a constant
-        saved = list(reference.step_training(x, h_res, h_out, h_post, phi, alpha, bias, gamma, *ctx.options)[4:])
-    m, r, h_in, rstd = saved or _training((x, h_res, h_out, h_post, phi, alpha, bias, gamma), ctx.options)[4:]
+        *_, m, r, h_in, rstd = _training.definition.reference(*inputs, *ctx.options)
+    else:
+        *_, m, r, h_in, rstd = saved or _training(inputs, ctx.options)
     grad_streams, grad_y, grad_post, grad_res, *_ = grads
     grad_h_in, grad_gamma = (
         (None, None) if grad_y is None else rms_norm_gradients(h_in, None, gamma, rstd, eps, grad_y, None)
     )
-    upstream = {"h_in": grad_h_in, "h_post": grad_post, "h_res": grad_res, "carried": grad_streams}
-    grad_streams, *grad_parameters, _ = pre_gradients(
-        (streams, phi, alpha, bias, None), (m, r), upstream, tuple(options), with_phi=ctx.needs_input_grad[4]
+    gradients = pre_gradients(
+        x=streams,
+        phi=phi,
+        alpha=alpha,
+        bias=bias,
+        m=m,
+        r=r,
+        grad_h_in=grad_h_in,
+        grad_h_post=grad_post,
+        grad_h_res=grad_res,
+        carried=grad_streams,
+        iters=iters,
+        hc_eps=hc_eps,
+        norm_eps=norm_eps,
+        with_phi=ctx.needs_input_grad[_INPUTS.index("phi")],
     )
-    return *post_gradients(x, h_res, h_out, h_post, grad_streams), *grad_parameters, grad_gamma, *[None] * 4
+    gradients |= post_gradients(x, h_res, h_out, h_post, gradients["x"]) | {"gamma": grad_gamma}
+    return tuple(map(gradients.get, _INPUTS + _OPTIONS))
 
 
-def _define(name: str, outputs: Sequence[str], options: str = "", **parts: Any) -> Operator:
+def _define(name: str, outputs: Sequence[str], options: str = "", gradient: Gradient | None = None) -> Operator:
+    """Define the form of the step that has these outputs, and these options after the usual ones."""
+    pick = itemgetter(*outputs)
     return Operator(
         Definition(
             name=name,
             tensors=f"{POST_TENSORS}, Tensor phi, Tensor alpha, Tensor bias, Tensor gamma",
             options=f"int iters, float hc_eps, float norm_eps, float eps{options}",
             outputs=[f"out.{output}" for output in outputs],
+            plan=lambda *args: pick(_plan(*args)),
+            reference=lambda *args: pick(reference.step(*args)),
             kernels=kernels_in("uncann.mhc", f"step:{name}"),
             in_place={"out.streams": ("x",), "out.h_post": ("h_post",), "out.h_res": ("h_res",)},
+            gradient=gradient,
             splits=by_tokens(2, "phi", "alpha", "bias", "gamma"),
-            **parts,
         )
     )
 
 
+_GRADIENT = Gradient(_INPUTS, _save, _gradient)
+_plain = _define("mhc_step", MHCStepResult._fields, gradient=_GRADIENT)
 _training = _define(
-    "mhc_step_training",
-    (*MHCStepResult._fields, "hc_before_norm", "inv_rms", "h_in", "rstd"),
-    plan=_plan_training,
-    reference=reference.step_training,
-    gradient=Gradient(_INPUTS, _save, _gradient),
-)
-_plain = _define(
-    "mhc_step",
-    MHCStepResult._fields,
-    plan=lambda *args: _plan_training(*args)[:4],
-    reference=lambda *args: reference.step_training(*args)[:4],
-    gradient=Gradient(_INPUTS, _save, _gradient),
+    "mhc_step_training", (*MHCStepResult._fields, "hc_before_norm", "inv_rms", "h_in", "rstd"), gradient=_GRADIENT
 )
 _quantised = _define(
     "mhc_step_mx_quant",
     ("streams", "y.codes", "y.scales", "h_post", "h_res"),
     ", str fmt, str scale_rule, str rounding",
-    plan=_plan_quantised,
-    reference=reference.step_mx_quant,
 )
 
 
@@ -151,8 +170,9 @@ def mhc_step(
         for name, value, default in (("scale_rule", scale_rule, "floor"), ("rounding", rounding, "rint")):
             if value != default:
                 raise ValueError(f"{name} must come with fmt, got {value!r} and fmt=None")
-        results = (_training if out is None and needs_gradient(*tensors) else _plain)(tensors, options, out)
-        return out or MHCStepResult(*results[:4])
+        form = _training if out is None and needs_gradient(*tensors) else _plain
+        streams, y, next_post, next_res, *_ = form(tensors, options, out)
+        return out or MHCStepResult(streams, y, next_post, next_res)
     if out is not None:
         given = (out.streams, *unwrap("out.y", out.y, fmt), out.h_post, out.h_res)
         _quantised(tensors, (*options, fmt, scale_rule, rounding), given)

@@ -27,7 +27,7 @@ def _to_hf32(values: Tensor) -> Tensor:
 
 @functools.lru_cache(1024)
 def _allocators(gates: torch.Size, device: torch.device) -> list[Callable[[], Tensor]]:
-    """For h_pre, m and r. They cost less than `new_empty`, which shows in a call on one token."""
+    """The allocators of h_pre, m and r. They cost less than `new_empty`, which shows in a call on one token."""
     *leading, n = gates
     return [allocator((*leading, width), torch.float32, device) for width in (n, logit_count(n), 1)]
 
@@ -39,7 +39,7 @@ def pre(
     hf32: bool,
     out: tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None],
 ) -> None:
-    """From x, which has 16 bits, phi, alpha, bias and gamma: h_in, h_post, the residual logits, r, m and h_pre.
+    """Fill h_in, h_post, the residual logits, r, m and h_pre, from x (which has 16 bits), phi, alpha, bias and gamma.
 
     `m = phi @ (v * gamma)`. The outputs are contiguous, and the last three may be None. With two entries in `alpha`
     there are no residual logits, and `h_post` gets `hc_eps` too.

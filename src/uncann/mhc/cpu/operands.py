@@ -1,5 +1,7 @@
-"""Streams, as the kernels address them."""
+"""The operands of mHC's CPU kernels: streams as they address them, and tensors that may be absent."""
 
+from collections.abc import Callable, Mapping
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -9,6 +11,8 @@ from uncann.mhc import shapes
 from uncann.runtime.cpu.inlining import inline
 from uncann.runtime.cpu.job import Absent, Fixed
 from uncann.runtime.cpu.pointer import Ptr, seek
+from uncann.runtime.definition import Run
+from uncann.runtime.staging import Need, staged
 
 MAX_STREAMS = 8
 MAX_MATRIX = MAX_STREAMS * MAX_STREAMS
@@ -34,7 +38,7 @@ def stream(x: Streams, index: int) -> Ptr:
 
 
 def as_streams(x: Tensor | None, dtype: torch.dtype | None = None) -> Streams:
-    """A kernel's argument. Without `x`, it is absent, and of this dtype."""
+    """Describe `x` to a kernel. None becomes absent streams of this dtype."""
     return Streams(Absent(dtype or torch.float32), 0) if x is None else Streams(x.select(-2, 0), x.stride(-2))
 
 
@@ -45,3 +49,14 @@ def or_absent(tensor: Tensor | None) -> Tensor | Absent:
 def stream_count(n: int) -> Fixed | int:
     """Four streams get kernels of their own, with the loops over streams unrolled. All other counts share one."""
     return Fixed(n) if n == 4 else n
+
+
+def staged_by_name(
+    prepare: Callable[[SimpleNamespace], Run], inputs: Mapping[str, Need], outputs: Mapping[str, Need]
+) -> Run:
+    """Call `staged`, but hand `prepare` the tensors as attributes. The mappings are in the operator's order."""
+    return staged(
+        lambda *tensors: prepare(SimpleNamespace(**dict(zip([*inputs, *outputs], tensors, strict=True)))),
+        list(inputs.values()),
+        list(outputs.values()),
+    )

@@ -21,7 +21,7 @@ def plane(value: float) -> Vec:
 
 @inline
 def gather(planes: Vecs, count: int, source: Ptr, first: int, tokens: int) -> None:
-    """Planes from rows `first` on of a dense `[T, count]`. Spare lanes are zero, and all are if `source` is absent."""
+    """Fill planes from a dense `[T, count]`, from row `first` on. Spare lanes are zero, as all are without `source`."""
     keep_out_of_line()
     for index in range(count):
         planes[index] = plane(0.0)

@@ -1,5 +1,7 @@
 """`mhc_post` and its gradient on the CPU. Each is one pass, bound by memory."""
 
+from types import SimpleNamespace
+
 from torch import Tensor
 
 from uncann.mhc.cpu.operands import (
@@ -9,6 +11,7 @@ from uncann.mhc.cpu.operands import (
     as_streams,
     at_token,
     or_absent,
+    staged_by_name,
     stream,
     stream_count,
 )
@@ -146,12 +149,16 @@ def mhc_post_backward(
     grad_h_out: Tensor,
     grad_h_post: Tensor,
 ) -> Run:
-    def prepare(
-        x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor, grad: Tensor, grad_x: Tensor, *rest: Tensor
-    ) -> Run:
-        tensors = (as_streams(x), or_absent(h_res), h_out, h_post, as_streams(grad), as_streams(grad_x), *rest)
-        sizes, traffic = (stream_count(x.shape[-2]), x.shape[-1]), 3 * x.nbytes + 2 * h_out.nbytes
-        return _backward.prepare(x.shape[:-2].numel(), *tensors, *sizes, traffic=traffic)
+    def prepare(t: SimpleNamespace) -> Run:
+        return _backward.prepare(
+            x.shape[:-2].numel(),
+            *(as_streams(t.x), or_absent(t.h_res), t.h_out, t.h_post, as_streams(t.grad)),
+            *(as_streams(t.grad_x), t.grad_h_res, t.grad_h_out, t.grad_h_post),
+            *(stream_count(x.shape[-2]), x.shape[-1]),
+            traffic=3 * x.nbytes + 2 * h_out.nbytes,
+        )
 
-    inputs = [streams(x), dense(h_res), rows(h_out), dense(h_post), streams(grad)]
-    return staged(prepare, inputs, [streams(grad_x), dense(grad_h_res), rows(grad_h_out), dense(grad_h_post)])
+    inputs = dict(x=streams(x), h_res=dense(h_res), h_out=rows(h_out), h_post=dense(h_post), grad=streams(grad))
+    outputs = dict(grad_x=streams(grad_x), grad_h_res=dense(grad_h_res))
+    outputs |= dict(grad_h_out=rows(grad_h_out), grad_h_post=dense(grad_h_post))
+    return staged_by_name(prepare, inputs, outputs)

@@ -3,15 +3,26 @@
 A group of tokens is read from memory once, for the projection, and again from the cache to be collapsed.
 """
 
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from uncann.mhc.cpu.operands import MAX_LOGITS, Streams, as_streams, at_token, or_absent, stream, stream_count
+from uncann.mhc.cpu.operands import (
+    MAX_LOGITS,
+    Streams,
+    as_streams,
+    at_token,
+    or_absent,
+    staged_by_name,
+    stream,
+    stream_count,
+)
 from uncann.mhc.cpu.planes import GROUP, gather, plane, scatter
 from uncann.mhc.cpu.projection import TILE_TOKENS, project
 from uncann.mhc.cpu.sinkhorn import MAX_SLICE, history_size, iterate, sinkhorn_flops
+from uncann.mhc.pre_forms import pre_forms
 from uncann.runtime.cpu.arrays import Vecs, as_vectors, vectors
 from uncann.runtime.cpu.blocks import Span, spanwise
 from uncann.runtime.cpu.elementary import sigmoid, sqrt
@@ -21,7 +32,7 @@ from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.pointer import Ptr, present, seek
 from uncann.runtime.cpu.vector import Vec
 from uncann.runtime.definition import Run
-from uncann.runtime.staging import dense, rows, staged, streams
+from uncann.runtime.staging import dense, rows, streams
 
 
 class Parameters(NamedTuple):
@@ -31,7 +42,7 @@ class Parameters(NamedTuple):
 
 
 class Coefficients(NamedTuple):
-    """Dense outputs, any of which may be absent."""
+    """The outputs of a few floats a token. They are contiguous, and any of them may be absent."""
 
     h_post: Ptr
     h_res: Ptr
@@ -67,7 +78,7 @@ def pre_flops(n: int, settings: PreSettings) -> int:
 
 @inline
 def kind_of(logit: int, n: int) -> int:
-    """0 for pre, 1 for post and 2 for the residual matrix: the logit's entry of alpha."""
+    """The logit's entry of alpha: 0 for pre, 1 for post and 2 for the residual matrix."""
     return (logit >= n) + (logit >= 2 * n)
 
 
@@ -147,13 +158,14 @@ def _pre(
 
 
 def _prepare(
+    *,
     x: Tensor,
     phi: Tensor,
     alpha: Tensor,
     bias: Tensor,
-    pre_mix: Tensor | None,
+    pre_mix: Tensor | None = None,
     h_in: Tensor,
-    iters: int,
+    iters: int = 0,
     hc_eps: float,
     norm_eps: float,
     h_post: Tensor | None = None,
@@ -165,44 +177,34 @@ def _prepare(
     step_norms: Tensor | None = None,
 ) -> Run:
     n, settings = x.shape[-2], settings_for(x, phi, iters, hc_eps, norm_eps)
-    coefficients = Coefficients(h_post, h_res, h_pre, m, r, step_sums, step_norms)
     scratch = Scratch(0) if step_norms is None else history_size(n, settings.iters)
 
-    def prepare(
-        x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, pre_mix: Tensor | None, h_in: Tensor, *out: Any
-    ) -> Run:
+    def prepare(t: SimpleNamespace) -> Run:
         return _pre.prepare(
             -(-settings.tokens // settings.group),
-            *(
-                as_streams(x),
-                Parameters(phi, alpha, bias),
-                or_absent(pre_mix),
-                h_in,
-                Coefficients(*map(or_absent, out)),
-            ),
-            *(scratch, stream_count(n), settings),
+            as_streams(t.x),
+            Parameters(t.phi, t.alpha, t.bias),
+            or_absent(t.pre_mix),
+            t.h_in,
+            Coefficients(*map(or_absent, (t.h_post, t.h_res, t.h_pre, t.m, t.r, t.sums, t.norms))),
+            scratch,
+            stream_count(n),
+            settings,
             traffic=x.nbytes + phi.nbytes + h_in.nbytes,
             flops=pre_flops(n, settings),
         )
 
-    inputs = [streams(x), rows(phi), dense(alpha), dense(bias), dense(pre_mix)]
-    return staged(prepare, inputs, [rows(h_in), *map(dense, coefficients)])
+    inputs = dict(x=streams(x), phi=rows(phi), alpha=dense(alpha), bias=dense(bias), pre_mix=dense(pre_mix))
+    outputs = dict(h_in=rows(h_in), h_post=dense(h_post), h_res=dense(h_res), h_pre=dense(h_pre))
+    outputs |= dict(m=dense(m), r=dense(r), sums=dense(step_sums), norms=dense(step_norms))
+    return staged_by_name(prepare, inputs, outputs)
 
 
-def mhc_pre_sinkhorn(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, *rest: Any) -> Run:
-    return mhc_pre_sinkhorn_mixed(x, phi, alpha, bias, None, *rest)
-
-
-def mhc_pre_sinkhorn_mixed(
-    x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, pre_mix: Tensor | None, h_in: Tensor, *rest: Any
-) -> Run:
-    """The launcher of every form that takes `pre_mix`. Each has the first so many of `_prepare`'s optional outputs."""
-    *coefficients, iters, hc_eps, norm_eps = rest
-    return _prepare(x, phi, alpha, bias, pre_mix, h_in, iters, hc_eps, norm_eps, *coefficients)
-
-
-def mhc_head(x: Tensor, phi: Tensor, alpha: Tensor, bias: Tensor, h_in: Tensor, *rest: Any) -> Run:
-    """The launcher of the head, and of its training form, which also writes m and r."""
-    *statistics, hc_eps, norm_eps = rest
-    m, r = statistics or (None, None)
-    return _prepare(x, phi, alpha, bias, pre_mix=None, h_in=h_in, iters=0, hc_eps=hc_eps, norm_eps=norm_eps, m=m, r=r)
+(
+    mhc_pre_sinkhorn,
+    mhc_pre_sinkhorn_mixed,
+    mhc_pre_sinkhorn_training,
+    mhc_pre_sinkhorn_trace,
+    mhc_head,
+    mhc_head_training,
+) = pre_forms(_prepare)

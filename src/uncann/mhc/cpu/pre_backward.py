@@ -4,7 +4,8 @@ A first kernel goes token by token: it runs the Sinkhorn steps again, and works 
 `projection_backward`, goes column by column, so that no two threads add to the same entry of phi's gradient.
 """
 
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from uncann.mhc.cpu.operands import (
     as_streams,
     at_token,
     or_absent,
+    staged_by_name,
     stream,
     stream_count,
 )
@@ -33,7 +35,7 @@ from uncann.runtime.cpu.pointer import Ptr, present, seek
 from uncann.runtime.cpu.products import accumulate_products
 from uncann.runtime.cpu.vector import muladd
 from uncann.runtime.definition import Run
-from uncann.runtime.staging import Need, dense, rows, staged, streams
+from uncann.runtime.staging import Need, dense, rows, streams
 
 _MAX_TERMS = MAX_LOGITS + MAX_STREAMS + 1
 
@@ -72,7 +74,10 @@ def _gates_backward(
     n: int,
     s: PreSettings,
 ) -> None:
-    """An item is a group. Its row of `partials` gets its part of the gradients of bias, and then of alpha."""
+    """Work back from the coefficients to the `terms` of `projection_backward`. An item is a group of tokens.
+
+    A group's row of `partials` gets its part of the gradients of bias, and then of alpha.
+    """
     m, z, dz = vectors(plane(0.0), MAX_LOGITS), vectors(plane(0.0), MAX_LOGITS), vectors(plane(0.0), _MAX_TERMS)
     r, correlations, sums = vectors(plane(0.0), 1), vectors(plane(0.0), MAX_STREAMS), vectors(register(), MAX_STREAMS)
     mix, grad_alpha = dz + s.logits, vectors(plane(0.0), 3)
@@ -152,14 +157,16 @@ def mhc_pre_backward(
     hc_eps: float,
     with_phi: bool,
 ) -> Run:
-    inputs = [streams(x), dense(phi), *map(dense, (alpha, bias, pre_mix, m, r)), rows(grad_h_in)]
-    inputs += [dense(grad_h_post), dense(grad_h_res), dense(grad_h_pre), streams(carried)]
-    outputs = [streams(grad_x), dense(grad_phi), Need(grad_alpha), Need(grad_bias), dense(grad_mix)]
-    return staged(lambda *tensors: _prepare(tensors, iters, float(hc_eps), with_phi), inputs, outputs)
+    inputs = dict(x=streams(x), phi=dense(phi), alpha=dense(alpha), bias=dense(bias), pre_mix=dense(pre_mix))
+    inputs |= dict(m=dense(m), r=dense(r), grad_h_in=rows(grad_h_in), grad_h_post=dense(grad_h_post))
+    inputs |= dict(grad_h_res=dense(grad_h_res), grad_h_pre=dense(grad_h_pre), carried=streams(carried))
+    outputs = dict(grad_x=streams(grad_x), grad_phi=dense(grad_phi), grad_alpha=Need(grad_alpha))
+    outputs |= dict(grad_bias=Need(grad_bias), grad_mix=dense(grad_mix))
+    return staged_by_name(lambda t: _prepare(t, iters, float(hc_eps), with_phi), inputs, outputs)
 
 
-def _prepare(tensors: tuple[Any, ...], iters: int, hc_eps: float, with_phi: bool) -> Run:
-    x, phi, alpha, bias, pre_mix, m, r, grad_h_in, *upstream, carried, grad_x, _, _, _, grad_mix = tensors
+def _prepare(t: SimpleNamespace, iters: int, hc_eps: float, with_phi: bool) -> Run:
+    x, phi = t.x, t.phi
     tokens, (n, width), logits = x.shape[:-2].numel(), x.shape[-2:], len(phi)
     groups, stride, partition = -(-tokens // GROUP), logits + n + 1, partition_for(tokens, n, width, logits)
     shapes = [(tokens + TILE_ROWS + 1, stride), (groups, logits + 3), (partition.runs, *phi.shape)]
@@ -168,35 +175,36 @@ def _prepare(tensors: tuple[Any, ...], iters: int, hc_eps: float, with_phi: bool
 
     gates = _gates_backward.prepare(
         groups,
-        *(as_streams(x), alpha, bias, or_absent(pre_mix), m, r, Upstream(grad_h_in, *map(or_absent, upstream))),
-        *(grad_mix, terms, partials, history_size(n, iters), stream_count(n)),
+        *(as_streams(x), t.alpha, t.bias, or_absent(t.pre_mix), t.m, t.r),
+        Upstream(t.grad_h_in, or_absent(t.grad_h_post), or_absent(t.grad_h_res), or_absent(t.grad_h_pre)),
+        *(t.grad_mix, terms, partials, history_size(n, iters), stream_count(n)),
         PreSettings(tokens, GROUP, width, logits, iters, hc_eps, 0.0),
-        traffic=x.nbytes + grad_h_in.nbytes,
+        traffic=x.nbytes + t.grad_h_in.nbytes,
         flops=2 * tokens * sinkhorn_flops(n, iters),
     )
     products = projection_backward.prepare(
         partition.runs * n * partition.panels,
-        *(as_streams(x), phi, terms, grad_h_in, as_streams(carried, x.dtype), as_streams(grad_x)),
+        *(as_streams(x), phi, terms, t.grad_h_in, as_streams(t.carried, x.dtype), as_streams(t.grad_x)),
         *(or_absent(phi_partials if with_phi else None), partition.scratch, stride, n, partition),
-        traffic=2 * (x.nbytes + phi.nbytes) + grad_h_in.nbytes,
+        traffic=2 * (x.nbytes + phi.nbytes) + t.grad_h_in.nbytes,
         flops=4 * logits * x.numel(),
     )
-    carries, summed = carried is not None, with_phi and partition.runs > 1
-    place_of_grad_h_in = 4 + (pre_mix is not None)  # after alpha, bias, pre_mix, m and r
+    names, summed = [name for name, tensor in vars(t).items() if tensor is not None], with_phi and partition.runs > 1
+    upstream = ("grad_h_in", "grad_h_post", "grad_h_res", "grad_h_pre")
+    for_gates = ("x", "alpha", "bias", "pre_mix", "m", "r", *upstream, "grad_mix", "terms", "partials")
+    for_products = ("x", "phi", "terms", "grad_h_in", "carried", "grad_x", "phi_partials")
 
     @torch.no_grad()
-    def run(x: Tensor, phi: Tensor, *rest: Tensor) -> None:
-        *small, grad_x, grad_phi, grad_alpha, grad_bias, grad_mix = rest
-        carried = [small.pop()] if carries else []
-        terms, partials = new_terms(), new_partials()
-        gates(x, *small, grad_mix, terms, partials)
-        target = new_phi_partials() if summed else grad_phi
-        outputs = (grad_x, target) if with_phi else (grad_x,)
-        products(x, phi, terms, small[place_of_grad_h_in], *carried, *outputs)
+    def run(*tensors: Tensor) -> None:
+        given = dict(zip(names, tensors, strict=True), terms=new_terms(), partials=new_partials())
+        if with_phi:
+            given["phi_partials"] = new_phi_partials() if summed else given["grad_phi"]
+        gates(*[given[name] for name in for_gates if name in given])
+        products(*[given[name] for name in for_products if name in given])
         if summed:
-            torch.sum(target, 0, out=grad_phi)
-        totals = partials.sum(0, dtype=torch.float64)
-        grad_bias.copy_(totals[:logits])
-        grad_alpha.copy_(totals[logits : logits + len(grad_alpha)])
+            torch.sum(given["phi_partials"], 0, out=given["grad_phi"])
+        totals = given["partials"].sum(0, dtype=torch.float64)
+        given["grad_bias"].copy_(totals[:logits])
+        given["grad_alpha"].copy_(totals[logits : logits + len(given["grad_alpha"])])
 
     return run

@@ -124,9 +124,9 @@ def projection_backward(
     n: int,
     t: Partition,
 ) -> None:
-    """`carried` is added to grad_x. `partials` is `[runs, logits, n * width]`. Either may be absent.
+    """Write grad_x plus `carried`, and each run's grad_phi to `partials`, which is `[runs, logits, n * width]`.
 
-    `terms` has rows of `stride`, which are read on into whole tiles in both directions.
+    Either may be absent. `terms` has rows of `stride`, which are read on into whole tiles in both directions.
     """
     packed_phi, grad_phi = scratch, seek(scratch, 0, t.padded * _PANEL)
     values, totals = stack("float32", _BATCH_VALUES), stack("float32", _BATCH_VALUES)

@@ -32,7 +32,7 @@ def sinkhorn_flops(n: int, iters: int) -> int:
 
 @inline
 def _softmax_rows(z: Vecs, target: Vecs, n: int, eps: float) -> None:
-    """Step 0. It leaves P, the softmax without eps, in place of the logits."""
+    """Take step 0, the softmax of each row. It leaves P, the softmax without eps, in place of the logits."""
     for i in range(n):
         row = z + i * n
         largest, total = row[0], plane(0.0)
@@ -62,7 +62,7 @@ def _normalise(source: Vecs, target: Vecs, n: int, between: int, along: int, eps
 
 @inline
 def iterate(z: Vecs, history: Vecs, stride: int, n: int, iters: int, eps: float) -> Vecs:
-    """Every step, from the logits `z`, which become P. Returns the last slice."""
+    """Run every step on the logits `z`, which become their softmax P. Returns the last slice."""
     keep_out_of_line()
     _softmax_rows(z, history, n, eps)
     for iteration in range(iters):

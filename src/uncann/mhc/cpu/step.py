@@ -3,12 +3,13 @@
 The three are the separate operators' own code, so the bytes are theirs.
 """
 
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
 from uncann.mhc.cpu import pre
-from uncann.mhc.cpu.operands import MAX_LOGITS, Streams, as_streams, at_token, or_absent, stream_count
+from uncann.mhc.cpu.operands import MAX_LOGITS, Streams, as_streams, at_token, or_absent, staged_by_name, stream_count
 from uncann.mhc.cpu.planes import plane
 from uncann.mhc.cpu.post import post_tokens
 from uncann.mhc.cpu.pre import Coefficients, Parameters, PreSettings, collapse, find_coefficients
@@ -21,7 +22,7 @@ from uncann.runtime.cpu.job import Absent, Scratch
 from uncann.runtime.cpu.kernel import Kernel
 from uncann.runtime.cpu.pointer import Ptr, cached, fetching, present, retype, seek, stack
 from uncann.runtime.definition import Run
-from uncann.runtime.staging import dense, rows, staged, streams
+from uncann.runtime.staging import dense, rows, streams
 
 _post, _norm = post_tokens.body, norm_rows.body
 _AHEAD = 512  # elements
@@ -51,9 +52,9 @@ def _step(
     eps: float,
     codec: Codec | None,
 ) -> None:
-    """The kernel takes either `y`, or `codes`, `scales` and `codec`.
+    """Take groups of tokens through post, pre and the norm, into either `y`, or `codes` and `scales` by `codec`.
 
-    Only training has `h_in` and `rstd`; `scratch` is a row.
+    Only training has `h_in` and `rstd`. Otherwise the collapsed row goes to `scratch`.
     """
     z = vectors(plane(0.0), MAX_LOGITS)
     h_in = cached(h_in) if present(h_in) else retype(scratch, h_in)
@@ -96,25 +97,25 @@ def _prepare(
 ) -> Run:
     n, width, settings = x.shape[-2], x.shape[-1], pre.settings_for(x, phi, iters, hc_eps, norm_eps)
 
-    def prepare(*tensors: Any) -> Run:
-        x, h_res, h_out, h_post, phi, alpha, bias, gamma, mixed, y, codes, scales, *rest = tensors
-        next_post, next_res, m, r, h_in, rstd = rest
-        coefficients = Coefficients(next_post, next_res, h_pre=None, m=m, r=r, sums=None, norms=None)
+    def prepare(t: SimpleNamespace) -> Run:
+        coefficients = Coefficients(t.next_post, t.next_res, h_pre=None, m=t.m, r=t.r, sums=None, norms=None)
         return _step.prepare(
             -(-settings.tokens // settings.group),
-            *(as_streams(x), or_absent(h_res), h_out, h_post, Parameters(phi, alpha, bias), gamma),
-            *(as_streams(mixed), y, codes, scales),
+            *(as_streams(t.x), or_absent(t.h_res), t.h_out, t.h_post, Parameters(t.phi, t.alpha, t.bias), t.gamma),
+            *(as_streams(t.mixed), t.y, t.codes, t.scales),
             Coefficients(*map(or_absent, coefficients)),
-            *(Absent(x.dtype) if h_in is None else h_in, or_absent(rstd), Scratch(width)),
+            *(Absent(x.dtype) if t.h_in is None else t.h_in, or_absent(t.rstd), Scratch(width)),
             *(stream_count(n), settings, 1 / width, float(eps), make_codec(**quantizer) if quantizer else None),
             traffic=2 * (x.nbytes + h_out.nbytes) + phi.nbytes,
             flops=pre.pre_flops(n, settings),
         )
 
-    inputs = [streams(x), dense(h_res), rows(h_out), dense(h_post), rows(phi), dense(alpha), dense(bias), rows(gamma)]
-    outputs = [streams(mixed), *map(rows, (y, codes, scales)), *map(dense, (next_post, next_res, m, r))]
-    outputs += [rows(h_in), rows(rstd)]
-    return staged(prepare, inputs, outputs)
+    inputs = dict(x=streams(x), h_res=dense(h_res), h_out=rows(h_out), h_post=dense(h_post))
+    inputs |= dict(phi=rows(phi), alpha=dense(alpha), bias=dense(bias), gamma=rows(gamma))
+    outputs = dict(mixed=streams(mixed), y=rows(y), codes=rows(codes), scales=rows(scales))
+    outputs |= dict(next_post=dense(next_post), next_res=dense(next_res), m=dense(m), r=dense(r))
+    outputs |= dict(h_in=rows(h_in), rstd=rows(rstd))
+    return staged_by_name(prepare, inputs, outputs)
 
 
 mhc_step, mhc_step_training, mhc_step_mx_quant = step_forms(_prepare)

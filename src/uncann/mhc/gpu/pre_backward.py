@@ -9,15 +9,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from uncann.mhc.gpu.operands import Streams, as_streams
-from uncann.mhc.gpu.post import add_products, load_streams, token_tiling, zero_sums
-from uncann.mhc.gpu.pre import logits_of, to_logits
-from uncann.mhc.gpu.projection_backward import new_terms, project_backward
-from uncann.mhc.gpu.sinkhorn import coefficient_tiling, differentiate, new_history, sum_along, tokens_from
+from uncann.mhc.gpu.coefficients import logits_of, to_logits
+from uncann.mhc.gpu.operands import Streams, as_streams, load_streams
+from uncann.mhc.gpu.post import PIPELINES, add_products, token_tiling, zero_sums
+from uncann.mhc.gpu.projection_backward import add_projection_backward, new_terms
+from uncann.mhc.gpu.sinkhorn import coefficient_tiling, differentiate, new_histories, sum_along, tokens_from
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import Tile, sigmoid, widen
-from uncann.runtime.gpu.launch import architecture, as_float32, launch, matrix, prepared
+from uncann.runtime.gpu.launch import as_float32, matrix
+from uncann.runtime.gpu.plan import Plan
 from uncann.runtime.gpu.products import pieces_of
+from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import (
     Matrix,
     Ptr,
@@ -28,8 +30,11 @@ from uncann.runtime.gpu.tiles import (
     load_flat,
     program,
     rows_from,
+    span,
 )
 from uncann.runtime.staging import Need, contiguous, dense, rows, streams
+
+_CORRELATING = Settings("mhc_correlate", *PIPELINES)
 
 
 @triton.jit
@@ -40,13 +45,14 @@ def _correlate(
     tokens: Scalar,
     width: Scalar,
     N: tl.constexpr,
+    STAGES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     """grad_mix = x @ grad_h_in"""
     token = rows_from(program() * ROWS, ROWS)
-    inside, sums, start = token < tokens, zero_sums(N, ROWS), tl.full((), 0, tl.int64)
-    while start < width:
+    inside, sums = token < tokens, zero_sums(N, ROWS)
+    for start in span(0, tl.cast(width, tl.int64), COLUMNS, num_stages=STAGES):
         column = columns_from(start, COLUMNS)
         mask = inside & (column < width)
         sources, g = load_streams(x, token, column, mask, N), load(grad_h_in, token, column, mask)
@@ -54,7 +60,6 @@ def _correlate(
         for i in tl.static_range(N):
             added += (add_products(sums[i], sources[i], g),)  # type: ignore[assignment]
         sums = added
-        start += COLUMNS
     for i in tl.static_range(N):
         tl.store(grad_mix + token * N + i, add_neighbours(sums[i], 1), inside)
 
@@ -89,7 +94,10 @@ def _gates_backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """A token's row of `shares` gets its part of the gradients of bias, and then of alpha."""
+    """Work back from the coefficients to `w` and `mix`, the terms of `projection_backward`.
+
+    A token's row of `shares` gets its part of the gradients of bias, and then of alpha.
+    """
     KINDS: tl.constexpr = 1 if M == N else 3
     first, eps = program() * ROWS, tl.cast(hc_eps, tl.float32)
     while first < tokens:
@@ -126,46 +134,10 @@ def _gates_backward(
         first += tl.num_programs(0) * ROWS
 
 
-def _launch(
-    x: Tensor,
-    phi: Tensor,
-    alpha: Tensor,
-    bias: Tensor,
-    pre_mix: Tensor | None,
-    m: Tensor,
-    r: Tensor,
-    grad_h_in: Tensor,
-    grad_h_post: Tensor | None,
-    grad_h_res: Tensor | None,
-    grad_h_pre: Tensor | None,
-    carried: Tensor | None,
-    grad_x: Tensor,
-    grad_phi: Tensor,
-    grad_alpha: Tensor,
-    grad_bias: Tensor,
-    grad_mix: Tensor,
-    iters: int,
-    hc_eps: float,
-    with_phi: bool,
-) -> None:
-    tokens, (n, width), logits = x.shape[:-2].numel(), x.shape[-2:], len(phi)
-    tiling = token_tiling(tokens, n, architecture(x))
-    launch(_correlate, tiling.tiles(tokens, 1), tiling, as_streams(x), matrix(grad_h_in), grad_mix, tokens, width, n)
-
-    tiling = coefficient_tiling(tokens, n, architecture(x))
-    history, (w, mix) = new_history(x, tokens, tiling, int(iters)), new_terms(x, logits)
-    shares = x.new_empty((tokens, logits + len(alpha)), dtype=torch.float32)
-    launch(
-        _gates_backward,
-        len(history),
-        tiling,
-        *(alpha, bias, pre_mix, m, r, grad_h_post, grad_h_res, grad_h_pre, grad_mix, w, mix, shares, history),
-        *(tokens, 1 / (n * width), int(iters), as_float32(hc_eps), n, logits, w.shape[-1]),
-    )
+def _add_shares(shares: Tensor, grad_alpha: Tensor, grad_bias: Tensor) -> None:
     totals = shares.sum(0, dtype=torch.float64)
-    grad_bias.copy_(totals[:logits])
-    grad_alpha.copy_(totals[logits:])
-    project_backward(x, phi, w, mix, grad_h_in, carried, grad_x, grad_phi if with_phi else None)
+    grad_bias.copy_(totals[: len(grad_bias)])
+    grad_alpha.copy_(totals[len(grad_bias) :])
 
 
 def mhc_pre_backward(
@@ -190,7 +162,67 @@ def mhc_pre_backward(
     hc_eps: float,
     with_phi: bool,
 ) -> Run:
-    inputs = [streams(x), rows(phi), contiguous(alpha), contiguous(bias), dense(pre_mix), dense(m), dense(r)]
-    inputs += [rows(grad_h_in), dense(grad_h_post), dense(grad_h_res), dense(grad_h_pre), streams(carried)]
-    outputs = [streams(grad_x), Need(grad_phi), Need(grad_alpha), Need(grad_bias), dense(grad_mix)]
-    return prepared(_launch, inputs, outputs, iters, hc_eps, with_phi)
+    plan = Plan(x)
+    x, phi, alpha, bias = plan.reads(streams(x), rows(phi), contiguous(alpha), contiguous(bias))
+    pre_mix, m, r, grad_h_in = plan.reads(dense(pre_mix), dense(m), dense(r), rows(grad_h_in))
+    grad_h_post, grad_h_res, grad_h_pre = plan.reads(dense(grad_h_post), dense(grad_h_res), dense(grad_h_pre))
+    (carried,) = plan.reads(streams(carried))
+    grad_x, grad_phi = plan.writes(streams(grad_x), Need(grad_phi))
+    grad_alpha, grad_bias, grad_mix = plan.writes(Need(grad_alpha), Need(grad_bias), dense(grad_mix))
+    tokens, (n, width), logits = x.shape[:-2].numel(), x.shape[-2:], len(phi)
+
+    tiling = token_tiling(plan, _CORRELATING, x)
+    plan.launch(
+        _correlate,
+        tiling.tiles(tokens, 1),
+        tiling,
+        x=as_streams(x),
+        grad_h_in=matrix(grad_h_in),
+        grad_mix=grad_mix,
+        tokens=tokens,
+        width=width,
+        N=n,
+        STAGES=tiling.stages,
+    )
+
+    tiling = coefficient_tiling(plan, tokens, n)
+    histories, (w, mix) = new_histories(plan, tokens, tiling, int(iters)), new_terms(plan, x, logits)
+    shares = plan.scratch(tokens, logits + len(alpha))
+    plan.launch(
+        _gates_backward,
+        len(histories),
+        tiling,
+        alpha=alpha,
+        bias=bias,
+        pre_mix=pre_mix,
+        saved_m=m,
+        saved_r=r,
+        grad_h_post=grad_h_post,
+        grad_h_res=grad_h_res,
+        grad_h_pre=grad_h_pre,
+        grad_mix=grad_mix,
+        w=w,
+        mix=mix,
+        shares=shares,
+        histories=histories,
+        tokens=tokens,
+        inverse_length=1 / (n * width),
+        iters=int(iters),
+        hc_eps=as_float32(hc_eps),
+        N=n,
+        M=logits,
+        LOGITS=w.shape[-1],
+    )
+    plan.then(_add_shares, shares=shares, grad_alpha=grad_alpha, grad_bias=grad_bias)
+    add_projection_backward(
+        plan,
+        x=x,
+        phi=phi,
+        w=w,
+        mix=mix,
+        grad_h_in=grad_h_in,
+        carried=carried,
+        grad_x=grad_x,
+        grad_phi=grad_phi if with_phi else None,
+    )
+    return plan.finish()

@@ -1,72 +1,154 @@
 """m = phi @ v and the sum of v's squares, on the matrix units.
 
-A program takes 64 tokens and a *part* of one stream's columns, so that even one token keeps several multiprocessors
-busy. The parts depend on the width alone, and so a token's bits do not depend on the batch.
+The sum is cut into *parts*, each of some columns of all the streams, so that even one token keeps many multiprocessors
+busy. The parts and their steps depend on the width alone, and so a token's bits do not depend on the batch.
+
+phi is split into its bfloat16 pieces once for each call, by a launch of its own, and laid out in the order of the
+steps: `[parts, steps, pieces, M, columns]`, with zeros past the width.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from uncann.mhc.gpu.operands import Streams, as_streams, stream
-from uncann.runtime.gpu.floats import widen
-from uncann.runtime.gpu.launch import Tiling, architecture, launch, matrix, power_of_two
+from uncann.mhc.gpu.operands import Streams
+from uncann.runtime.gpu.floats import Tile, widen
+from uncann.runtime.gpu.launch import Tiling, matrix, power_of_two
+from uncann.runtime.gpu.plan import Plan
 from uncann.runtime.gpu.products import pieces_of, product
-from uncann.runtime.gpu.tiles import Matrix, Ptr, Scalar, add_neighbours, columns_from, count_tiles, load_raw, rows_from
+from uncann.runtime.gpu.tiles import (
+    Matrix,
+    Ptr,
+    Scalar,
+    add_neighbours,
+    columns_from,
+    load_raw,
+    program,
+    rows_from,
+    span,
+)
 
-_PART = 2048  # its sums are 100 bytes a token, written and read again: 5% of the 4 KiB that they come from
-_LOGITS = 32
+_PIECES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
 
 
-def projection_tiling(architecture: int) -> Tiling:
-    """64 tokens are the rows of one Hopper matrix instruction. Each stage is 16 KiB of shared memory for bfloat16."""
-    return Tiling(64, 64, 4, stages=3) if architecture else Tiling(64, 512, 4)
+class Cut(NamedTuple):
+    """How the product is cut up. This fixes the order of the sums, so none of it is a setting."""
+
+    streams: int
+    logits: int
+    group: int
+    """The logits that are found at once."""
+    pieces: int
+    part: int
+    """A part's columns."""
+    columns: int
+    """A step's columns, of one stream. The matrix units, which truncate, sum no more than these."""
+    steps: int
+    """A part's steps."""
+
+
+def cut_for(plan: Plan, x: Tensor, phi: Tensor) -> Cut:
+    """Cut the product so that a step takes a cache line from each token. `sweep` explains the size of a part."""
+    n, (part, columns) = x.shape[-2], (128, 64) if plan.gpu.architecture else (512, 512)
+    group = min(max(power_of_two(len(phi)), 16), 32)
+    return Cut(n, len(phi), group, _PIECES[phi.dtype], part, columns, n * part // columns)
 
 
 @triton.jit
-def _project(
-    x: Streams,
+def _place(step: Scalar, CUT: tl.constexpr) -> tuple[Scalar, Scalar]:
+    """A step's stream, and its first column within the part."""
+    ACROSS: tl.constexpr = CUT.part // CUT.columns
+    return step // ACROSS, step % ACROSS * CUT.columns
+
+
+@triton.jit
+def _split(
     phi: Matrix,
-    sums: Ptr,
-    tokens: Scalar,
+    pieces: Ptr,
+    counters: Ptr,
+    counted: Scalar,
     width: Scalar,
-    N: tl.constexpr,
-    M: tl.constexpr,
-    LOGITS: tl.constexpr,
-    STEPS: tl.constexpr,
+    CUT: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Programs that read the same tokens are neighbours."""
-    GROUPS: tl.constexpr = (M + LOGITS - 1) // LOGITS
-    per_stream = tl.cast(count_tiles(width, STEPS * COLUMNS), tl.int32)
-    group, rest = tl.program_id(0) % GROUPS, tl.program_id(0) // GROUPS
-    part, band = rest % (N * per_stream), (rest // (N * per_stream)).to(tl.int64)
-    i, start = (part // per_stream).to(tl.int64), (part % per_stream).to(tl.int64) * (STEPS * COLUMNS)
-    token, logit = rows_from(band * ROWS, ROWS), columns_from(group.to(tl.int64) * LOGITS, LOGITS)
-    source, weights = stream(x, i), (phi[0] + i * width, phi[1])
-
-    m, squares = tl.zeros((ROWS, LOGITS), tl.float32), tl.zeros((ROWS, COLUMNS), tl.float32)
-    for step in range(STEPS):
-        column, down = columns_from(start + step * COLUMNS, COLUMNS), rows_from(start + step * COLUMNS, COLUMNS)
-        v = load_raw(source, token, column, (token < tokens) & (column < width))
-        m += product(pieces_of(v), pieces_of(load_raw(weights, logit, down, (logit < M) & (down < width))))
-        squares = tl.fma(widen(v), widen(v), squares)
-
-    own = sums + (token * N * per_stream + part) * (M + 1)
-    tl.store(own + logit, m, (token < tokens) & (logit < M))
-    # One group writes the squares. Triton 3.9's interpreter cannot take a comparison of scalars into a mask.
-    tl.store(own + M, add_neighbours(squares, 1), token < tl.where(group == 0, tokens, 0))
+    """Split one step's tile of phi. The programs also clear so many `counters`, if any, which spares that a launch."""
+    i, start = _place(program() % CUT.steps, CUT)
+    logit, column = (
+        rows_from(tl.full((), 0, tl.int64), ROWS),
+        columns_from(program() // CUT.steps * CUT.part + start, COLUMNS),
+    )
+    split = pieces_of(load_raw(phi, logit, i * width + column, (logit < CUT.logits) & (column < width)))
+    for piece in tl.static_range(len(split)):
+        row = (program() * CUT.pieces + piece) * CUT.logits + logit
+        tl.store(pieces + row * COLUMNS + columns_from(0, COLUMNS), split[piece], logit < CUT.logits)
+    if counters is not None:
+        for first in span(program() * 128, counted, tl.num_programs(0).to(tl.int64) * 128):
+            index = first + tl.arange(0, 128)
+            tl.store(counters + index, 0, index < counted)
 
 
-def project(x: Tensor, phi: Tensor) -> Tensor:
-    """`[tokens, parts, M + 1]`: each part's share of m, and then of the squares."""
-    tokens, (n, width), logits = x.shape[:-2].numel(), x.shape[-2:], len(phi)
-    tiling = projection_tiling(architecture(x))
-    steps = -(-min(power_of_two(width), _PART) // tiling.columns)
-    parts, at_once = n * -(-width // (steps * tiling.columns)), min(max(power_of_two(logits), 16), _LOGITS)
-    sums = x.new_empty((tokens, parts, logits + 1), dtype=torch.float32)
-    programs = tiling.tiles(tokens, 1) * parts * -(-logits // at_once)
-    launch(_project, programs, tiling, as_streams(x), matrix(phi), sums, tokens, width, n, logits, at_once, steps)
-    return sums
+def add_split(plan: Plan, *, phi: Tensor, cut: Cut, counters: Tensor | None) -> Tensor:
+    """Add the launch that splits phi and clears `counters`. Returns the pieces."""
+    width = phi.shape[1] // cut.streams
+    pieces = plan.scratch(-(-width // cut.part), cut.steps, cut.pieces, cut.logits, cut.columns, dtype=torch.bfloat16)
+    plan.launch(
+        _split,
+        len(pieces) * cut.steps,
+        Tiling(power_of_two(cut.logits), cut.columns, 4),
+        phi=matrix(phi),
+        pieces=pieces,
+        counters=counters,
+        counted=0 if counters is None else len(counters),
+        width=width,
+        CUT=cut,
+    )
+    return pieces
+
+
+@triton.jit
+def project_part(
+    x: Streams, pieces: Ptr, sums: Ptr, token: Tile, part: Scalar, tokens: Scalar, width: Scalar, CUT: tl.constexpr
+) -> None:
+    """Write these tokens' rows of `sums[part]`, which is `[tokens, M + 1]`: its share of m, then of the squares."""
+    ROWS: tl.constexpr = token.shape[0]
+    COLUMNS: tl.constexpr = CUT.columns
+    GROUP: tl.constexpr = CUT.group
+    M: tl.constexpr = CUT.logits
+    PIECES: tl.constexpr = CUT.pieces
+    SIZE: tl.constexpr = M * COLUMNS
+    inside, own = token < tokens, sums + (part * tokens + token) * (M + 1)
+    # Only scalars change from step to step, and the masks compare in 32 bits.
+    column, left = columns_from(0, COLUMNS), tl.minimum(width - part * CUT.part, CUT.part).to(tl.int32)
+    x_at = x[0] + token * x[1] + part * CUT.part + column
+    for first in range(0, M, GROUP):
+        logit = columns_from(first, GROUP)
+        phi_at = pieces + part * (CUT.steps * PIECES * SIZE) + (logit * COLUMNS + rows_from(0, COLUMNS))
+        m, squares = tl.zeros((ROWS, GROUP), tl.float32), tl.zeros((ROWS, COLUMNS // 2), tl.float32)
+        for step in range(CUT.steps):
+            i, start = _place(step, CUT)
+            v = tl.load(x_at + (tl.cast(i, tl.int64) * x[2] + start), inside & (column < left - start), other=0.0)
+            weights = ()
+            for piece in tl.static_range(PIECES):
+                weights += (tl.load(phi_at + piece * SIZE, logit < M, other=0.0),)  # type: ignore[assignment]
+            m += product(pieces_of(v), weights)
+            even, odd = tl.split(tl.reshape(widen(v), ROWS, COLUMNS // 2, 2))  # a thread holds both: one sum will do
+            squares = tl.fma(odd, odd, tl.fma(even, even, squares))
+            phi_at += PIECES * SIZE
+        tl.store(own + logit, m, inside & (logit < M))
+        tl.store(own + M, add_neighbours(squares, 1), inside)
+
+
+@triton.jit
+def add_parts(
+    sums: Ptr, token: Tile, inside: Tile, index: Tile, tokens: Scalar, parts: Scalar, M: tl.constexpr
+) -> Tile:
+    """Add up these entries of the tokens' rows of `sums`, in the order of the parts."""
+    at, total = sums + token * (M + 1) + index, tl.zeros((token.shape[0], index.shape[1]), tl.float32)
+    for _ in span(0, parts, 1, loop_unroll_factor=16):
+        total += tl.load(at, inside & (index <= M), other=0.0)
+        at += tl.cast(tokens, tl.int64) * (M + 1)
+    return total

@@ -14,9 +14,12 @@ import triton.language as tl
 from torch import Tensor
 
 from uncann.mhc.gpu.operands import Streams, as_streams, stream
+from uncann.mhc.gpu.post import Pipeline
 from uncann.runtime.gpu.floats import widen
-from uncann.runtime.gpu.launch import Tiling, architecture, launch, matrix, power_of_two
+from uncann.runtime.gpu.launch import Tiling, matrix, power_of_two
+from uncann.runtime.gpu.plan import Plan
 from uncann.runtime.gpu.products import pieces_of, product
+from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import (
     Matrix,
     Ptr,
@@ -32,17 +35,20 @@ from uncann.runtime.gpu.tiles import (
 
 _RUN = 1024  # tokens. Each run costs a copy of grad_phi, which is as large as 48 tokens of bfloat16.
 
+_SETTINGS = Settings("mhc_projection_backward", Pipeline(2), Pipeline(3), Pipeline(1))
 
-def backward_tiling(logits: int, architecture: int) -> Tiling:
-    """`logits` is padded to a power of two. Only Hopper feeds its matrix units from shared memory alone.
 
-    Elsewhere the pieces take registers, or tensor memory and its staging, and so half the tokens must do.
+def _tiling(logits: int, architecture: int, stages: int) -> Tiling:
+    """The tile for so many `logits`, which are padded to a power of two.
+
+    Only Hopper feeds its matrix units from shared memory alone. Elsewhere the pieces take registers, or tensor memory
+    and its staging, and so half the tokens must do.
     """
     if not architecture:
         return Tiling(64, 512, 4)
     if architecture == 90:
-        return Tiling(64, 64, 4 if logits <= 32 else 8, stages=2 if logits <= 64 else 1)
-    return Tiling(32, 64 if logits <= 64 else 32, 8, stages=2)
+        return Tiling(64, 64, 4 if logits <= 32 else 8, stages if logits <= 64 else 1)
+    return Tiling(32, 64 if logits <= 64 else 32, 8, min(stages, 2))
 
 
 @triton.jit
@@ -64,7 +70,7 @@ def _backward(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """`carried` is added to grad_x. `partials` is `[runs, M, n * width]`. Either may be None."""
+    """Write grad_x plus `carried`, and the run's grad_phi to `partials`, `[runs, M, n * width]`. Either may be None."""
     band, start = locate(width, COLUMNS)
     run, i, column = band // N, band % N, columns_from(start, COLUMNS)
     across, down = columns_from(0, LOGITS), rows_from(tl.full((), 0, tl.int64), LOGITS)
@@ -88,14 +94,20 @@ def _backward(
         tl.store(at, tl.trans(grad_phi), (down < M) & (column < width))
 
 
-def new_terms(x: Tensor, logits: int) -> tuple[Tensor, Tensor]:
-    """Room for `w`, padded with zeros to a size that the matrix units take, and for `mix`."""
+def new_terms(plan: Plan, x: Tensor, logits: int) -> tuple[Tensor, Tensor]:
+    """Make room for `w`, padded with zeros to a size that the matrix units take, and for `mix`."""
     tokens, n = x.shape[:-2].numel(), x.shape[-2]
-    w = x.new_zeros((tokens, 3, max(power_of_two(logits), 16)), dtype=torch.bfloat16)
-    return w, x.new_empty((tokens, n + 1), dtype=torch.float32)
+    w = plan.scratch(tokens, 3, max(power_of_two(logits), 16), dtype=torch.bfloat16, zeros=True)
+    return w, plan.scratch(tokens, n + 1)
 
 
-def project_backward(
+def _add_runs(partials: Tensor, grad_phi: Tensor) -> None:
+    grad_phi.copy_(partials.sum(0))
+
+
+def add_projection_backward(
+    plan: Plan,
+    *,
     x: Tensor,
     phi: Tensor,
     w: Tensor,
@@ -106,20 +118,28 @@ def project_backward(
     grad_phi: Tensor | None,
 ) -> None:
     tokens, (n, width), padded = len(w), x.shape[-2:], w.shape[-1]
-    tiling = backward_tiling(padded, architecture(x))
-    steps = -(-min(power_of_two(tokens), _RUN if architecture(x) else 128) // tiling.rows)
+    tiling = _tiling(padded, plan.gpu.architecture, plan.choose(_SETTINGS, tokens, width, x.dtype, len(phi)).stages)
+    steps = -(-min(power_of_two(tokens), _RUN if plan.gpu.architecture else 128) // tiling.rows)
     runs = -(-tokens // (steps * tiling.rows))
-    partials = None if grad_phi is None else x.new_empty((runs, *phi.shape), dtype=torch.float32)
-    operands = (
-        as_streams(x),
-        matrix(phi),
-        w,
-        mix,
-        matrix(grad_h_in),
-        as_streams(carried),
-        as_streams(grad_x),
-        partials,
+    partials = None if grad_phi is None else plan.scratch(runs, *phi.shape)
+    plan.launch(
+        _backward,
+        runs * n * tiling.tiles(1, width),
+        tiling,
+        x=as_streams(x),
+        phi=matrix(phi),
+        w=w,
+        mix=mix,
+        grad_h_in=matrix(grad_h_in),
+        carried=as_streams(carried),
+        grad_x=as_streams(grad_x),
+        partials=partials,
+        tokens=tokens,
+        width=width,
+        N=n,
+        M=len(phi),
+        LOGITS=padded,
+        STEPS=steps,
     )
-    launch(_backward, runs * n * tiling.tiles(1, width), tiling, *operands, tokens, width, n, len(phi), padded, steps)
-    if grad_phi is not None and partials is not None:
-        grad_phi.copy_(partials.sum(0))
+    if grad_phi is not None:
+        plan.then(_add_runs, partials=partials, grad_phi=grad_phi)

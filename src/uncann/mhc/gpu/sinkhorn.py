@@ -5,31 +5,45 @@ power of two. The padding is zero throughout. Steps that the backward pass needs
 scratch.
 """
 
-import torch
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from uncann.runtime.definition import Run
+from uncann.runtime.forms import form_of
 from uncann.runtime.gpu.floats import Tile, exp, narrow, reciprocal
-from uncann.runtime.gpu.launch import Tiling, architecture, as_float32, launch, power_of_two, prepared
+from uncann.runtime.gpu.launch import Tiling, as_float32, power_of_two
+from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import Ptr, Scalar, load_flat, program
 from uncann.runtime.staging import contiguous
 
 _HISTORY_BYTES = 64 << 20
 
 
-def coefficient_tiling(tokens: int, n: int, architecture: int) -> Tiling:
-    """One warp, with two entries for a thread: the steps depend on each other, so only many programs can hide them."""
+class _Entries(NamedTuple):
+    """A candidate: how many entries of the matrices a program takes. That does not change the order of a sum."""
+
+    entries: int
+
+
+# The steps depend on each other, so only many programs can hide them: each is one warp, with a few entries a thread.
+_SETTINGS = Settings("sinkhorn", _Entries(64), _Entries(32), _Entries(128))
+
+
+def coefficient_tiling(plan: Plan, tokens: int, n: int) -> Tiling:
     side = power_of_two(n)
-    return Tiling(max(64 // side**2, 1) if architecture else min(power_of_two(tokens), 256), side, 1)
+    if not plan.gpu.architecture:
+        return Tiling(min(power_of_two(tokens), 256), side, 1)
+    return Tiling(max(plan.choose(_SETTINGS, tokens, n * n).entries // side**2, 1), side, 1)
 
 
-def new_history(x: Tensor, tokens: int, tiling: Tiling, iters: int) -> Tensor:
-    """A row for each program: as many as have work, within a limit on memory."""
+def new_histories(plan: Plan, tokens: int, tiling: Tiling, iters: int) -> Tensor:
+    """Make a history for each program. There are as many as have work, within a limit on memory."""
     size = 2 * iters * tiling.rows * tiling.columns * (tiling.columns + 1)
-    programs = min(tiling.tiles(tokens, 1), max(_HISTORY_BYTES // (4 * size), 1))
-    return x.new_empty((programs, size), dtype=torch.float32)
+    return plan.scratch(min(tiling.tiles(tokens, 1), max(_HISTORY_BYTES // (4 * size), 1)), size)
 
 
 @triton.jit
@@ -39,7 +53,7 @@ def tokens_from(first: Scalar, ROWS: tl.constexpr) -> Tile:
 
 @triton.jit
 def gate_entries(N: tl.constexpr, P: tl.constexpr) -> tuple[Tile, Tile]:
-    """Each entry's index, and whether it is no padding."""
+    """The index of each entry of a tile of gates, and whether it is real and not padding."""
     j = tl.arange(0, P)[None, None, :]
     return j, j < N
 
@@ -52,7 +66,7 @@ def matrix_entries(N: tl.constexpr, P: tl.constexpr) -> tuple[Tile, Tile]:
 
 @triton.jit
 def sum_along(v: Tile, AXIS: tl.constexpr) -> Tile:
-    """The sum over axis 1 or 2, which is kept, and in a fixed order."""
+    """Sum over axis 1 or 2 in a fixed order, and keep that axis."""
     for _ in tl.static_range(3):
         if v.shape[AXIS] > 1:
             if AXIS == 1:
@@ -72,7 +86,7 @@ def _softmax(z: Tile, real: Tile) -> tuple[Tile, Tile]:
 
 @triton.jit
 def _normalise(matrix: Tile, real: Tile, eps: Scalar, AXIS: tl.constexpr) -> tuple[Tile, Tile]:
-    """S = sum(N) + eps, and N / S"""
+    """One step along an axis. Returns N / S, and S = sum(N) + eps."""
     sums = sum_along(matrix, AXIS) + eps
     return tl.where(real, matrix * reciprocal(sums), 0.0), sums
 
@@ -97,7 +111,7 @@ def _record(steps: tl.tuple, k: Scalar, matrix: Tile, sums: Tile, N: tl.constexp
 
 @triton.jit
 def iterate(z: Tile, steps: tl.tuple, iters: Scalar, eps: Scalar, N: tl.constexpr) -> Tile:
-    """The last N[k], from the logits. Every step goes to `steps`, unless that is None."""
+    """Run Sinkhorn's iteration on the logits `z`, and return its result. Every step goes to `steps`, unless None."""
     _, real = matrix_entries(N, z.shape[1])
     matrix, rows = _softmax(z, real)
     matrix = tl.where(real, matrix + eps, 0.0)
@@ -170,17 +184,28 @@ def _sinkhorn(
         first += tl.num_programs(0).to(tl.int64) * ROWS
 
 
-def _launch(logits: Tensor, grad: Tensor | None, out: Tensor, iters: int, eps: float) -> None:
+def _prepare(*, logits: Tensor, grad: Tensor | None = None, out: Tensor, iters: int, eps: float) -> Run:
+    plan = Plan(logits)
+    logits, grad = plan.reads(contiguous(logits), contiguous(grad))
+    (out,) = plan.writes(contiguous(out))
     tokens, n = logits.shape[:-2].numel(), logits.shape[-1]
-    tiling = coefficient_tiling(tokens, n, architecture(logits))
-    history = None if grad is None else new_history(logits, tokens, tiling, iters)
-    programs = tiling.tiles(tokens, 1) if history is None else len(history)
-    launch(_sinkhorn, programs, tiling, logits, grad, out, history, tokens, iters, as_float32(eps), n)
+    tiling = coefficient_tiling(plan, tokens, n)
+    histories = None if grad is None else new_histories(plan, tokens, tiling, int(iters))
+    plan.launch(
+        _sinkhorn,
+        tiling.tiles(tokens, 1) if histories is None else len(histories),
+        tiling,
+        logits=logits,
+        grad=grad,
+        out=out,
+        histories=histories,
+        tokens=tokens,
+        iters=int(iters),
+        eps=as_float32(eps),
+        N=n,
+    )
+    return plan.finish()
 
 
-def sinkhorn_backward(logits: Tensor, grad: Tensor | None, out: Tensor, iters: int, eps: float) -> Run:
-    return prepared(_launch, [contiguous(logits), contiguous(grad)], [contiguous(out)], int(iters), eps)
-
-
-def sinkhorn(logits: Tensor, out: Tensor, iters: int, eps: float) -> Run:
-    return sinkhorn_backward(logits, None, out, iters, eps)
+sinkhorn = form_of(_prepare, "logits", "out", "iters eps")
+sinkhorn_backward = form_of(_prepare, "logits grad", "out", "iters eps")

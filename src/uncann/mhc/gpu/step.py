@@ -1,78 +1,24 @@
-"""`mhc_step` in Triton: the separate operators' kernels, one after another, behind one call's checks."""
+"""`mhc_step` in Triton: pre's sweep, with post before each projection and the norm after each collapse.
 
-from collections.abc import Mapping
+The new streams are written once, and read back only from the L2 cache. Each phase is the separate operator's own device
+function, so the bytes are theirs.
+"""
 
-import torch
 from torch import Tensor
 
-from uncann.mhc.gpu.post import launch_post
-from uncann.mhc.gpu.pre import launch_pre
+from uncann.mhc.gpu.coefficients import add_coefficients
+from uncann.mhc.gpu.operands import as_streams
+from uncann.mhc.gpu.pre import SWEEPS
+from uncann.mhc.gpu.sweep import HELD, Norm, Post, add_sweep
 from uncann.mhc.step_forms import step_forms
-from uncann.mx.gpu.norm import launch_norm
+from uncann.mx.gpu.norm import add_norm
 from uncann.runtime.definition import Run
-from uncann.runtime.gpu.launch import prepared
+from uncann.runtime.gpu.launch import matrix
+from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.staging import contiguous, dense, rows, streams
 
-
-def _launch(
-    x: Tensor,
-    h_res: Tensor | None,
-    h_out: Tensor,
-    h_post: Tensor,
-    phi: Tensor,
-    alpha: Tensor,
-    bias: Tensor,
-    gamma: Tensor,
-    mixed: Tensor,
-    y: Tensor | None,
-    codes: Tensor | None,
-    scales: Tensor | None,
-    next_post: Tensor,
-    next_res: Tensor,
-    m: Tensor | None,
-    r: Tensor | None,
-    h_in: Tensor | None,
-    rstd: Tensor | None,
-    iters: int,
-    hc_eps: float,
-    norm_eps: float,
-    eps: float,
-    quantizer: Mapping[str, str],
-) -> None:
-    if h_in is None or rstd is None:  # only training keeps them
-        h_in, rstd = x.new_empty(h_out.shape), x.new_empty((*x.shape[:-2], 1), dtype=torch.float32)
-    launch_post(x, h_res, h_out, h_post, mixed)
-    launch_pre(
-        mixed,
-        phi,
-        alpha,
-        bias,
-        pre_mix=None,
-        h_in=h_in,
-        h_post=next_post,
-        h_res=next_res,
-        h_pre=None,
-        m=m,
-        r=r,
-        step_sums=None,
-        step_norms=None,
-        iters=iters,
-        hc_eps=hc_eps,
-        norm_eps=norm_eps,
-    )
-    launch_norm(
-        h_in,
-        residual=None,
-        gamma=gamma,
-        beta=None,
-        y=y,
-        total=None,
-        codes=codes,
-        scales=scales,
-        rstd=rstd,
-        eps=eps,
-        quantizer=quantizer,
-    )
+_SETTINGS = Settings("mhc_step", *SWEEPS, SWEEPS[0]._replace(post_stages=3))
 
 
 def _prepare(
@@ -101,11 +47,41 @@ def _prepare(
     eps: float,
     **quantizer: str,
 ) -> Run:
-    inputs = [streams(x), dense(h_res), rows(h_out), dense(h_post)]
-    inputs += [rows(phi), contiguous(alpha), contiguous(bias), rows(gamma)]
-    outputs = [streams(mixed), *map(rows, (y, codes, scales)), *map(dense, (next_post, next_res, m, r))]
-    outputs += [rows(h_in), rows(rstd)]
-    return prepared(_launch, inputs, outputs, iters, hc_eps, norm_eps, eps, quantizer)
+    plan = Plan(x)
+    x, h_res, h_out, h_post = plan.reads(streams(x), dense(h_res), rows(h_out), dense(h_post))
+    phi, alpha, bias, gamma = plan.reads(rows(phi), contiguous(alpha), contiguous(bias), rows(gamma))
+    mixed, y, codes, scales = plan.writes(streams(mixed), rows(y), rows(codes), rows(scales))
+    next_post, next_res, m, r = plan.writes(dense(next_post), dense(next_res), dense(m), dense(r))
+    h_in, rstd = plan.writes(rows(h_in), rows(rstd))
+    tokens, width = x.shape[:-2].numel(), x.shape[-1]
+    sweep = plan.choose(_SETTINGS, tokens, width, x.dtype, len(phi), quantizer.get("fmt", "unquantised"))
+    norm = Norm()  # a row that the registers cannot hold is normalised by a launch of its own
+    if width <= HELD * 32 * sweep.warps:
+        norm = Norm(gamma, y, codes, scales, rstd, eps, quantizer)
+    elif h_in is None:
+        h_in, rstd = plan.scratch(tokens, width, dtype=x.dtype), plan.scratch(tokens, 1)
+    m, r = add_sweep(
+        plan,
+        sweep,
+        post=Post(as_streams(x), matrix(h_out), h_post),
+        h_res=h_res,
+        x=mixed,
+        phi=phi,
+        alpha=alpha,
+        bias=bias,
+        h_in=h_in,
+        m=m,
+        r=r,
+        norm=norm,
+        hc_eps=hc_eps,
+        norm_eps=norm_eps,
+    )
+    if norm.gamma is None:
+        add_norm(plan, x=h_in, gamma=gamma, y=y, codes=codes, scales=scales, rstd=rstd, eps=eps, quantizer=quantizer)
+    add_coefficients(
+        plan, m=m, r=r, alpha=alpha, bias=bias, h_post=next_post, h_res=next_res, iters=iters, hc_eps=hc_eps
+    )
+    return plan.finish()
 
 
 mhc_step, mhc_step_training, mhc_step_mx_quant = step_forms(_prepare)

@@ -38,6 +38,8 @@ class Tiling(NamedTuple):
     warps: int
     stages: int = 1
     """How many iterations of a loop have their loads in flight."""
+    registers: int | None = None
+    """The most that a thread may take, where that decides how many programs a multiprocessor holds."""
 
     def tiles(self, rows: int, width: int) -> int:
         """The tiles of a matrix."""

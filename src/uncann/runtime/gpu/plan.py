@@ -150,7 +150,8 @@ class _Launch:
         native: bool,
     ) -> None:
         self._kernel, self._grid, self._arguments, self._fills = kernel, (programs, 1, 1), arguments, fills
-        self._options = {"num_warps": tiling.warps, "num_stages": tiling.stages} | build_options(native)
+        self._options = {"num_warps": tiling.warps, "num_stages": tiling.stages, "maxnreg": tiling.registers}
+        self._options |= build_options(native)
         self._compiled: Callable[..., None] | None = None
 
     def __call__(self, tensors: Sequence[Tensor], addresses: Sequence[int] | None) -> None:
