@@ -14,7 +14,7 @@ from uncann.bench import timing
 from uncann.bench.compare import assert_same_bits
 from uncann.mx.gpu.norm import SETTINGS, norm_tiling
 from uncann.runtime.backends import choose_backend
-from uncann.runtime.gpu.launch import flat_tiling
+from uncann.runtime.gpu.launch import Streaming
 from uncann.runtime.operator import Operator
 
 CUDA = torch.device("cuda", 0)
@@ -54,7 +54,7 @@ assert "uncann.mx.gpu.quantize" in sys.modules and "numba" not in sys.modules
 @pytest.mark.parametrize("width", [1, 33, 576, 4096, 7168, 8193, 16384, 16385, 10**6])
 def test_no_two_threads_share_an_element(width):
     """Or, in place, one could write it before the other had read it."""
-    for tiling in (norm_tiling(SETTINGS.candidates[0], 1, width, 90), flat_tiling(1, width, 90, elements=1024)):
+    for tiling in (norm_tiling(SETTINGS.candidates[0], 1, width, 90), Streaming(1024).tiling(1, width, 90)):
         assert 8 <= tiling.rows * tiling.columns // (32 * tiling.warps) <= 32
 
 

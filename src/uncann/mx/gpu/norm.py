@@ -244,11 +244,6 @@ def add_norm(
     )
 
 
-def launch_norm(x: Tensor, eps: float, quantizer: Mapping[str, Any], **tensors: Tensor | None) -> None:
-    """Plan and run at once, for a caller that has no plan. `tensors` come in the order of `add_norm`'s."""
-    _prepare(x=x, eps=eps, **tensors, **quantizer)(x, *(t for t in tensors.values() if t is not None))  # type: ignore[arg-type]
-
-
 def _prepare(
     *,
     x: Tensor,

@@ -1,33 +1,14 @@
-"""From an operator's tensors to launches: on their own device and its current stream, with no wait for the GPU."""
+"""What a launch is described with: its tiling, and its operands as a kernel takes them. `plan` makes the launches."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
 import triton
 from torch import Tensor
 
 from uncann.runtime.cpu.slabs import row_stride
-from uncann.runtime.definition import Run
-from uncann.runtime.staging import Need, staged
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
-
-
-def prepared(function: Callable[..., None], inputs: Sequence[Need], outputs: Sequence[Need], *options: Any) -> Run:
-    """Run `function(*inputs, *outputs, *options)` on tensors that meet their needs, with their device current."""
-    given = [need.tensor is not None for need in (*inputs, *outputs)]
-
-    def run(*tensors: Tensor) -> None:
-        rest = iter(tensors)
-        # The interpreter computes in NumPy, which would warn of every Inf and NaN.
-        with torch.cuda.device_of(tensors[0]), np.errstate(all="ignore") if INTERPRETED else contextlib.nullcontext():
-            function(*[next(rest) if present else None for present in given], *options)
-
-    return staged(lambda *_: run, inputs, outputs)
 
 
 class Tiling(NamedTuple):
@@ -51,16 +32,6 @@ def power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 
 
-def architecture(x: Tensor) -> int:
-    """The compute capability that kernels are compiled for, such as 90, or 0 in the interpreter."""
-    return _architecture(x.get_device())
-
-
-@functools.cache
-def _architecture(current_device: int) -> int:
-    return 0 if INTERPRETED else triton.runtime.driver.active.get_current_target().arch
-
-
 class Streaming(NamedTuple):
     """A candidate for a kernel that streams: a tile's elements, which give each thread several 128-bit loads."""
 
@@ -76,24 +47,6 @@ class Streaming(NamedTuple):
         while columns > 256 and -width % columns > width // 16:
             columns //= 2
         return Tiling(self.elements // columns, columns, self.warps)
-
-
-def flat_tiling(rows: int, width: int, architecture: int, elements: int = 4096) -> Tiling:
-    return Streaming(elements).tiling(rows, width, architecture)
-
-
-def launch(kernel: Any, programs: int, tiling: Tiling, *arguments: Any, **constants: Any) -> None:
-    """Every kernel has the constants ROWS and COLUMNS. No product is fused with a sum unless the kernel says `fma`."""
-    kernel[(programs,)](
-        *arguments,
-        **constants,
-        ROWS=tiling.rows,
-        COLUMNS=tiling.columns,
-        num_warps=tiling.warps,
-        num_stages=tiling.stages,
-        enable_fp_fusion=False,
-        supported_fp8_dtypes=(),
-    )
 
 
 def matrix(x: Tensor | None) -> tuple[Tensor, int | None] | None:
