@@ -23,7 +23,7 @@ def _cpu_name(kernel):
     return kernel._name.removeprefix("uncann.")
 
 
-def _triton_name(kernel):
+def triton_name(kernel):
     return f"{kernel.fn.__module__}.{kernel.fn.__name__}".removeprefix("uncann.")
 
 
@@ -45,7 +45,7 @@ def triton_kernels():
         for statement in ast.parse(source).body:
             if getattr(statement, "name", None) not in jitted:
                 names = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
-                found |= {_triton_name(jitted[name]) for name in names & jitted.keys()}
+                found |= {triton_name(jitted[name]) for name in names & jitted.keys()}
     # A module may name one of Triton's own. The kernels in `conversions` are themselves a check, and serve no operator.
     return {name for name in found if not name.startswith(("triton.", "runtime.gpu.conversions."))}
 
@@ -61,7 +61,7 @@ def record(backend, monkeypatch):
     if backend == "triton":
         from triton.runtime import KernelInterface
 
-        before(KernelInterface, "__getitem__", lambda kernel: reached.add(_triton_name(kernel)))
+        before(KernelInterface, "__getitem__", lambda kernel: reached.add(triton_name(kernel)))
         return reached
 
     from uncann.ascend.operators.attention.cpu import flash

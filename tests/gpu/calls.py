@@ -92,7 +92,7 @@ def _streams(name, tokens, width, compare, trains=False):
     return Call(f"mhc_{name}-{tokens}x{width}", form, operands, compare, trains)
 
 
-CALLS = [
+IN_CI = [
     _round_trip(9, 1100, "e4m3", -1),
     _round_trip(40, 134, "e2m1", 0),
     Call("mx_rotate", uncann.mx_rotate, lambda: [inputs.hard_rows(9, 1120, torch.bfloat16)]),
@@ -107,6 +107,6 @@ CALLS = [
     _streams("sinkhorn", 9, 1, assert_close, trains=True),
     _streams("post", 2, 2100, _exact_then_close(1), trains=True),
     _streams("pre", 3, 300, partial(assert_close, tolerance=1e-4), trains=True),
-    _streams("trace", 130, 130, assert_close),
     _streams("step", 3, 300, assert_close_overall),
 ]
+CALLS = [_streams("trace", 130, 130, assert_close), *IN_CI]  # with several bands of tokens, which takes long

@@ -3,15 +3,18 @@
 Elsewhere the interpreter takes larger tiles, on which it is quicker.
 """
 
+import gc
+
 import pytest
 import torch
 
+from tests.bench import shipped
 from tests.gpu import interpreter
-from tests.gpu.calls import CALLS
+from tests.gpu.calls import CALLS, IN_CI
 from uncann.bench.compare import assert_same_bits
 from uncann.runtime.gpu import plan
 from uncann.runtime.gpu.launch import INTERPRETED
-from uncann.runtime.gpu.settings import forced
+from uncann.runtime.gpu.settings import Settings, forced
 
 pytestmark = pytest.mark.triton
 DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
@@ -46,10 +49,21 @@ def plan_only(run, monkeypatch):
     return plan_only
 
 
-@pytest.mark.ci
-@pytest.mark.parametrize(
-    "call", [pytest.param(call, marks=[pytest.mark.slow] if INTERPRETED else []) for call in CALLS], ids=str
-)
+def marks_of(call):
+    if not INTERPRETED:
+        return []
+    return [pytest.mark.slow, pytest.mark.ci] if call in IN_CI else [pytest.mark.slow]
+
+
+def test_the_calls_in_ci_reach_every_kernel_and_all_settings(plan_only):
+    planned = [plan_only(call, 0) for call in IN_CI]
+    reached = {shipped.triton_name(kernel) for launches, _ in planned for kernel, *_ in launches}
+    assert reached == {name for name in shipped.triton_kernels() if not name.startswith("runtime.")}
+    every = [item for item in gc.get_objects() if type(item) is Settings and item.name != "example"]
+    assert sorted(item.name for item in every) == sorted({item.name for _, read in planned for item in read})
+
+
+@pytest.mark.parametrize("call", [pytest.param(call, marks=marks_of(call)) for call in CALLS], ids=str)
 def test_every_candidate_gives_the_defaults_bits_and_those_are_right(call, run, plan_only, monkeypatch):
     monkeypatch.setenv("UNCANN_BACKEND", "reference")
     expected = call(torch.device("cpu"))
