@@ -67,6 +67,12 @@ def test_the_rotation_stays_in_registers(architecture):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_mx_linear_spills_nothing(architecture):
+    assert not any(kernel["spills"] for kernel in compiled(architecture, "linear")["linear"])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "count"), [(80, 1), (90, 2)])
 def test_native_conversions_are_taken_only_where_they_round_once(architecture, count):
     (kernel,) = compiled(architecture, "fused")["fused"]

@@ -127,6 +127,28 @@ def test_the_largest_inputs_under_small_scales(tokens):
     assert_sums_close(mx_linear(x, weight), x, weight.dequantize())
 
 
+@pytest.mark.parametrize("kernels", [pytest.param("triton", marks=pytest.mark.triton)], indirect=True)
+@pytest.mark.parametrize("tokens", [1, 17])
+@pytest.mark.slow_if_interpreted
+def test_the_matrix_units_truncate_only_within_a_step(tokens, kernels):
+    """Beside 2^24, an instruction's 16 terms of 1 / 16 are cut off. Only the first step's 256 may be lost so."""
+    x = torch.full((tokens, 16384), 1 / 16, dtype=torch.bfloat16).index_fill(1, torch.tensor(0), 2**24)
+    y = mx_linear(x, mx_quantize(torch.ones(16, 16384), "e2m1"), dtype=torch.float32)
+    assert ((y.double() - x.double().sum(1, keepdim=True)).abs() <= 256 / 16).all()
+
+
+@pytest.mark.parametrize("tokens", [1, 16, 17])
+@pytest.mark.slow_if_interpreted
+def test_misaligned_operands_change_no_bit(tokens, kernels):
+    def shifted(tensor):
+        return torch.cat([tensor.flatten()[:1], tensor.flatten()])[1:].view_as(tensor)
+
+    x, weight, _ = operands(tokens, 40, 2560)
+    expected, moved = mx_linear(x, weight), MXTensor(shifted(weight.codes), shifted(weight.scales), "e2m1")
+    assert_same_bits(mx_linear(x, moved), expected)
+    assert_same_bits(mx_linear(shifted(x), weight), expected)
+
+
 def test_dtypes_and_leading_dimensions(backend):
     x, weight, bias = operands(6, 20, 64, dtype=torch.float16)
     y = mx_linear(x.view(2, 3, 64), weight, bias.float(), dtype=torch.float32)

@@ -17,13 +17,12 @@ from uncann.runtime.gpu.tiles import Matrix, Scalar, columns_from
 BLOCK = tl.constexpr(formats.BLOCK)
 
 _RCEIL, _EVEN = (tl.constexpr(formats.SCALE_RULES.index(rule)) for rule in ("rceil", "even"))
-_TIES_AWAY = tl.constexpr(4)
 _INTERPRETED = tl.constexpr(INTERPRETED)
 _INFINITY = tl.constexpr(0x7F800000)
 
 
 class Codec(NamedTuple):
-    """What is compiled into a kernel. The scale rule and the choice at ties are its argument `mode`."""
+    """What is compiled into a kernel. The scale rule, which costs little, is its argument `mode`."""
 
     bits: int
     mantissa_bits: int
@@ -32,6 +31,7 @@ class Codec(NamedTuple):
     largest_code: int
     largest: float
     rounds_down: bool
+    ties_away: bool
     rotates: bool
 
 
@@ -39,15 +39,13 @@ class Codec(NamedTuple):
 def make_codec(fmt: str, scale_rule: str = "floor", rounding: str = "rint", rotate: bool = False) -> tuple[int, Codec]:
     """A kernel's `mode` and `CODEC`."""
     form = formats.FORMATS[fmt]
-    mode = formats.SCALE_RULES.index(scale_rule) + _TIES_AWAY.value * (rounding == "round")
     parts = (form.bits, form.mantissa_bits, form.bias, form.emax, form.largest_code, form.largest)
-    return mode, Codec(*parts, rounding == "floor", rotate)
+    return formats.SCALE_RULES.index(scale_rule), Codec(*parts, rounding == "floor", rounding == "round", rotate)
 
 
 @triton.jit
-def _scale(amax: Tile, mode: Scalar, CODEC: tl.constexpr) -> tuple[Tile, Tile]:
+def _scale(amax: Tile, rule: Scalar, CODEC: tl.constexpr) -> tuple[Tile, Tile]:
     """The byte b and the multiplier 2^(127 - b), from the bits of a finite block's largest magnitude."""
-    rule = mode & (_TIES_AWAY - 1)
     # b = exponent(amax * factor, rounded) - emax. Each rule's rounding is a carry from the fraction into the exponent.
     bits = bits_of(float_of(amax) * tl.where(rule == _RCEIL, 1 / CODEC.largest, 1.0))
     carry = tl.where(rule == _RCEIL, 0x7FFFFF, tl.where(rule == _EVEN, 1 << (22 - CODEC.mantissa_bits), 0))
@@ -60,15 +58,13 @@ def _scale(amax: Tile, mode: Scalar, CODEC: tl.constexpr) -> tuple[Tile, Tile]:
 
 
 @triton.jit
-def _encode(v: Tile, multiplier: Tile, finite: Tile, mode: Scalar, dtype: tl.constexpr, CODEC: tl.constexpr) -> Tile:
+def _encode(v: Tile, multiplier: Tile, finite: Tile, dtype: tl.constexpr, CODEC: tl.constexpr) -> Tile:
     """The code of each `v * multiplier`, saturated. A block that is not `finite` saturates at zero, unsigned."""
     M: tl.constexpr = CODEC.mantissa_bits
     limit = tl.where(finite, CODEC.largest, 0.0).to(tl.uint32, bitcast=True)
     size = float_of(tl.minimum((tl.abs(v) * multiplier).to(tl.uint32, bitcast=True), limit))  # NaN is above any limit
-    if CODEC.bits == 4 and not CODEC.rounds_down:
-        size = float_of(
-            bits_of(size) | (mode // _TIES_AWAY)
-        )  # the last bit lifts a tie, and moves nothing else past one
+    if CODEC.ties_away:
+        size = float_of(bits_of(size) | 1)  # the last bit lifts a tie, and moves nothing else past one
     # One ulp of 2^(e + 23 - M) is the format's spacing at exponent e, so adding it rounds, and leaves the significand
     # in the low bits. The exponent field's part of the code, (e - least) << M, is put there beforehand. Being even, it
     # changes no tie. Subnormals are spaced like the least exponent.
@@ -96,7 +92,7 @@ def quantize_blocks(
     if native() and CODEC.bits == 8 and target_info.cuda_capability_geq(9, 0):
         codes = fp8_bytes(tl.where(finite, v * multiplier, 0.0), CODEC.mantissa_bits)
     else:
-        codes = _encode(v, multiplier, finite, mode, dtype, CODEC)
+        codes = _encode(v, multiplier, finite, dtype, CODEC)
     return codes.to(tl.uint8), tl.where(finite, b, 255).to(tl.uint8)
 
 
@@ -115,7 +111,8 @@ def _quantize_pairs(v: Tile, mode: Scalar, CODEC: tl.constexpr) -> tuple[Tile, T
     amax = tl.max(tl.maximum(amax << 16, amax & -0x10000), 2)
     b, multiplier = _scale(amax, mode, CODEC)
     p = multiply(size, ((bits_of(multiplier) >> 16) * BOTH)[:, :, None, None])
-    p |= mode // _TIES_AWAY * BOTH  # the last bit lifts a tie, and moves nothing else past one
+    if CODEC.ties_away:
+        p |= BOTH  # the last bit lifts a tie, and moves nothing else past one
     # One ulp of 128 is 1, so adding it rounds to an integer, which lands in the low bits.
     code = smaller(multiply_add(p, both(2.0**CODEC.mantissa_bits), both(128.0)), both(128.0 + 7))
     if CODEC.emax == 2:

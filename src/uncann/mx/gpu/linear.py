@@ -23,6 +23,7 @@ from uncann.mx.gpu.rotate import mx_rotate
 from uncann.mx.linear_slabs import on_decoded_activations
 from uncann.mx.rotate import on_rotated
 from uncann.runtime import staging
+from uncann.runtime.cpu.slabs import row_stride
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import Tile
 from uncann.runtime.gpu.launch import Tiling, matrix, power_of_two
@@ -162,21 +163,29 @@ def _reorder(
 
 @triton.jit
 def _linear(
-    x: Matrix,
-    codes: Matrix,
-    scales: Matrix,
+    x: Ptr,
+    codes: Ptr,
+    scales: Ptr,
     bias: Ptr,
     y: Matrix,
     tokens: Scalar,
     rows: Scalar,
     WIDTH: tl.constexpr,
+    X_STRIDE: tl.constexpr,
+    CODES_STRIDE: tl.constexpr,
+    SCALES_STRIDE: tl.constexpr,
     CODEC: tl.constexpr,
     TOKENS: tl.constexpr,
     SPLITS: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Without splits, x comes from `_reorder`. Programs that read the same weights are neighbours."""
+    """Without splits, x comes from `_reorder`. Programs that read the same weights are neighbours.
+
+    Of an argument, Triton knows only whether 16 divides it. The strides are constants so that, say, the 344 scales of a
+    row of 11008 are still loaded several at a time, and ahead.
+    """
+    x, codes, scales = (x, X_STRIDE), (codes, CODES_STRIDE), (scales, SCALES_STRIDE)
     PER_BYTE: tl.constexpr = 8 // CODEC.bits
     band, first = locate(tokens, TOKENS)
     row, token = rows_from(band * ROWS, ROWS), rows_from(first, TOKENS)
@@ -203,8 +212,9 @@ def _linear(
     store(y, token, row, (token < tokens) & (row < rows), total)
 
 
-def _tiling(plan: Plan, tokens: int, rows: int, width: int, dtype: torch.dtype, fmt: str) -> tuple[int, int, Tiling]:
+def _tiling(plan: Plan, x: Tensor, codes: Tensor, fmt: str) -> tuple[int, int, Tiling]:
     """A program's tokens, its splits, and the tile of weights that it takes in each step."""
+    gpu, tokens, rows, dtype = plan.gpu, x.shape[:-1].numel(), len(codes), x.dtype
     # A warp takes 16 rows. About 2048 warps are four for each of an H100's schedulers.
     splits = 8 if rows <= 4096 else 4 if rows <= 8192 else 2
     if tokens == 1:
@@ -212,13 +222,22 @@ def _tiling(plan: Plan, tokens: int, rows: int, width: int, dtype: torch.dtype, 
     elif tokens <= 16:
         settings, at_once, columns = _FEW, max(power_of_two(tokens), 8), 128 * splits
     else:
-        settings, at_once, splits, columns = _MANY, min(power_of_two(tokens), 256 // dtype.itemsize), 1, 128
-    if not plan.gpu.architecture:
+        # Before compute capability 9.0 the matrix units take x from registers too, which then hold fewer tokens.
+        most = (64 if dtype == torch.bfloat16 else 16) if 0 < gpu.architecture < 90 else 256 // dtype.itemsize
+        settings, at_once, splits, columns = _MANY, min(power_of_two(tokens), most), 1, 128
+    if not gpu.architecture:
         return at_once, splits, Tiling(128, max(columns, 512), 4)
-    band = plan.choose(settings, tokens, width, dtype, fmt, f"{power_of_two(rows)} rows")
-    stage_bytes = columns * (band.rows * (make_codec(fmt)[1].bits + 1) // 8 + at_once * dtype.itemsize)
-    warps = splits if splits > 1 else band.rows // 16
-    return at_once, splits, Tiling(band.rows, columns, warps, plan.gpu.stages(band.stages, stage_bytes))
+    band = plan.choose(settings, tokens, x.shape[-1], dtype, fmt, f"{power_of_two(rows)} rows")
+
+    # Misaligned codes take more registers, and go through shared memory once they are decoded. If their strides are to
+    # blame, they may still be loaded ahead. If their address is, which shows only in the call, they are not.
+    ragged = bool(codes.shape[-1] % 16 or codes.stride(0) % 16)
+    height = 16 if splits > 1 and (ragged or 2 * band.rows * columns > gpu.shared_bytes) else band.rows
+    decoded, x_bytes = 2 * height * columns, at_once * columns * dtype.itemsize
+    weight_bytes = height * columns * (make_codec(fmt)[1].bits + 1) // 8  # a bit for the scales
+    stages = gpu.stages(band.stages, x_bytes + weight_bytes, taken=decoded if ragged else 0)
+    stages = gpu.stages(stages, x_bytes, taken=decoded)
+    return at_once, splits, Tiling(height, columns, splits if splits > 1 else height // 16, stages)
 
 
 @partial(on_decoded_activations, torch.bfloat16)
@@ -227,7 +246,7 @@ def _prepare(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: T
     x, codes, scales, bias = plan.reads(*map(staging.rows, (x, codes, scales, bias)))
     (y,) = plan.writes(staging.rows(y))
     tokens, rows, width, codec = x.shape[:-1].numel(), len(codes), x.shape[-1], make_codec(fmt)[1]
-    at_once, splits, tiling = _tiling(plan, tokens, rows, width, x.dtype, fmt)
+    at_once, splits, tiling = _tiling(plan, x, codes, fmt)
     if splits == 1:
         reordered = plan.scratch(tokens, width + -width % tiling.columns, dtype=x.dtype)
         tiles = Tiling(32 if plan.gpu.architecture else 512, tiling.columns, 4)
@@ -238,14 +257,17 @@ def _prepare(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: T
         _linear,
         tiling.tiles(rows, 1) * -(-tokens // at_once),
         tiling,
-        x=matrix(x),
-        codes=matrix(codes),
-        scales=matrix(scales),
+        x=x,
+        codes=codes,
+        scales=scales,
         bias=bias,
         y=matrix(y),
         tokens=tokens,
         rows=rows,
         WIDTH=width,
+        X_STRIDE=row_stride(x),
+        CODES_STRIDE=row_stride(codes),
+        SCALES_STRIDE=row_stride(scales),
         CODEC=codec,
         TOKENS=at_once,
         SPLITS=splits,

@@ -44,6 +44,9 @@ class _Share(NamedTuple):
 
 
 SETTINGS = Settings("norm", _Share(2048, 32), _Share(1024, 16), _Share(4096, 64))
+# With no residual, quantising takes nearly all the instructions that the memory's pace allows. Every thread works out
+# its row's rstd, so fewer threads take fewer.
+_QUANTISING = Settings("norm, quantising alone", _Share(4096, 64), _Share(2048, 32), _Share(1024, 16))
 
 
 def norm_tiling(share: _Share, rows: int, width: int, architecture: int) -> Tiling:
@@ -221,7 +224,8 @@ def add_norm(
     rows, width = x.shape[:-1].numel(), x.shape[-1]
     mode, codec = make_codec(**quantizer) if quantizer else (0, None)
     variant = (x.dtype, "alone" if residual is None else "added", quantizer.get("fmt", "floats"))
-    tiling = norm_tiling(plan.choose(SETTINGS, rows, width, *variant), rows, width, plan.gpu.architecture)
+    settings = _QUANTISING if quantizer and residual is None else SETTINGS
+    tiling = norm_tiling(plan.choose(settings, rows, width, *variant), rows, width, plan.gpu.architecture)
     plan.launch(
         _norm,
         -(-rows // tiling.rows),

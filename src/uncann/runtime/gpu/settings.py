@@ -31,10 +31,14 @@ class Gpu(NamedTuple):
     """The compute capability, such as 90. It is 0 where the interpreter is to take large tiles of its own."""
     multiprocessors: int
 
-    def stages(self, wanted: int, stage_bytes: int) -> int:
-        """As many as fit in a multiprocessor's shared memory. All but one of a loop's stages need a buffer there."""
-        shared_bytes = (227 if self.architecture // 10 in (9, 10) else 99) << 10
-        return min(wanted, 1 + (shared_bytes - 2048) // stage_bytes)  # the rest is for sums across warps
+    @property
+    def shared_bytes(self) -> int:
+        """A multiprocessor's shared memory, less 2 KiB for sums across warps."""
+        return (225 if self.architecture // 10 in (9, 10) else 97) << 10
+
+    def stages(self, wanted: int, stage_bytes: int, taken: int = 0) -> int:
+        """As many as fit in shared memory, beside the bytes `taken`. All but one of a loop's stages need a buffer."""
+        return min(wanted, 1 + (self.shared_bytes - taken) // stage_bytes)
 
 
 class Settings(Generic[Candidate]):
