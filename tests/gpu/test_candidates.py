@@ -17,7 +17,7 @@ from uncann.runtime.gpu.launch import INTERPRETED
 from uncann.runtime.gpu.settings import Settings, forced
 
 pytestmark = pytest.mark.triton
-DEVICE = torch.device("cpu" if INTERPRETED else "cuda")
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ import torch
 
 from uncann.runtime.gpu import conversions
 from uncann.runtime.gpu.launch import INTERPRETED
+from uncann.runtime.gpu.settings import gpu_of
 
 CUDA = torch.device("cuda", 0)
 
@@ -20,8 +21,8 @@ def test_the_check_finds_the_wrong_casts_and_no_others():
             found = list(conversions.mismatches(torch.device("cpu"), 90))
         assert found == ["cast to bfloat16", "cast to float8_e4m3fn", "cast to float8_e5m2"]
     else:
-        major, minor = torch.cuda.get_device_capability(CUDA)
-        assert not list(conversions.mismatches(CUDA, 10 * major + minor))
+        device = CUDA if torch.cuda.is_available() else torch.device("cpu")  # whose PTX is then emulated
+        assert not list(conversions.mismatches(device, gpu_of(device).architecture))
 
 
 @pytest.fixture
