@@ -294,10 +294,15 @@ class Machine:
     def _fragments(self, operand):
         return [_decode(self.get(name, "b32").view("u2"), "bf16").reshape(-1, 8, 8) for name in _listed(operand)]
 
-    def _accumulate(self, targets, a, b, sums, keep=True):
-        """A warp's 16 x 16 by 16 x N. Four registers hold eight columns of sums: two above, and two 8 rows below."""
-        product = np.block([[a[0], a[2]], [a[1], a[3]]]) @ b
-        product = product.reshape(len(b), 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, len(self.thread))
+    def _left(self, operand):
+        a = self._fragments(operand)
+        return np.block([[a[0], a[2]], [a[1], a[3]]])
+
+    def _accumulate(self, targets, product, sums, keep=True):
+        """Each warp's product is 16 x N. Four registers hold eight columns of sums: two above, and two 8 rows below."""
+        product = (
+            product.reshape(len(product), 2, 8, -1, 4, 2).transpose(3, 1, 5, 0, 2, 4).reshape(-1, len(self.thread))
+        )
         before = [np.where(keep, self.get(name, "f32"), 0) for name in _listed(sums)]
         for target, old, new in zip(_listed(targets), before, product, strict=True):
             self.put(target, _truncated(old + new))
@@ -305,21 +310,29 @@ class Machine:
     def _mma(self, words, targets, a, b, sums):
         self._together(32)
         assert words[3:] == ["m16n8k16", "row", "col", "f32", "bf16", "bf16", "f32"], words
-        self._accumulate(targets, self._fragments(a), np.block(self._fragments(b)).swapaxes(1, 2), sums)
+        self._accumulate(targets, self._left(a) @ np.block(self._fragments(b)).swapaxes(1, 2), sums)
 
-    def _wgmma(self, words, sums, a, descriptor, keep, *flags):
-        """With A in registers, and B in shared memory with its rows along K."""
+    def _described(self, descriptor, across, transposed):
+        """For each warp, the rows `across` of a swizzled matrix in shared memory, with 16 columns along the sum."""
+        descriptor, active = self.get(descriptor, "s64")[::32, None, None], self.active[::32, None, None]
+        start, leading, stride = ((descriptor >> at & 0x3FFF) << 4 for at in (0, 16, 32))
+        line, k = 256 >> (descriptor >> 62 & 3), np.arange(16)  # the bytes that are swizzled together
+        assert (line[active] < 256).all(), "the matrix must be swizzled"
+        if transposed == "1":
+            address = start + 2 * across // line * leading + 2 * across % line + k // 8 * stride + k % 8 * line
+        else:
+            address = start + across // 8 * stride + across % 8 * line + 2 * k
+        address ^= (address >> 7 & (line // 16 - 1)) << 4
+        return _decode(self.shared.view("u2")[self.program[::32, None, None], address // 2 * active], "bf16")
+
+    def _wgmma(self, words, sums, a, b, keep, *flags):
+        """Four warps take 16 rows each."""
         self._together(128)
-        assert words[5:] == ["f32", "bf16", "bf16"] and flags == ("1", "1", "0"), (words, flags)
-        descriptor = self.get(descriptor, "s64")[::32, None, None]
-        start, stride, mode = (descriptor & 0x3FFF) << 4, (descriptor >> 32 & 0x3FFF) << 4, descriptor >> 62 & 3
-        active = self.active[::32, None, None]
-        assert mode[active].all(), "B must be swizzled"
-        row_bytes, k, n = 256 >> mode, np.arange(16)[:, None], np.arange(2 * len(_listed(sums)))
-        address = start + n // 8 * stride + n % 8 * row_bytes + 2 * k
-        address ^= (address >> 7 & (row_bytes // 16 - 1)) << 4
-        b = _decode(self.shared.view("u2")[self.program[::32, None, None], address // 2 * active], "bf16")
-        self._accumulate(sums, self._fragments(a), b, sums, self.get(keep, "pred"))
+        assert words[5:] == ["f32", "bf16", "bf16"] and flags[:2] == ("1", "1"), (words, flags)
+        rows = (self.thread[::32, None] // 32 % 4 * 16 + np.arange(16))[:, :, None]
+        a = self._left(a) if a.startswith("{") else self._described(a, rows, flags[2])
+        b = self._described(b, np.arange(2 * len(_listed(sums)))[:, None], flags[-1]).swapaxes(1, 2)
+        self._accumulate(sums, a @ b, sums, self.get(keep, "pred"))
 
 
 def _listed(operand):

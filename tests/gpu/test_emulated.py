@@ -34,9 +34,9 @@ def test_the_inline_ptx_and_the_long_sum():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("architecture", [80, 90])
-@pytest.mark.parametrize("words", ["mx_linear", "norm", "round_trip or mx_rotate or swiglu"])
+@pytest.mark.parametrize("words", ["mx_linear", "norm", "round_trip or mx_rotate or swiglu", "mhc"])
 def test_every_candidate(architecture, words):
-    emulate(architecture, f"({words}) and not mhc", CANDIDATES)
+    emulate(architecture, words, CANDIDATES)
 
 
 @pytest.mark.slow
