@@ -21,16 +21,18 @@ class Stack(NamedTuple):
 
     module: str
     """What its parts' names start with."""
-    order: Order
-    arrange: Callable[[Tensor], Tensor] = Tensor.detach
-    """What transformers does to the tensor as it loads it. `order` describes the result."""
+    orders: Sequence[Order]
+    """Of each parameter that it becomes. Inkling's gates and ups become two."""
+    arrange: Callable[[Tensor], list[Tensor]] | None = None
+    """How transformers makes those parameters of it, if it changes the tensor."""
 
     def names(self) -> list[str]:
-        return [f"{self.module}.{name}" for name in self.order.names()]
+        return [f"{self.module}.{name}" for order in self.orders for name in order.names()]
 
     def split(self, stack: Tensor) -> Iterator[tuple[str, Tensor]]:
         """Views, by their `names`."""
-        return zip(self.names(), self.order.cut(self.order.upright(self.arrange(stack))).values(), strict=True)
+        for order, parameter in zip(self.orders, self.arrange(stack) if self.arrange else [stack], strict=True):
+            yield from ((f"{self.module}.{name}", view) for name, view in order.cut(order.upright(parameter)).items())
 
 
 def usual(shards: Shards, hidden: Any, naming: Naming | None) -> dict[str, Stack]:
@@ -60,7 +62,7 @@ def usual(shards: Shards, hidden: Any, naming: Naming | None) -> dict[str, Stack
             if rows == hidden and getattr(shards.entries.get(f"{module}.gate_up_proj"), "shape", None) == wanted:
                 for stack in ("down_proj", "gate_up_proj"):
                     parts = tuple(f"{part}.weight" for part in PARTS[stack])
-                    stacks[f"{module}.{stack}"] = Stack(module, Order(experts, parts, transposed))
+                    stacks[f"{module}.{stack}"] = Stack(module, [Order(experts, parts, transposed)])
     return stacks
 
 
@@ -69,34 +71,39 @@ def can_be_restacked(name: str, stack: Stack, readers: Sequence[Reader]) -> bool
     return all(reader.place(stack.names()[0]) for reader in readers if reader.place(name))
 
 
-def _as_loaded(model: Any, name: str, place: Destination, tensor: Tensor) -> Tensor:
-    return converted(model, [(name, place, tensor)])[place.parameters[0]] if place.converter else tensor
+def _loaded(naming: Naming, sources: Sequence[tuple[str, Destination, Tensor]]) -> dict[str, Tensor]:
+    """The parameters that transformers makes of these stored tensors."""
+    _, place, tensor = sources[0]
+    return converted(naming.model, sources) if place.converter else {place.parameters[0]: tensor}
 
 
-def _shape(shards: Shards, places: dict[str, Destination], naming: Naming) -> torch.Size:
-    """Of the parameter that transformers makes of these stored tensors."""
+def _arrange(naming: Naming, name: str, place: Destination, tensor: Tensor) -> list[Tensor]:
+    made = _loaded(naming, [(name, place, tensor)])
+    return [made[parameter] for parameter in place.parameters]
+
+
+def _fits(shards: Shards, places: dict[str, Destination], naming: Naming) -> bool:
     sources = [(name, place, torch.empty(shards.entries[name].shape, device="meta")) for name, place in places.items()]
-    name, place, tensor = sources[0]
-    with blaming(f"{name} of {shards.folder}"):
-        return (converted(naming.model, sources)[place.parameters[0]] if place.converter else tensor).shape
+    with blaming(f"{min(places)} of {shards.folder}"):
+        return all(made.shape == naming.tensor(name).shape for name, made in _loaded(naming, sources).items())
 
 
 def every(shards: Shards, naming: Naming) -> dict[str, Stack]:
     """All the stacks that fit a model, in any order. Their parts get the names that they have in uncann's model."""
-    sources: dict[str, dict[str, Destination]] = collections.defaultdict(dict)
+    sources: dict[tuple[str, ...], dict[str, Destination]] = collections.defaultdict(dict)
     for name, entry in shards.entries.items():
         place = None if EXPERT.fullmatch(name) or entry.dtype not in FLOAT_DTYPES else naming.place(name)
-        if place and len(place.parameters) == 1 and place.parameters[0] in naming.stacks:
-            sources[place.parameters[0]][name] = place
+        if place and all(parameter in naming.stacks for parameter in place.parameters):
+            sources[place.parameters][name] = place
     stacks = {}
-    for parameter, places in sources.items():
-        module, order = naming.stacks[parameter]
-        if _shape(shards, places, naming) != naming.tensor(parameter).shape:
+    for parameters, places in sources.items():
+        modules, orders = zip(*(naming.stacks[parameter] for parameter in parameters), strict=True)
+        if len(set(modules)) > 1 or not _fits(shards, places, naming):
             continue
         for name, place in places.items():
             if len(places) == 1:
-                stacks[name] = Stack(module, order, partial(_as_loaded, naming.model, name, place))
-            else:  # gate and up, which transformers joins
-                part = order.parts[place.converter.source_patterns.index(place.pattern)]
-                stacks[name] = Stack(module, order._replace(parts=(part,)))
+                stacks[name] = Stack(modules[0], orders, partial(_arrange, naming, name, place))
+            elif len(orders) == 1:  # gate and up, which transformers joins
+                part = orders[0].parts[place.converter.source_patterns.index(place.pattern)]
+                stacks[name] = Stack(modules[0], [orders[0]._replace(parts=(part,))])
     return stacks

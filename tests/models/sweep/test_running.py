@@ -25,7 +25,7 @@ IN_CI = {
     "inkling2_text": "transformers reorders the rows of its stacks",
     "ergo": "its experts have no gate, and share a norm",
     "longcat_flash": "some of its experts do nothing",
-    "inkling_text": "its shared experts are stacked",
+    "inkling_mm_model": "its shared experts are stacked, and transformers splits one of their stacks",
     "hrm_text": "transformers splits its layers",
     "minimax_m3_vl": "transformers merges its layers",
     "ernie4_5_vl_moe": "its experts go to two stacks",
