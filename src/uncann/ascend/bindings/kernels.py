@@ -15,7 +15,7 @@ from uncann.ascend.bindings import limits, out_arguments
 from uncann.ascend.bindings.planning import Plan, call_of, check_one_device
 from uncann.ascend.contract import Outputs, Placeholder, Spec, Torch
 from uncann.ascend.contract.outputs import Output
-from uncann.ascend.device import rules, state
+from uncann.ascend.device import ledger, rules, state
 from uncann.ascend.status import INVALID
 from uncann.runtime import hooks
 from uncann.runtime.private import in_forward_mode, increment_version
@@ -193,16 +193,21 @@ def real_kernel(form: Torch) -> Callable[..., Any]:
             findings.found(rules.CPU_TENSORS, f"{form.name} was given CPU tensors")
         if ready.exceeded:
             limits.report(call_of(form, chip, {}), ready.exceeded)
-        if form.out_roles:
-            results = _fill_out_arguments(form, ready, arguments)
-            results |= {role: make() for role, make in ready.others if results.get(role) is None}
-            return _returned([results[role] for role in returns])
-        call, results = ready.plan.call(arguments), {role: make() for role, make in ready.computed}
-        if ready.any_requires_grad or any_autocast():
-            with _unrecorded():
+        try:
+            if form.out_roles:
+                results = _fill_out_arguments(form, ready, arguments)
+                results |= {role: make() for role, make in ready.others if results.get(role) is None}
+                return _returned([results[role] for role in returns])
+            call, results = ready.plan.call(arguments), {role: make() for role, make in ready.computed}
+            if ready.any_requires_grad or any_autocast():
+                with _unrecorded():
+                    numbers = call.compute(*results.values())
+            else:
                 numbers = call.compute(*results.values())
-        else:
-            numbers = call.compute(*results.values())
+        except RuntimeError as error:
+            if state.is_on_host() and not state.on_host.depth:  # the fast path passes a Python kernel's errors on
+                ledger.check_host(state.current(), error)
+            raise
         for role, make in ready.others:
             results[role] = make()
         if numbers:

@@ -1,7 +1,6 @@
 """An operator on npu tensors: relabel them as host tensors, call it, and relabel its results. Nothing is copied."""
 
 import math
-import re
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +28,6 @@ from uncann.ascend.device.races import clocks
 from uncann.ascend.device.signatures import Signature, hand_to_fast_path, host_data, signature_of
 
 _HOST = torch.device("cpu")
-_HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 
 
 class _HostCall:
@@ -172,8 +170,7 @@ def call_on_host(signature: Signature, function: Callable[..., Any], args: Any, 
             with state.on_host:
                 result = function(*args, **kwargs)
     except RuntimeError as error:
-        if wanted := _HOST_IS_FULL.search(str(error)):
-            raise ledger.out_of_memory(call.device.index, int(wanted[1]), "The host has no more") from None
+        ledger.check_host(call.device.index, error)
         raise
     finally:
         for tensor, view in call.written:

@@ -6,6 +6,7 @@ The header is the padding, the granule and the largest small size. An account is
 """
 
 import ctypes
+import re
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ _PADDING_OF_910B = 32
 _HEADER, _LIMIT = 3, len(POOLS) * 3 * 3
 _ACCOUNT = _LIMIT + 1
 _UNLIMITED = 2**62
+_HOST_IS_FULL = re.compile(r"DefaultCPUAllocator: .* allocate (\d+) bytes")
 
 numbers: Any = [0, _GRANULE, _SMALL, *([0] * _LIMIT + [_UNLIMITED]) * settings.MAX_DEVICES]
 fractions: dict[int, float] = {}
@@ -123,6 +125,12 @@ def out_of_memory(index: int, nbytes: int, why: str = "") -> torch.OutOfMemoryEr
     return torch.OutOfMemoryError(
         f"NPU out of memory. Tried to allocate {in_words(nbytes)} (NPU {index}; {state}). {why}"
     )
+
+
+def check_host(index: int, error: RuntimeError) -> None:
+    """Raise the device's error if this one says that the host is out of memory."""
+    if wanted := _HOST_IS_FULL.search(str(error)):
+        raise out_of_memory(index, int(wanted[1]), "The host has no more") from None
 
 
 def check_room(index: int, nbytes: int) -> None:

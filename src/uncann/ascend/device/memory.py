@@ -135,7 +135,11 @@ def resize(storage: UntypedStorage, nbytes: int) -> None:
     if (host := _owned(storage)) is None or not host.resizable():
         raise RuntimeError("Trying to resize storage that is not resizable: it is shared, or another's memory")
     ledger.check_room(storage.device.index, max(nbytes - host.nbytes(), 0))
-    host.resize_(nbytes)
+    try:
+        host.resize_(nbytes)
+    except RuntimeError as error:
+        ledger.check_host(storage.device.index, error)
+        raise
     point(storage, host)
 
 
