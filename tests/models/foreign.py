@@ -57,19 +57,19 @@ def _deepseek(name, tensor):
     return {name: codes, f"{layer}.scale": scales.view(torch.float8_e8m0fnu)}
 
 
-def save_foreign(folder, source):
+def save_foreign(folder, source, experts=None):
     torch.manual_seed(0)
     if source == "gpt-oss":
-        sizes = {"num_hidden_layers": 1, "num_local_experts": 3, "num_experts_per_tok": 2, "intermediate_size": 128}
+        sizes = {"num_hidden_layers": 1, "num_experts_per_tok": 2, "intermediate_size": 128}
         description = {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "lm_head"]}
-        model = tiny_model("gpt_oss", **sizes)
+        model = tiny_model("gpt_oss", **sizes, num_local_experts=experts or 3)
         for name, parameter in model.named_parameters():
             parameter.data.normal_(std=0.2) if name.endswith("proj_bias") else None
         _save(folder, model, _gpt_oss, quantization_config=description)
     elif source == "deepseek":
         sizes = {"hidden_size": 256, "moe_intermediate_size": 64, "q_lora_rank": 64, "head_dim": 64, "o_lora_rank": 128}
         kinds = {"layer_types": ["compressed_sparse_attention", "sliding_attention"], "num_hidden_layers": 2}
-        model = tiny_deepseek(**sizes, **kinds, mlp_layer_types=["hash_moe", "moe"])
+        model = tiny_deepseek(**sizes, **kinds, mlp_layer_types=["hash_moe", "moe"], n_routed_experts=experts or 4)
         _save(folder, model, _deepseek, quantization_config=DEEPSEEK, expert_dtype="fp4")
     else:
         shutil.copytree(DATA / EXPORTS[source], folder)

@@ -182,6 +182,7 @@ def test_a_tensor_that_would_change_what_the_codes_mean(root, tmp_path, extra):
         ("quark", '"e8m0"', '"e4m3"', "scale_format must be 'e8m0'"),
         ("quark", '"is_dynamic": true', '"is_dynamic": false', "input_tensors must be MXFP4 or MXFP8"),
         ("quark", '"kv_cache_group": []', '"kv_cache_group": ["*k_proj"]', "the cache"),
+        ("quark", '"layer_type_quant_config": {}', '"layer_type_quant_config": "fp4"', "must be JSON objects"),
         ("quark", '"real_quantized"', '"fake_quantized"', "weight_format"),
         ("modelopt", '"MIXED_PRECISION"', '"NVFP4"', "quant_algo must be 'MXFP8'.*got 'NVFP4'"),
         ("modelopt", '"MXFP4"', '"NVFP4"', "experts's quant_algo must be"),

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.cli.conftest import refusal, run  # noqa: F401
-from tests.models.obfuscated import contents, save_plain
+from tests.models.obfuscated import contents, edit_json, save_plain
 from tests.obfuscation.stores import DATA_ID, MODEL_ID, store  # noqa: F401
 from uncann.models.reading import INDEX, MAX_SETTINGS_BYTES
 
@@ -93,6 +93,11 @@ def test_a_file_that_transformers_reads_again_is_named(name, how, model, refusal
     (model / "generation_config.json").unlink()  # so that it turns to the config
     resave(model / name, SAVED[how])
     assert f"{model / name} must" in (line := refusal("eval", model)) and "UTF-8" in line
+
+
+def test_a_bad_value_among_the_settings_for_generation_is_placed(model, refusal):
+    edit_json(model / "generation_config.json", pad_token_id="0")
+    assert f"cannot load {model / 'generation_config.json'}" in refusal("eval", model)
 
 
 def test_an_index_without_metadata_is_named(model, refusal):

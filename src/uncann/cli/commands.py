@@ -1,6 +1,7 @@
 """The table of commands. Each imports torch only when it runs, so that `--help` is quick."""
 
 import logging
+import re
 import sys
 from typing import Annotated
 
@@ -21,6 +22,8 @@ from uncann.cli.supported import supported
 
 _EXTRAS = dict.fromkeys(("transformers", "huggingface_hub", "safetensors", "tokenizers"), "models")
 _EXTRAS |= {"matplotlib": "plot", "triton": "gpu"}
+_NO_MEMORY = re.compile(r"(can't allocate memory|not enough memory|out of memory|std::bad_alloc).*")
+"""The words of PyTorch's allocators, which all raise a `RuntimeError`."""
 
 app = typer.Typer(
     help="Ascend's fused LLM operators, without the Ascend.",
@@ -57,7 +60,7 @@ def _options(
 
 
 def dispatch(args: list[str]) -> int:
-    """Run a command. A user's mistake is one line on standard error, and the exit status 2."""
+    """Run a command. A user's mistake, or a lack of memory, is one line on standard error, and the exit status 2."""
     logging.disable(logging.WARNING)  # torchao and transformers report on their own start-up
     try:
         with heeding_interrupts():
@@ -66,6 +69,12 @@ def dispatch(args: list[str]) -> int:
         message = error.format_message()
     except (ValueError, OSError) as error:
         message = str(error)
+    except MemoryError:
+        message = "ran out of memory"
+    except RuntimeError as error:
+        if not (found := _NO_MEMORY.search(str(error))):
+            raise
+        message = f"ran out of memory: {found[0]}"
     except ModuleNotFoundError as error:
         if not (extra := _EXTRAS.get((error.name or "").partition(".")[0])):
             raise

@@ -1,6 +1,8 @@
 """`load`: a Hugging Face model from a folder or the hub, plain, MX or obfuscated. Its own code is never run."""
 
 import contextlib
+import os
+import threading
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +17,10 @@ from uncann.models.naming import Naming
 from uncann.models.reading import CONFIG, INDEX, TO_RUN, blaming, check_settings, find_folder, read_json
 from uncann.models.shards import Shards
 from uncann.runtime.checks import FLOATS, check_choice
+
+_building = threading.RLock()
+"""transformers sets PyTorch's default dtype while it builds a model. Two threads at once would leave it changed."""
+os.register_at_fork(after_in_child=_building._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class Checkpoint(NamedTuple):
@@ -71,6 +77,7 @@ def _read_model(name: str | Path, shards: Shards, config: Any, dtype: torch.dtyp
         naming = Naming(config)
     if naming.stacks:  # transformers would fail to stack the experts, and name none of them
         naming.require(shards)
+    packed.read_generation(shards.folder)  # transformers would not say that a bad value is in this file
     with _opening(name, shards.folder):
         # Not the class's own method, which in Qwen2.5-Omni also unpickles a file of voices.
         model, report = transformers.PreTrainedModel.from_pretrained.__func__(
@@ -102,10 +109,11 @@ def load_pretrained(
     manifests.check_marks(shards, manifest)
     check_settings(shards.folder)
     tokenizer = read_tokenizer(shards.folder, config)
-    if layout:
-        model = packed.read_model(shards, layout, config, dtype, device)
-    else:
-        model = _read_model(name, shards, config, dtype, whole=whole)
+    with _building:
+        if layout:
+            model = packed.read_model(shards, layout, config, dtype, device)
+        else:
+            model = _read_model(name, shards, config, dtype, whole=whole)
     if crossing:
         crossing.attach(model)
     if table:

@@ -1,5 +1,6 @@
 """A model straight from an MX checkpoint. Its linear layers never exist as floats."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -35,6 +36,15 @@ def check_tensors(stored: Stored, naming: Naming) -> None:
     stored.check_left({*plain, *(layer for layer in layers if matrices.role(layer) == matrices.ROUTER)})
 
 
+def read_generation(folder: Path) -> Any:
+    """The settings for `generate`, or None if the folder has none."""
+    if not paths.exists(path := folder / GENERATION):
+        return None
+    settings = read_json(path)
+    with blaming(path):
+        return transformers.GenerationConfig.from_dict(settings)
+
+
 def read_model(shards: Shards, source: Source, config: Any, dtype: torch.dtype | None, device: torch.device) -> Any:
     """The model of an MX checkpoint, patched as by `patch` with the checkpoint's recipe."""
     dtype = dtype or (config.dtype if config.dtype in FLOATS else shards.float_dtype)
@@ -51,8 +61,6 @@ def read_model(shards: Shards, source: Source, config: Any, dtype: torch.dtype |
             else:
                 assembly.add(name, tensor)
     model = assembly.finish()
-    if paths.exists(path := shards.folder / GENERATION):
-        settings = read_json(path)
-        with blaming(path):
-            model.generation_config = transformers.GenerationConfig.from_dict(settings)
+    if generation := read_generation(shards.folder):
+        model.generation_config = generation
     return model

@@ -42,6 +42,8 @@ def blaming(name: str | Path) -> Iterator[None]:
         yield
     except KeyError as error:  # its text is the bare key
         raise ValueError(f"cannot load {name}: {error} is unknown or missing") from error
+    except MemoryError:  # which has no text, and may not be the file's fault
+        raise
     except Exception as error:
         raise ValueError(f"cannot load {name}: {error}") from error
 

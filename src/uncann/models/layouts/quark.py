@@ -66,6 +66,9 @@ class Quark(Source):
             raise ValueError("only linear layers may be quantised, but it has a softmax_quant_spec")
         by_name = description.get("layer_quant_config") or {}
         by_type = description.get("layer_type_quant_config") or {}
+        if not (isinstance(by_name, dict) and isinstance(by_type, dict)):
+            got = f"{reprlib.repr(by_name)} and {reprlib.repr(by_type)}"
+            raise ValueError(f"layer_quant_config and layer_type_quant_config must be JSON objects, got {got}")
 
         @functools.cache
         def scheme(pattern: str | None) -> Scheme | None:
