@@ -93,7 +93,7 @@ def other_paths():
     uncann.mx_quantize(empty(32, 1, dtype=torch.float32), axis=0, rotate=True)
     with_gradients(uncann.rms_norm, x, x[0])
     for form in [*FORMS, TRACE]:
-        if form.name in ("mixed", "unmixed", "sinkhorn", "trace"):
+        if form.name in ("mixed", "unmixed", "step", "sinkhorn", "trace"):
             with_gradients(form.function, *form.operands((1,), 3, 1, torch.float16))
 
 

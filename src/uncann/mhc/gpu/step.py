@@ -7,13 +7,11 @@ function, so the bytes are theirs.
 from torch import Tensor
 
 from uncann.mhc.gpu.coefficients import add_coefficients
-from uncann.mhc.gpu.operands import as_streams
 from uncann.mhc.gpu.pre import SWEEPS
 from uncann.mhc.gpu.sweep import HELD, Norm, Post, add_sweep
 from uncann.mhc.step_forms import step_forms
 from uncann.mx.gpu.norm import add_norm
 from uncann.runtime.definition import Run
-from uncann.runtime.gpu.launch import matrix
 from uncann.runtime.gpu.plan import Plan
 from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.staging import contiguous, dense, rows, streams
@@ -57,14 +55,13 @@ def _prepare(
     sweep = plan.choose(_SETTINGS, tokens, width, x.dtype, len(phi), quantizer.get("fmt", "unquantised"))
     norm = Norm()  # a row that the registers cannot hold is normalised by a launch of its own
     if width <= HELD * 32 * sweep.warps:
-        norm = Norm(gamma, y, codes, scales, rstd, eps, quantizer)
+        norm = Norm(gamma=gamma, y=y, codes=codes, scales=scales, rstd=rstd, eps=eps, quantizer=quantizer)
     elif h_in is None:
         h_in, rstd = plan.scratch(tokens, width, dtype=x.dtype), plan.scratch(tokens, 1)
     m, r = add_sweep(
         plan,
         sweep,
-        post=Post(as_streams(x), matrix(h_out), h_post),
-        h_res=h_res,
+        post=Post(x=x, h_res=h_res, h_out=h_out, h_post=h_post),
         x=mixed,
         phi=phi,
         alpha=alpha,

@@ -70,11 +70,15 @@ class Sweep(NamedTuple):
 
 
 class Post(NamedTuple):
-    """What `mhc_post` makes the streams from, besides `h_res`. Triton takes no None within a tuple."""
+    """The arguments of the `mhc_post` that makes the streams. Without `x`, there is none.
 
-    x: Streams
-    h_out: Matrix
-    h_post: Ptr
+    The kernel takes them one by one, since Triton 3.6 loses a stride of 1 that lies in a tuple within a tuple.
+    """
+
+    x: Tensor | None = None
+    h_res: Tensor | None = None
+    h_out: Tensor | None = None
+    h_post: Tensor | None = None
 
 
 class Norm(NamedTuple):
@@ -89,7 +93,7 @@ class Norm(NamedTuple):
     quantizer: Mapping[str, str] | None = None
 
 
-_NO_NORM = Norm()
+_NO_POST, _NO_NORM = Post(), Norm()
 
 
 class _Tiles(NamedTuple):
@@ -106,8 +110,10 @@ class _Tiles(NamedTuple):
 
 @triton.jit(do_not_specialize=["parts", "bands", "behind", "mode"])
 def _sweep(
-    post: Post,
+    old_x: Streams,
     h_res: Ptr,
+    h_out: Matrix,
+    h_post: Ptr,
     x: Streams,
     pieces: Ptr,
     sums: Ptr,
@@ -136,18 +142,18 @@ def _sweep(
     """Project a part of a band, and collapse a share of the band that is so many `behind`.
 
     `counters` has the next ticket, and then each band's count of projected parts. The first of two passes has neither
-    them nor `gating`, and the second neither them nor `pieces`. `post` comes first if it is there, and the norm last if
-    `gamma` is.
+    them nor `gating`, and the second neither them nor `pieces`. Post comes first if there is `old_x`, and the norm
+    last if there is `gamma`.
     """
     N: tl.constexpr = CUT.streams
     ticket = tl.program_id(0) if counters is None else tl.atomic_add(counters, 1, sem="relaxed")
     band, part = (ticket // parts).to(tl.int64), (ticket % parts).to(tl.int64)
     if pieces is not None and band < bands:
-        if post is not None:
+        if old_x is not None:
             stop = tl.minimum(band * ROWS + ROWS, tokens)
             for row in span(band * ROWS, stop, TILES.post_rows, num_stages=TILES.post_stages):
                 token, column = rows_from(row, TILES.post_rows), columns_from(part * CUT.part, CUT.part)
-                post_tile(post.x, h_res, post.h_out, post.h_post, x, token, token < tokens, column, width, N, LAST_USE)
+                post_tile(old_x, h_res, h_out, h_post, x, token, token < tokens, column, width, N, LAST_USE)
             tl.debug_barrier()  # the projection reads the tile back from the cache, in another layout
         project_part(x, pieces, sums, rows_from(band * ROWS, ROWS), part, tokens, width, CUT)
         if counters is not None:
@@ -214,8 +220,7 @@ def add_sweep(
     plan: Plan,
     sweep: Sweep,
     *,
-    post: Post | None = None,
-    h_res: Tensor | None = None,
+    post: Post = _NO_POST,
     x: Tensor,
     phi: Tensor,
     alpha: Tensor,
@@ -248,8 +253,10 @@ def add_sweep(
             _sweep,
             (bands + behind) * parts,
             _tiling(plan, x, cut, sweep),
-            post=post,
-            h_res=h_res,
+            old_x=as_streams(post.x),
+            h_res=post.h_res,
+            h_out=matrix(post.h_out),
+            h_post=post.h_post,
             x=as_streams(x),
             pieces=given_pieces,
             sums=sums,
