@@ -23,6 +23,7 @@ from triton.backends.compiler import GPUTarget
 
 import uncann
 from tests.gpu import counting
+from tests.mhc import oracle
 from tests.mhc.forms import FORMS, TRACE
 from tests.support import DTYPES, OPS
 from uncann.bench import inputs
@@ -92,6 +93,7 @@ def other_paths():
     uncann.add_rms_norm_mx_quant(long, long, long[0], long[0])
     uncann.mx_quantize(empty(32, 1, dtype=torch.float32), axis=0, rotate=True)
     with_gradients(uncann.rms_norm, x, x[0])
+    uncann.mhc_step(*oracle.step_operands((5,), 2, 130), fmt="e2m1")  # no thread holds two neighbours
     for form in [*FORMS, TRACE]:
         if form.name in ("mixed", "unmixed", "step", "sinkhorn", "trace"):
             with_gradients(form.function, *form.operands((1,), 3, 1, torch.float16))

@@ -15,7 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from uncann.mhc.gpu.operands import Streams
-from uncann.runtime.gpu.floats import Tile, widen
+from uncann.runtime.gpu.floats import Tile, bits_of, float_of, widen
 from uncann.runtime.gpu.launch import Tiling, matrix, power_of_two
 from uncann.runtime.gpu.plan import Plan
 from uncann.runtime.gpu.products import pieces_of, product
@@ -29,6 +29,7 @@ from uncann.runtime.gpu.tiles import (
     program,
     rows_from,
     span,
+    unzip,
 )
 
 _PIECES = {torch.bfloat16: 1, torch.float16: 2, torch.float32: 3}
@@ -135,7 +136,8 @@ def project_part(
             for piece in tl.static_range(PIECES):
                 weights += (tl.load(phi_at + piece * SIZE, logit < M, other=0.0),)  # type: ignore[assignment]
             m += product(pieces_of(v), weights)
-            even, odd = tl.split(tl.reshape(widen(v), ROWS, COLUMNS // 2, 2))  # a thread holds both: one sum will do
+            even, odd = unzip(tl.reshape(bits_of(widen(v)), ROWS, COLUMNS // 2, 2))  # neighbours share a sum
+            even, odd = float_of(even), float_of(odd)
             squares = tl.fma(odd, odd, tl.fma(even, even, squares))
             phi_at += PIECES * SIZE
         tl.store(own + logit, m, inside & (logit < M))

@@ -206,8 +206,8 @@ def _tiles(x: Tensor, cut: Cut, sweep: Sweep, threads: int, whole_rows: bool) ->
 
 
 def _tiling(plan: Plan, x: Tensor, cut: Cut, sweep: Sweep) -> Tiling:
-    # Streams of several pieces need more registers, and more than four streams more of the cache.
-    resident = sweep.resident if x.dtype == torch.bfloat16 and cut.streams <= 4 else 1
+    # Streams of several pieces or of unaligned rows need more registers, and more than four streams more of the cache.
+    resident = sweep.resident if x.dtype == torch.bfloat16 and x.shape[-1] % 16 == 0 and cut.streams <= 4 else 1
     registers = min(65536 // (resident * sweep.warps * 32) // 8 * 8, 255)  # they are allotted in eights
     # A stage holds a step's tiles of x and phi: 28 KiB for 128 tokens of bfloat16. The matrix units read them in place,
     # so there is one more buffer than `Gpu.stages` counts on. Blackwell takes two more besides.

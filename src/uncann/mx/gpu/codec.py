@@ -12,7 +12,7 @@ from uncann.mx.gpu.rotate import rotate_rows
 from uncann.runtime.gpu.floats import Tile, bits_of, float_of, fp8_bytes, narrow, native
 from uncann.runtime.gpu.launch import INTERPRETED
 from uncann.runtime.gpu.pairs import BOTH, SIGNS, both, larger, multiply, multiply_add, pair, rounded, smaller
-from uncann.runtime.gpu.tiles import Matrix, Scalar, columns_from
+from uncann.runtime.gpu.tiles import Matrix, Scalar, columns_from, unzip
 
 BLOCK = tl.constexpr(formats.BLOCK)
 
@@ -102,11 +102,11 @@ def _quantize_pairs(v: Tile, mode: Scalar, CODEC: tl.constexpr) -> tuple[Tile, T
     ROWS: tl.constexpr = v.shape[0]
     BLOCKS: tl.constexpr = v.shape[1] // BLOCK
     # Values i and i + 4 of eight make a pair, so that four pairs' codes interleave into a word.
-    low, high = tl.split(tl.permute(tl.reshape(v, ROWS, BLOCKS, 4, 2, 4), 0, 1, 2, 4, 3))
-    pairs = pair(low, high)
+    low, high = unzip(tl.permute(tl.reshape(bits_of(v), ROWS, BLOCKS, 4, 2, 4), 0, 1, 2, 4, 3))
+    pairs = pair(float_of(low), float_of(high))
     size = pairs & ~SIGNS
-    even, odd = tl.split(tl.reshape(size, ROWS, BLOCKS, 4, 2, 2))
-    first, second = tl.split(larger(even, odd))
+    even, odd = unzip(tl.reshape(size, ROWS, BLOCKS, 4, 2, 2))
+    first, second = unzip(larger(even, odd))
     amax = larger(first, second)
     amax = tl.max(tl.maximum(amax << 16, amax & -0x10000), 2)
     b, multiplier = _scale(amax, mode, CODEC)

@@ -79,6 +79,17 @@ def store(x: Matrix, row: Tile, column: Tile, mask: Tile, v: Tile) -> None:
     tl.store(x[0] + row * x[1] + column, narrow(v, x[0].dtype.element_ty), mask)
 
 
+@triton.jit
+def unzip(v: Tile) -> tuple[Tile, Tile]:
+    """`tl.split` for integers. It costs nothing where a thread holds both, and a shuffle where two lanes do.
+
+    After unaligned loads they do, and Triton 3.6 would split by handing every thread half the tile. That can take it
+    minutes to compile.
+    """
+    second = tl.arange(0, 2) == 1
+    return tl.sum(tl.where(second, 0, v), -1), tl.sum(tl.where(second, v, 0), -1)
+
+
 # The order of `tl.sum` follows the layout that the compiler picks, which follows the pointers' alignment. A sum of two
 # has no order. So these give the same bits for any strides, on any GPU and in the interpreter.
 
