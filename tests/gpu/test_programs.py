@@ -24,7 +24,7 @@ on_npu = [tensor.npu() for tensor in (x, residual, gamma)]
 assert on_npu[0].is_npu and on_npu[0].device.type == sys.argv[1]
 y, total, scales, _ = torch_npu.npu_add_rms_norm_dynamic_mx_quant(*on_npu, dst_type=torch.float8_e4m3fn)
 expected = reference.add_rms_norm_mx_quant(x, residual, gamma, None, 1e-6, "e4m3", "floor", "rint")
-assert_same_bits([total.cpu(), y.cpu(), scales.cpu().flatten(1)], expected[:3])
+assert_same_bits([y.cpu(), scales.cpu().flatten(1), total.cpu()], expected[:3])
 
 weight = torch.nn.Parameter(gamma.float().to("npu:0"))
 torch_npu.npu_rms_norm(x.float().npu(), weight)[0].sum().backward()
