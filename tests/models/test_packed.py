@@ -70,7 +70,14 @@ def test_a_mixture_of_experts_runs_as_its_decoded_weights_do(tmp_path, fmt):
     assert isinstance(model.model.layers[1].mlp.experts[2].up_proj, MXLinear)
     patched, tokenizer = load(plain, dtype=torch.float32)
     stack = weakref.ref(patched.model.layers[1].mlp.experts.down_proj.untyped_storage())
-    assert same_bits(logits(patch(patched, Recipe(fmt))), logits(model)) and stack() is None
+    gc.collect()
+    gc.disable()  # the floats must go at once, and not when a collection happens to run
+    try:
+        patch(patched, Recipe(fmt))
+        assert stack() is None
+    finally:
+        gc.enable()
+    assert same_bits(logits(patched), logits(model))
     assert greedy(patched, tokenizer, count=3) == greedy(expected, tokenizer, count=3)
 
 

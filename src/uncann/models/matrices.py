@@ -115,16 +115,12 @@ def decoder_prefixes(model: Any) -> tuple[str, ...]:
     return tuple(f"{name}." for name in names) if names and "" not in names else ("",)
 
 
-def _modules(model: nn.Module, apart: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
-    found: dict[str, nn.Module] = {}
-
-    def add(name: str, module: nn.Module) -> None:
-        found[name] = module = apart.get(name, module)
-        for key, child in module._modules.items():
-            if child is not None:
-                add(f"{name}.{key}" if name else key, child)
-
-    add("", model)
+def _modules(model: nn.Module, apart: Mapping[str, nn.Module], name: str = "") -> dict[str, nn.Module]:
+    # Not a nested function that calls itself: that is a cycle, and would keep the weights until the next collection.
+    found = {name: (module := apart.get(name, model))}
+    for key, child in module._modules.items():
+        if child is not None:
+            found |= _modules(child, apart, f"{name}.{key}" if name else key)
     return found
 
 
