@@ -229,6 +229,7 @@ def test_the_data_fits_pytorchs_schemas():
 def test_the_manual_has_a_row_for_each_operator():
     lines = list(manual.lines())
     rows = [line.split("`")[1] for line in lines if line.startswith("| `")]
-    assert sorted(rows) == sorted({*map(table.operator_of, table.overloads()), *(rule.name for rule in rules.GENERAL)})
+    assert sorted(rows) == sorted(set(map(table.operator_of, table.overloads())))
+    assert [line.split("`")[1] for line in lines if line.startswith("- **")] == [rule.name for rule in rules.GENERAL]
     assert "| `matmul` | f16 bf16 f32 | The same |  | ops-nn: matmul/mat_mul_v3 |" in lines
     assert "`_transformer_encoder_layer_fwd`" in lines[-1]
