@@ -152,7 +152,7 @@ def under_pytest(folder, *options, **variables):
 
 @pytest.mark.parametrize("options", [[], ["--full-trace"]], ids=["plain", "full"])
 def test_pytests_traceback_ends_at_the_users_line(options, tmp_path):
-    done = under_pytest(tmp_path, "-x", *options, UNCANN_STRICT="1")
+    done = under_pytest(tmp_path, "-x", "--tb=auto", *options, UNCANN_STRICT="1")
     assert done.returncode == 1 and "RuntimeError: it came" in done.stdout
     assert ("test_program.py:6: RuntimeError" in done.stdout, "log.py" in done.stdout) == (not options, bool(options))
 

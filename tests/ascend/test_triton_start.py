@@ -24,6 +24,8 @@ assert [name for name, backend in triton.backends.backends.items() if backend.dr
 """
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_dialect_may_be_imported_before_torch(tmp_path, monkeypatch):
     monkeypatch.delenv("TRITON_INTERPRET")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 PROGRAM = """
 import importlib.util, os, resource, pytest, torch, torch_npu
 
@@ -31,6 +33,8 @@ for _ in range(3):  # which reuses memory that has been written
 """
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_plugin_finds_its_chip_its_packages_and_memory_that_it_need_not_touch(tmp_path):
     files = {"vllm_ascend/_build_info.py": "__device_type__ = 'A5'", "vllm_ascend/__init__.py": ""}
     files |= {"torchvision/extension.py": "def _has_ops(): return False", "torchvision/__init__.py": ""}

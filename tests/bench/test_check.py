@@ -23,10 +23,7 @@ def marks_of(check, backend):
         return [pytest.mark.triton, *([] if covered_by(check, backend) else slow)]
     if check.operator.startswith("mx_rotate") and not covered_by(check, backend):
         return [pytest.mark.slow]  # test_rotate.py has the rotation itself in every dtype
-    is_long = check.operator.startswith(("npu_", "decoding")) or (check.operator, check.dtype) == (
-        "mhc_step",
-        torch.float16,
-    )
+    is_long = check.operator.startswith(("npu_", "decoding")) or check.dtype == torch.float16
     return [pytest.mark.slow, pytest.mark.ci] if is_long and not covered_by(check, backend) else []
 
 

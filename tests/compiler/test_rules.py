@@ -89,6 +89,8 @@ def test_plain_norms_become_ours(norm, dtype, monkeypatch):
     assert_close_overall(results[1:], block(*tensors)[1:])
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_plain_pytorch_is_fused_only_when_asked():
     def block(x, residual, gamma):
         return uncann.mx_quantize(llama(x + residual, gamma)), uncann.mx_quantize(residual * F.silu(x), "e2m1")

@@ -43,6 +43,7 @@ except (ImportError, ValueError) as error:
 def _environment(rehearsal):
     paths = [str(ROOT / "src"), str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     found = {"TRITON_CACHE_DIR": str(ROOT / ".pytest_cache" / "triton")} | dict(os.environ)
+    found.pop("PYTEST_XDIST_WORKER", None)  # or a step that is started from a test would record nothing
     # The workers share the cores, so none gets a pool of threads or of compilers to itself.
     found |= {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1", "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     found |= {"PYTHONPATH": os.pathsep.join(paths), "PYTHONUNBUFFERED": "1", "TRITON_INTERPRET": str(int(rehearsal))}

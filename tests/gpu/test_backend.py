@@ -42,6 +42,8 @@ pytest.raises(ValueError, uncann.mx_quantize, torch.ones(32)).match("CPU tensors
     run_python(code, UNCANN_BACKEND="triton", TRITON_INTERPRET="0")
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_the_interpreter_runs_without_the_tests_help_and_without_numba():
     code = """
 import sys, torch, uncann

@@ -49,7 +49,6 @@ def test_processes_compile_at_once_and_mend_a_damaged_entry(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.ci
 def test_two_cpu_models_share_a_folder_and_no_code(tmp_path):
     host = {"UNCANN_CACHE_DIR": str(tmp_path)}
     other = host | {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": ""}

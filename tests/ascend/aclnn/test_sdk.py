@@ -136,6 +136,8 @@ def test_every_header_stands_alone_in_cpp(home, tmp_path):
     ]
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_writing_again_keeps_a_users_files(tmp_path):
     sdk.write(tmp_path)
     (tmp_path / "include" / "mine.h").touch()

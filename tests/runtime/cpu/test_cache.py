@@ -180,6 +180,8 @@ def keys_elsewhere(**environment):
     return dict(map(str.split, run_python(code, **environment).splitlines()))
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_an_edit_to_the_package_changes_the_keys_of_the_kernels_that_import_it(tmp_path):
     """From another process and folder, in another order of imports: the other keys must not depend on those."""
     keys = shipped_keys()

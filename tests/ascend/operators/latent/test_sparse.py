@@ -342,6 +342,8 @@ class Largest(TorchDispatchMode):
         return result
 
 
+@pytest.mark.slow
+@pytest.mark.ci
 def test_no_temporary_is_as_large_as_all_scores(monkeypatch):
     monkeypatch.setattr(sequences, "TILE", 1 << 17)
     length, indexer, attender = 256, LightningIndexer(), SparseFlashAttention()
