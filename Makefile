@@ -13,7 +13,7 @@ DOCS_VENV ?= .venv-docs
 # Container images often set this. `install` compiles nothing ahead, so every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs manual bench-llama-cpp test lint test-npu test-ci test-model test-slow test-mutants test-sweep test-stress test-package $(OTHER_TORCHES)
+.PHONY: demo docs manual benchmarks bench-llama-cpp test lint test-npu test-ci test-model test-slow test-mutants test-sweep test-stress test-package $(OTHER_TORCHES)
 .PHONY: test-projects vllm test-vllm gpu gpu-warm gpu-test gpu-check gpu-bench gpu-native gpu-tune
 
 # Without the hub, the last part says so and exits with 2, which does not fail the demo.
@@ -35,9 +35,18 @@ docs: $(DOCS_VENV)/installed
 	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
 
 # pip builds llama.cpp for this CPU, which takes minutes and a C++ compiler. Ready-made builds may lack its vector code.
-bench-llama-cpp: .venv/installed
+.venv/llama-cpp: .venv/installed
 	$(BIN)/pip install --quiet --no-binary llama-cpp-python llama-cpp-python gguf
+	touch $@
+
+bench-llama-cpp: .venv/llama-cpp
 	$(BIN)/uncann bench --only Llama-1B
+
+# Writes the figures of docs/benchmarks.md and the README, from one run. Keep the machine quiet.
+benchmarks: .venv/llama-cpp
+	mkdir -p build
+	$(BIN)/uncann bench --rounds 15 --json --plot docs/benchmarks.svg > build/benchmarks.json
+	$(BIN)/python -m tests.bench.page build/benchmarks.json
 
 # Writes the pages of docs/ that come from the code. The tests fail while one of them is out of date.
 manual: .venv/installed
