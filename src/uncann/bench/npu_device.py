@@ -1,6 +1,7 @@
 """What the npu device costs, beside the CPU. It gets a process of its own: it cannot be removed, and slows the CPU."""
 
 import contextlib
+import logging
 import os
 import subprocess
 import sys
@@ -86,6 +87,7 @@ _WORK: dict[str, Callable[[str], _Work]] = {
 
 def serve(name: str, threads: int) -> None:
     """Do the work once for each line that arrives."""
+    logging.disable(logging.WARNING)  # torchao and transformers report on their own start-up
     torch.set_num_threads(threads)
     work = _WORK[name]("npu")
     for _ in sys.stdin:

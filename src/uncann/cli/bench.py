@@ -113,6 +113,7 @@ def bench(
     json: JsonFlag = False,
 ) -> None:
     """Time each operator beside its peers and the machine's limit."""
+    from uncann.ascend.findings import log
     from uncann.bench import machine
     from uncann.bench.cases import SWEEP
     from uncann.bench.measure import Benchmark, listed
@@ -141,6 +142,7 @@ def bench(
             overheads.append(case.measure(rounds, benchmark.sample, benchmark.wall))
         else:
             measurements.append(benchmark.measure(case))
+    log.take()  # some cases time calls that only uncann runs, and their findings are none of the user's
     if json:
         records = [_record(m) for m in measurements]
         print_json({"machine": description, "notes": benchmark.rivals.notes, "cases": records, "overheads": overheads})
