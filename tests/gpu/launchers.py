@@ -21,7 +21,7 @@ from triton.backends.nvidia import driver
 
 from tests.gpu.calls import CALLS
 from uncann.runtime import call
-from uncann.runtime.gpu import plan
+from uncann.runtime.gpu import schedule
 
 _STREAM = 0x5151
 _DRIVER = """
@@ -78,7 +78,7 @@ def _install(folder):
 
 
 def main(word=""):
-    launch = plan._Launch.__call__
+    launch = schedule._Launch.__call__
 
     def both_ways(self, tensors, addresses):
         launch(self, tensors, None)
@@ -91,7 +91,7 @@ def main(word=""):
         _launches.clear()
         print(f"{self._kernel.__module__}.{self._kernel.__name__}: {len(direct[3])} parameters agree", flush=True)
 
-    plan._Launch.__call__ = both_ways
+    schedule._Launch.__call__ = both_ways
     with tempfile.TemporaryDirectory() as folder:
         _install(folder)
         for each in CALLS:

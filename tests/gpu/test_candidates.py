@@ -12,7 +12,7 @@ from tests.bench import shipped
 from tests.gpu import interpreter
 from tests.gpu.calls import CALLS, IN_CI
 from uncann.bench.compare import assert_same_bits
-from uncann.runtime.gpu import plan
+from uncann.runtime.gpu import schedule
 from uncann.runtime.gpu.launch import INTERPRETED
 from uncann.runtime.gpu.settings import Settings, forced
 
@@ -42,7 +42,7 @@ def plan_only(run, monkeypatch):
     def plan_only(call, index):
         launches = []
         with monkeypatch.context() as patch:
-            patch.setattr(plan._Launch, "__call__", lambda self, *_: launches.append(self))
+            patch.setattr(schedule._Launch, "__call__", lambda self, *_: launches.append(self))
             _, read = run(call, index)
         return [(launch._kernel, launch._grid, repr(launch._arguments)) for launch in launches], read
 

@@ -40,7 +40,7 @@ class Request(NamedTuple):
     activation_rounding: str | None = None
 
 
-class Conversion(NamedTuple):
+class LayoutChange(NamedTuple):
     source: str
     """The input's layout."""
     schemes: dict[tuple[FormatName, FormatName | None], int]
@@ -187,7 +187,7 @@ def convert(
     overwrite: bool = False,
     progress: writing.Progress = iter,
     ranks: Ranks = ALONE,
-) -> Conversion:
+) -> LayoutChange:
     """Write an MX checkpoint in another layout, with one shard in memory at a time."""
     job = ranks.each(lambda: _Job(name, request))
     choice, recorded = job.choice, job.choice.recipe if job.stored.recorded else None
@@ -200,4 +200,4 @@ def convert(
     done = Quantisation(
         request.layout, choice.recipe, *counts, choice.by_reason(), left_out, job.manifest, job.warnings
     )
-    return Conversion(job.stored.source.name, dict(schemes), recorded, done)
+    return LayoutChange(job.stored.source.name, dict(schemes), recorded, done)

@@ -7,7 +7,7 @@ from torch import Tensor
 from uncann.mhc.gpu.sinkhorn import coefficient_tiling, gate_entries, iterate, matrix_entries, tokens_from
 from uncann.runtime.gpu.floats import Tile, sigmoid, widen
 from uncann.runtime.gpu.launch import as_float32
-from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.tiles import Ptr, Scalar, load_flat, program
 
 
@@ -63,7 +63,7 @@ def _coefficients(
 
 
 def add_coefficients(
-    plan: Plan,
+    schedule: Schedule,
     *,
     m: Tensor,
     r: Tensor,
@@ -77,8 +77,8 @@ def add_coefficients(
     hc_eps: float,
 ) -> None:
     tokens, n = r.numel(), h_post.shape[-1]
-    tiling = coefficient_tiling(plan, tokens, n)
-    plan.launch(
+    tiling = coefficient_tiling(schedule, tokens, n)
+    schedule.launch(
         _coefficients,
         tiling.tiles(tokens, 1),
         tiling,

@@ -10,7 +10,7 @@ from uncann.mhc.gpu.operands import AS_USUAL, Streams, as_streams, load_streams,
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import Tile, widen
 from uncann.runtime.gpu.launch import Streaming, Tiling, matrix, power_of_two
-from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import (
     Matrix,
@@ -44,11 +44,11 @@ _FORWARD = Settings("mhc_post", Streaming(1024), Streaming(2048), Streaming(2048
 _BACKWARD = Settings("mhc_post_backward", *PIPELINES)
 
 
-def token_tiling(plan: Plan, settings: Settings[Pipeline], x: Tensor) -> Tiling:
+def token_tiling(schedule: Schedule, settings: Settings[Pipeline], x: Tensor) -> Tiling:
     """The tiling for sums along a token's streams: one warp a token, so that no sum crosses warps."""
     tokens, (n, width) = x.shape[:-2].numel(), x.shape[-2:]
-    together = 1 if plan.gpu.architecture else min(power_of_two(tokens), 256)
-    return Tiling(together, 256 if n <= 4 else 128, 1, plan.choose(settings, tokens, width, x.dtype, n).stages)
+    together = 1 if schedule.gpu.architecture else min(power_of_two(tokens), 256)
+    return Tiling(together, 256 if n <= 4 else 128, 1, schedule.choose(settings, tokens, width, x.dtype, n).stages)
 
 
 @triton.jit
@@ -171,12 +171,12 @@ def _backward(
 
 
 def mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor, out: Tensor) -> Run:
-    plan = Plan(x)
-    x, h_res, h_out, h_post = plan.reads(streams(x), dense(h_res), rows(h_out), dense(h_post))
-    (out,) = plan.writes(streams(out))
+    schedule = Schedule(x)
+    x, h_res, h_out, h_post = schedule.reads(streams(x), dense(h_res), rows(h_out), dense(h_post))
+    (out,) = schedule.writes(streams(out))
     tokens, (n, width) = x.shape[:-2].numel(), x.shape[-2:]
-    tiling = plan.flat_tiling(_FORWARD, tokens, width, x.dtype, n)
-    plan.launch(
+    tiling = schedule.flat_tiling(_FORWARD, tokens, width, x.dtype, n)
+    schedule.launch(
         _post,
         tiling.tiles(tokens, width),
         tiling,
@@ -189,7 +189,7 @@ def mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor, out
         width=width,
         N=n,
     )
-    return plan.finish()
+    return schedule.finish()
 
 
 def mhc_post_backward(
@@ -203,13 +203,13 @@ def mhc_post_backward(
     grad_h_out: Tensor,
     grad_h_post: Tensor,
 ) -> Run:
-    plan = Plan(x)
-    x, h_res, h_out, h_post, grad = plan.reads(streams(x), dense(h_res), rows(h_out), dense(h_post), streams(grad))
-    grad_x, grad_h_res = plan.writes(streams(grad_x), dense(grad_h_res))
-    grad_h_out, grad_h_post = plan.writes(rows(grad_h_out), dense(grad_h_post))
+    schedule = Schedule(x)
+    x, h_res, h_out, h_post, grad = schedule.reads(streams(x), dense(h_res), rows(h_out), dense(h_post), streams(grad))
+    grad_x, grad_h_res = schedule.writes(streams(grad_x), dense(grad_h_res))
+    grad_h_out, grad_h_post = schedule.writes(rows(grad_h_out), dense(grad_h_post))
     tokens, (n, width) = x.shape[:-2].numel(), x.shape[-2:]
-    tiling = token_tiling(plan, _BACKWARD, x)
-    plan.launch(
+    tiling = token_tiling(schedule, _BACKWARD, x)
+    schedule.launch(
         _backward,
         tiling.tiles(tokens, 1),
         tiling,
@@ -227,4 +227,4 @@ def mhc_post_backward(
         N=n,
         STAGES=tiling.stages,
     )
-    return plan.finish()
+    return schedule.finish()

@@ -6,7 +6,7 @@ from uncann.mhc.gpu.coefficients import add_coefficients
 from uncann.mhc.gpu.sweep import Sweep, add_sweep
 from uncann.mhc.pre_forms import pre_forms
 from uncann.runtime.definition import Run
-from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.staging import contiguous, dense, rows, streams
 
@@ -39,15 +39,15 @@ def _prepare(
     hc_eps: float,
     norm_eps: float,
 ) -> Run:
-    plan = Plan(x)
-    x, phi, alpha, bias, pre_mix = plan.reads(
+    schedule = Schedule(x)
+    x, phi, alpha, bias, pre_mix = schedule.reads(
         streams(x), rows(phi), contiguous(alpha), contiguous(bias), dense(pre_mix)
     )
-    h_in, h_post, h_res, h_pre = plan.writes(rows(h_in), dense(h_post), dense(h_res), dense(h_pre))
-    m, r, step_sums, step_norms = plan.writes(dense(m), dense(r), dense(step_sums), dense(step_norms))
+    h_in, h_post, h_res, h_pre = schedule.writes(rows(h_in), dense(h_post), dense(h_res), dense(h_pre))
+    m, r, step_sums, step_norms = schedule.writes(dense(m), dense(r), dense(step_sums), dense(step_norms))
     m, r = add_sweep(
-        plan,
-        plan.choose(_SETTINGS, x.shape[:-2].numel(), x.shape[-1], x.dtype, len(phi)),
+        schedule,
+        schedule.choose(_SETTINGS, x.shape[:-2].numel(), x.shape[-1], x.dtype, len(phi)),
         x=x,
         phi=phi,
         alpha=alpha,
@@ -62,7 +62,7 @@ def _prepare(
     )
     if h_post is not None and h_res is not None:  # the head has neither
         add_coefficients(
-            plan,
+            schedule,
             m=m,
             r=r,
             alpha=alpha,
@@ -74,7 +74,7 @@ def _prepare(
             iters=iters,
             hc_eps=hc_eps,
         )
-    return plan.finish()
+    return schedule.finish()
 
 
 (

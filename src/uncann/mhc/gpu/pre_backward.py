@@ -17,8 +17,8 @@ from uncann.mhc.gpu.sinkhorn import coefficient_tiling, differentiate, new_histo
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import Tile, sigmoid, widen
 from uncann.runtime.gpu.launch import as_float32, matrix
-from uncann.runtime.gpu.plan import Plan
 from uncann.runtime.gpu.products import pieces_of
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import (
     Matrix,
@@ -162,17 +162,17 @@ def mhc_pre_backward(
     hc_eps: float,
     with_phi: bool,
 ) -> Run:
-    plan = Plan(x)
-    x, phi, alpha, bias = plan.reads(streams(x), rows(phi), contiguous(alpha), contiguous(bias))
-    pre_mix, m, r, grad_h_in = plan.reads(dense(pre_mix), dense(m), dense(r), rows(grad_h_in))
-    grad_h_post, grad_h_res, grad_h_pre = plan.reads(dense(grad_h_post), dense(grad_h_res), dense(grad_h_pre))
-    (carried,) = plan.reads(streams(carried))
-    grad_x, grad_phi = plan.writes(streams(grad_x), Need(grad_phi))
-    grad_alpha, grad_bias, grad_mix = plan.writes(Need(grad_alpha), Need(grad_bias), dense(grad_mix))
+    schedule = Schedule(x)
+    x, phi, alpha, bias = schedule.reads(streams(x), rows(phi), contiguous(alpha), contiguous(bias))
+    pre_mix, m, r, grad_h_in = schedule.reads(dense(pre_mix), dense(m), dense(r), rows(grad_h_in))
+    grad_h_post, grad_h_res, grad_h_pre = schedule.reads(dense(grad_h_post), dense(grad_h_res), dense(grad_h_pre))
+    (carried,) = schedule.reads(streams(carried))
+    grad_x, grad_phi = schedule.writes(streams(grad_x), Need(grad_phi))
+    grad_alpha, grad_bias, grad_mix = schedule.writes(Need(grad_alpha), Need(grad_bias), dense(grad_mix))
     tokens, (n, width), logits = x.shape[:-2].numel(), x.shape[-2:], len(phi)
 
-    tiling = token_tiling(plan, _CORRELATING, x)
-    plan.launch(
+    tiling = token_tiling(schedule, _CORRELATING, x)
+    schedule.launch(
         _correlate,
         tiling.tiles(tokens, 1),
         tiling,
@@ -185,10 +185,10 @@ def mhc_pre_backward(
         STAGES=tiling.stages,
     )
 
-    tiling = coefficient_tiling(plan, tokens, n)
-    histories, (w, mix) = new_histories(plan, tokens, tiling, int(iters)), new_terms(plan, x, logits)
-    shares = plan.scratch(tokens, logits + len(alpha))
-    plan.launch(
+    tiling = coefficient_tiling(schedule, tokens, n)
+    histories, (w, mix) = new_histories(schedule, tokens, tiling, int(iters)), new_terms(schedule, x, logits)
+    shares = schedule.scratch(tokens, logits + len(alpha))
+    schedule.launch(
         _gates_backward,
         len(histories),
         tiling,
@@ -213,9 +213,9 @@ def mhc_pre_backward(
         M=logits,
         LOGITS=w.shape[-1],
     )
-    plan.then(_add_shares, shares=shares, grad_alpha=grad_alpha, grad_bias=grad_bias)
+    schedule.then(_add_shares, shares=shares, grad_alpha=grad_alpha, grad_bias=grad_bias)
     add_projection_backward(
-        plan,
+        schedule,
         x=x,
         phi=phi,
         w=w,
@@ -225,4 +225,4 @@ def mhc_pre_backward(
         grad_x=grad_x,
         grad_phi=grad_phi if with_phi else None,
     )
-    return plan.finish()
+    return schedule.finish()

@@ -17,8 +17,8 @@ from torch import Tensor
 from uncann.mhc.gpu.operands import Streams
 from uncann.runtime.gpu.floats import Tile, bits_of, float_of, widen
 from uncann.runtime.gpu.launch import Tiling, matrix, power_of_two
-from uncann.runtime.gpu.plan import Plan
 from uncann.runtime.gpu.products import pieces_of, product
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.tiles import (
     Matrix,
     Ptr,
@@ -51,9 +51,9 @@ class Cut(NamedTuple):
     """A part's steps."""
 
 
-def cut_for(plan: Plan, x: Tensor, phi: Tensor) -> Cut:
+def cut_for(schedule: Schedule, x: Tensor, phi: Tensor) -> Cut:
     """Cut the product so that a step takes a cache line from each token. `sweep` explains the size of a part."""
-    n, (part, columns) = x.shape[-2], (128, 64) if plan.gpu.architecture else (512, 512)
+    n, (part, columns) = x.shape[-2], (128, 64) if schedule.gpu.architecture else (512, 512)
     group = min(max(power_of_two(len(phi)), 16), 32)
     return Cut(n, len(phi), group, _PIECES[phi.dtype], part, columns, n * part // columns)
 
@@ -92,11 +92,13 @@ def _split(
             tl.store(counters + index, 0, index < counted)
 
 
-def add_split(plan: Plan, *, phi: Tensor, cut: Cut, counters: Tensor | None) -> Tensor:
+def add_split(schedule: Schedule, *, phi: Tensor, cut: Cut, counters: Tensor | None) -> Tensor:
     """Add the launch that splits phi and clears `counters`. Returns the pieces."""
     width = phi.shape[1] // cut.streams
-    pieces = plan.scratch(-(-width // cut.part), cut.steps, cut.pieces, cut.logits, cut.columns, dtype=torch.bfloat16)
-    plan.launch(
+    pieces = schedule.scratch(
+        -(-width // cut.part), cut.steps, cut.pieces, cut.logits, cut.columns, dtype=torch.bfloat16
+    )
+    schedule.launch(
         _split,
         len(pieces) * cut.steps,
         Tiling(power_of_two(cut.logits), cut.columns, 4),

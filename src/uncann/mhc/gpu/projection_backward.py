@@ -17,8 +17,8 @@ from uncann.mhc.gpu.operands import Streams, as_streams, stream
 from uncann.mhc.gpu.post import Pipeline
 from uncann.runtime.gpu.floats import widen
 from uncann.runtime.gpu.launch import Tiling, matrix, power_of_two
-from uncann.runtime.gpu.plan import Plan
 from uncann.runtime.gpu.products import pieces_of, product
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import (
     Matrix,
@@ -94,11 +94,11 @@ def _backward(
         tl.store(at, tl.trans(grad_phi), (down < M) & (column < width))
 
 
-def new_terms(plan: Plan, x: Tensor, logits: int) -> tuple[Tensor, Tensor]:
+def new_terms(schedule: Schedule, x: Tensor, logits: int) -> tuple[Tensor, Tensor]:
     """Make room for `w`, padded with zeros to a size that the matrix units take, and for `mix`."""
     tokens, n = x.shape[:-2].numel(), x.shape[-2]
-    w = plan.scratch(tokens, 3, max(power_of_two(logits), 16), dtype=torch.bfloat16, zeros=True)
-    return w, plan.scratch(tokens, n + 1)
+    w = schedule.scratch(tokens, 3, max(power_of_two(logits), 16), dtype=torch.bfloat16, zeros=True)
+    return w, schedule.scratch(tokens, n + 1)
 
 
 def _add_runs(partials: Tensor, grad_phi: Tensor) -> None:
@@ -106,7 +106,7 @@ def _add_runs(partials: Tensor, grad_phi: Tensor) -> None:
 
 
 def add_projection_backward(
-    plan: Plan,
+    schedule: Schedule,
     *,
     x: Tensor,
     phi: Tensor,
@@ -118,11 +118,13 @@ def add_projection_backward(
     grad_phi: Tensor | None,
 ) -> None:
     tokens, (n, width), padded = len(w), x.shape[-2:], w.shape[-1]
-    tiling = _tiling(padded, plan.gpu.architecture, plan.choose(_SETTINGS, tokens, width, x.dtype, len(phi)).stages)
-    steps = -(-min(power_of_two(tokens), _RUN if plan.gpu.architecture else 128) // tiling.rows)
+    tiling = _tiling(
+        padded, schedule.gpu.architecture, schedule.choose(_SETTINGS, tokens, width, x.dtype, len(phi)).stages
+    )
+    steps = -(-min(power_of_two(tokens), _RUN if schedule.gpu.architecture else 128) // tiling.rows)
     runs = -(-tokens // (steps * tiling.rows))
-    partials = None if grad_phi is None else plan.scratch(runs, *phi.shape)
-    plan.launch(
+    partials = None if grad_phi is None else schedule.scratch(runs, *phi.shape)
+    schedule.launch(
         _backward,
         runs * n * tiling.tiles(1, width),
         tiling,
@@ -142,4 +144,4 @@ def add_projection_backward(
         STEPS=steps,
     )
     if grad_phi is not None:
-        plan.then(_add_runs, partials=partials, grad_phi=grad_phi)
+        schedule.then(_add_runs, partials=partials, grad_phi=grad_phi)

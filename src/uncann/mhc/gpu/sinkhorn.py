@@ -15,7 +15,7 @@ from uncann.runtime.definition import Run
 from uncann.runtime.forms import form_of
 from uncann.runtime.gpu.floats import Tile, exp, narrow, reciprocal
 from uncann.runtime.gpu.launch import Tiling, as_float32, power_of_two
-from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import Ptr, Scalar, load_flat, program
 from uncann.runtime.staging import contiguous
@@ -33,17 +33,17 @@ class _Entries(NamedTuple):
 _SETTINGS = Settings("sinkhorn", _Entries(64), _Entries(32), _Entries(128))
 
 
-def coefficient_tiling(plan: Plan, tokens: int, n: int) -> Tiling:
+def coefficient_tiling(schedule: Schedule, tokens: int, n: int) -> Tiling:
     side = power_of_two(n)
-    if not plan.gpu.architecture:
+    if not schedule.gpu.architecture:
         return Tiling(min(power_of_two(tokens), 256), side, 1)
-    return Tiling(max(plan.choose(_SETTINGS, tokens, n * n).entries // side**2, 1), side, 1)
+    return Tiling(max(schedule.choose(_SETTINGS, tokens, n * n).entries // side**2, 1), side, 1)
 
 
-def new_histories(plan: Plan, tokens: int, tiling: Tiling, iters: int) -> Tensor:
+def new_histories(schedule: Schedule, tokens: int, tiling: Tiling, iters: int) -> Tensor:
     """Make a history for each program. There are as many as have work, within a limit on memory."""
     size = 2 * iters * tiling.rows * tiling.columns * (tiling.columns + 1)
-    return plan.scratch(min(tiling.tiles(tokens, 1), max(_HISTORY_BYTES // (4 * size), 1)), size)
+    return schedule.scratch(min(tiling.tiles(tokens, 1), max(_HISTORY_BYTES // (4 * size), 1)), size)
 
 
 @triton.jit
@@ -185,13 +185,13 @@ def _sinkhorn(
 
 
 def _prepare(*, logits: Tensor, grad: Tensor | None = None, out: Tensor, iters: int, eps: float) -> Run:
-    plan = Plan(logits)
-    logits, grad = plan.reads(contiguous(logits), contiguous(grad))
-    (out,) = plan.writes(contiguous(out))
+    schedule = Schedule(logits)
+    logits, grad = schedule.reads(contiguous(logits), contiguous(grad))
+    (out,) = schedule.writes(contiguous(out))
     tokens, n = logits.shape[:-2].numel(), logits.shape[-1]
-    tiling = coefficient_tiling(plan, tokens, n)
-    histories = None if grad is None else new_histories(plan, tokens, tiling, int(iters))
-    plan.launch(
+    tiling = coefficient_tiling(schedule, tokens, n)
+    histories = None if grad is None else new_histories(schedule, tokens, tiling, int(iters))
+    schedule.launch(
         _sinkhorn,
         tiling.tiles(tokens, 1) if histories is None else len(histories),
         tiling,
@@ -204,7 +204,7 @@ def _prepare(*, logits: Tensor, grad: Tensor | None = None, out: Tensor, iters: 
         eps=as_float32(eps),
         N=n,
     )
-    return plan.finish()
+    return schedule.finish()
 
 
 sinkhorn = form_of(_prepare, "logits", "out", "iters eps")

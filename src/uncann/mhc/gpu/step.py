@@ -12,7 +12,7 @@ from uncann.mhc.gpu.sweep import HELD, Norm, Post, add_sweep
 from uncann.mhc.step_forms import step_forms
 from uncann.mx.gpu.norm import add_norm
 from uncann.runtime.definition import Run
-from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.staging import contiguous, dense, rows, streams
 
@@ -45,21 +45,21 @@ def _prepare(
     eps: float,
     **quantizer: str,
 ) -> Run:
-    plan = Plan(x)
-    x, h_res, h_out, h_post = plan.reads(streams(x), dense(h_res), rows(h_out), dense(h_post))
-    phi, alpha, bias, gamma = plan.reads(rows(phi), contiguous(alpha), contiguous(bias), rows(gamma))
-    mixed, y, codes, scales = plan.writes(streams(mixed), rows(y), rows(codes), rows(scales))
-    next_post, next_res, m, r = plan.writes(dense(next_post), dense(next_res), dense(m), dense(r))
-    h_in, rstd = plan.writes(rows(h_in), rows(rstd))
+    schedule = Schedule(x)
+    x, h_res, h_out, h_post = schedule.reads(streams(x), dense(h_res), rows(h_out), dense(h_post))
+    phi, alpha, bias, gamma = schedule.reads(rows(phi), contiguous(alpha), contiguous(bias), rows(gamma))
+    mixed, y, codes, scales = schedule.writes(streams(mixed), rows(y), rows(codes), rows(scales))
+    next_post, next_res, m, r = schedule.writes(dense(next_post), dense(next_res), dense(m), dense(r))
+    h_in, rstd = schedule.writes(rows(h_in), rows(rstd))
     tokens, width = x.shape[:-2].numel(), x.shape[-1]
-    sweep = plan.choose(_SETTINGS, tokens, width, x.dtype, len(phi), quantizer.get("fmt", "unquantised"))
+    sweep = schedule.choose(_SETTINGS, tokens, width, x.dtype, len(phi), quantizer.get("fmt", "unquantised"))
     norm = Norm()  # a row that the registers cannot hold is normalised by a launch of its own
     if width <= HELD * 32 * sweep.warps:
         norm = Norm(gamma=gamma, y=y, codes=codes, scales=scales, rstd=rstd, eps=eps, quantizer=quantizer)
     elif h_in is None:
-        h_in, rstd = plan.scratch(tokens, width, dtype=x.dtype), plan.scratch(tokens, 1)
+        h_in, rstd = schedule.scratch(tokens, width, dtype=x.dtype), schedule.scratch(tokens, 1)
     m, r = add_sweep(
-        plan,
+        schedule,
         sweep,
         post=Post(x=x, h_res=h_res, h_out=h_out, h_post=h_post),
         x=mixed,
@@ -74,11 +74,13 @@ def _prepare(
         norm_eps=norm_eps,
     )
     if norm.gamma is None:
-        add_norm(plan, x=h_in, gamma=gamma, y=y, codes=codes, scales=scales, rstd=rstd, eps=eps, quantizer=quantizer)
+        add_norm(
+            schedule, x=h_in, gamma=gamma, y=y, codes=codes, scales=scales, rstd=rstd, eps=eps, quantizer=quantizer
+        )
     add_coefficients(
-        plan, m=m, r=r, alpha=alpha, bias=bias, h_post=next_post, h_res=next_res, iters=iters, hc_eps=hc_eps
+        schedule, m=m, r=r, alpha=alpha, bias=bias, h_post=next_post, h_res=next_res, iters=iters, hc_eps=hc_eps
     )
-    return plan.finish()
+    return schedule.finish()
 
 
 mhc_step, mhc_step_training, mhc_step_mx_quant = step_forms(_prepare)

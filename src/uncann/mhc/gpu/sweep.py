@@ -43,7 +43,7 @@ from uncann.mx.gpu.codec import make_codec
 from uncann.mx.gpu.norm import normalise_rows
 from uncann.runtime.gpu.floats import widen
 from uncann.runtime.gpu.launch import Tiling, as_float32, matrix, power_of_two
-from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.tiles import Matrix, Ptr, Scalar, columns_from, rows_from, span
 
 HELD = 32
@@ -205,19 +205,19 @@ def _tiles(x: Tensor, cut: Cut, sweep: Sweep, threads: int, whole_rows: bool) ->
     )
 
 
-def _tiling(plan: Plan, x: Tensor, cut: Cut, sweep: Sweep) -> Tiling:
+def _tiling(schedule: Schedule, x: Tensor, cut: Cut, sweep: Sweep) -> Tiling:
     # Streams of several pieces or of unaligned rows need more registers, and more than four streams more of the cache.
     resident = sweep.resident if x.dtype == torch.bfloat16 and x.shape[-1] % 16 == 0 and cut.streams <= 4 else 1
     registers = min(65536 // (resident * sweep.warps * 32) // 8 * 8, 255)  # they are allotted in eights
     # A stage holds a step's tiles of x and phi: 28 KiB for 128 tokens of bfloat16. The matrix units read them in place,
     # so there is one more buffer than `Gpu.stages` counts on. Blackwell takes two more besides.
     stage = cut.columns * (sweep.band * x.element_size() + cut.pieces * cut.group * 2)
-    stages = plan.gpu.stages(sweep.stages + 1, stage) - (3 if plan.gpu.architecture // 10 == 10 else 1)
+    stages = schedule.gpu.stages(sweep.stages + 1, stage) - (3 if schedule.gpu.architecture // 10 == 10 else 1)
     return Tiling(sweep.band, cut.columns, sweep.warps, stages, registers)
 
 
 def add_sweep(
-    plan: Plan,
+    schedule: Schedule,
     sweep: Sweep,
     *,
     post: Post = _NO_POST,
@@ -235,24 +235,24 @@ def add_sweep(
     norm_eps: float,
 ) -> tuple[Tensor, Tensor]:
     """Add the launches of a sweep. With `post`, it writes x first. Returns m and r, as scratch if they were None."""
-    tokens, (n, width), cut = x.shape[:-2].numel(), x.shape[-2:], cut_for(plan, x, phi)
+    tokens, (n, width), cut = x.shape[:-2].numel(), x.shape[-2:], cut_for(schedule, x, phi)
     bands, parts = -(-tokens // sweep.band), -(-width // cut.part)
     behind = min(-(-sweep.lag // parts), bands)
-    counters = plan.scratch(1 + bands, dtype=torch.int32) if behind else None
-    pieces = add_split(plan, phi=phi, cut=cut, counters=counters)
-    m = plan.scratch(tokens, cut.logits) if m is None else m
-    r = plan.scratch(tokens) if r is None else r
-    h_pre = plan.scratch(tokens, n) if h_pre is None else h_pre
+    counters = schedule.scratch(1 + bands, dtype=torch.int32) if behind else None
+    pieces = add_split(schedule, phi=phi, cut=cut, counters=counters)
+    m = schedule.scratch(tokens, cut.logits) if m is None else m
+    r = schedule.scratch(tokens) if r is None else r
+    h_pre = schedule.scratch(tokens, n) if h_pre is None else h_pre
     gating = Gating(alpha, bias, m, r, h_pre, 1 / (n * width), as_float32(hc_eps), as_float32(norm_eps))
-    sums = plan.scratch(parts, tokens, cut.logits + 1)
-    threads = 32 * sweep.warps * (1 if plan.gpu.architecture else 32)  # the interpreter prefers large tiles
+    sums = schedule.scratch(parts, tokens, cut.logits + 1)
+    threads = 32 * sweep.warps * (1 if schedule.gpu.architecture else 32)  # the interpreter prefers large tiles
     mode, codec = make_codec(**norm.quantizer) if norm.quantizer else (0, None)
     passes = [(pieces, gating)] if behind else [(pieces, None), (None, gating)]
     for given_pieces, given_gating in passes:
-        plan.launch(
+        schedule.launch(
             _sweep,
             (bands + behind) * parts,
-            _tiling(plan, x, cut, sweep),
+            _tiling(schedule, x, cut, sweep),
             old_x=as_streams(post.x),
             h_res=post.h_res,
             h_out=matrix(post.h_out),

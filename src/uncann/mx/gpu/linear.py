@@ -28,8 +28,8 @@ from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import Tile
 from uncann.runtime.gpu.launch import Tiling, matrix, power_of_two
 from uncann.runtime.gpu.pairs import BOTH, SIGNS, both, multiply, unpair
-from uncann.runtime.gpu.plan import Plan
 from uncann.runtime.gpu.products import pieces_of, product
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import (
     Matrix,
@@ -212,9 +212,9 @@ def _linear(
     store(y, token, row, (token < tokens) & (row < rows), total)
 
 
-def _tiling(plan: Plan, x: Tensor, codes: Tensor, fmt: str) -> tuple[int, int, Tiling]:
+def _tiling(schedule: Schedule, x: Tensor, codes: Tensor, fmt: str) -> tuple[int, int, Tiling]:
     """A program's tokens, its splits, and the tile of weights that it takes in each step."""
-    gpu, tokens, rows, dtype = plan.gpu, x.shape[:-1].numel(), len(codes), x.dtype
+    gpu, tokens, rows, dtype = schedule.gpu, x.shape[:-1].numel(), len(codes), x.dtype
     # A warp takes 16 rows. About 2048 warps are four for each of an H100's schedulers.
     splits = 8 if rows <= 4096 else 4 if rows <= 8192 else 2
     if tokens == 1:
@@ -227,7 +227,7 @@ def _tiling(plan: Plan, x: Tensor, codes: Tensor, fmt: str) -> tuple[int, int, T
         settings, at_once, splits, columns = _MANY, min(power_of_two(tokens), most), 1, 128
     if not gpu.architecture:
         return at_once, splits, Tiling(128, max(columns, 512), 4)
-    band = plan.choose(settings, tokens, x.shape[-1], dtype, fmt, f"{power_of_two(rows)} rows")
+    band = schedule.choose(settings, tokens, x.shape[-1], dtype, fmt, f"{power_of_two(rows)} rows")
 
     # Misaligned codes take more registers, and go through shared memory once they are decoded. If their strides are to
     # blame, they may still be loaded ahead. If their address is, which shows only in the call, they are not.
@@ -242,18 +242,18 @@ def _tiling(plan: Plan, x: Tensor, codes: Tensor, fmt: str) -> tuple[int, int, T
 
 @partial(on_decoded_activations, torch.bfloat16)
 def _prepare(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: Tensor, fmt: str) -> Run:
-    plan = Plan(x)
-    x, codes, scales, bias = plan.reads(*map(staging.rows, (x, codes, scales, bias)))
-    (y,) = plan.writes(staging.rows(y))
+    schedule = Schedule(x)
+    x, codes, scales, bias = schedule.reads(*map(staging.rows, (x, codes, scales, bias)))
+    (y,) = schedule.writes(staging.rows(y))
     tokens, rows, width, codec = x.shape[:-1].numel(), len(codes), x.shape[-1], make_codec(fmt)[1]
-    at_once, splits, tiling = _tiling(plan, x, codes, fmt)
+    at_once, splits, tiling = _tiling(schedule, x, codes, fmt)
     if splits == 1:
-        reordered = plan.scratch(tokens, width + -width % tiling.columns, dtype=x.dtype)
-        tiles = Tiling(32 if plan.gpu.architecture else 512, tiling.columns, 4)
+        reordered = schedule.scratch(tokens, width + -width % tiling.columns, dtype=x.dtype)
+        tiles = Tiling(32 if schedule.gpu.architecture else 512, tiling.columns, 4)
         operands = {"x": matrix(x), "reordered": matrix(reordered), "tokens": tokens, "width": width}
-        plan.launch(_reorder, tiles.tiles(tokens, width), tiles, **operands, CODEC=codec)
+        schedule.launch(_reorder, tiles.tiles(tokens, width), tiles, **operands, CODEC=codec)
         x = reordered
-    plan.launch(
+    schedule.launch(
         _linear,
         tiling.tiles(rows, 1) * -(-tokens // at_once),
         tiling,
@@ -272,7 +272,7 @@ def _prepare(x: Tensor, codes: Tensor, scales: Tensor, bias: Tensor | None, y: T
         TOKENS=at_once,
         SPLITS=splits,
     )
-    return plan.finish()
+    return schedule.finish()
 
 
 def mx_linear(x: Tensor, *operands: Any) -> Run:

@@ -17,7 +17,7 @@ from uncann.runtime import staging
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import Tile
 from uncann.runtime.gpu.launch import Tiling, as_float32, matrix, power_of_two
-from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import (
     Matrix,
@@ -206,7 +206,7 @@ def _norm(
 
 
 def add_norm(
-    plan: Plan,
+    schedule: Schedule,
     *,
     x: Tensor,
     residual: Tensor | None = None,
@@ -225,8 +225,8 @@ def add_norm(
     mode, codec = make_codec(**quantizer) if quantizer else (0, None)
     variant = (x.dtype, "alone" if residual is None else "added", quantizer.get("fmt", "floats"))
     settings = _QUANTISING if quantizer and residual is None else SETTINGS
-    tiling = norm_tiling(plan.choose(settings, rows, width, *variant), rows, width, plan.gpu.architecture)
-    plan.launch(
+    tiling = norm_tiling(schedule.choose(settings, rows, width, *variant), rows, width, schedule.gpu.architecture)
+    schedule.launch(
         _norm,
         -(-rows // tiling.rows),
         tiling,
@@ -262,12 +262,12 @@ def _prepare(
     eps: float,
     **quantizer: Any,
 ) -> Run:
-    plan = Plan(x)
-    x, residual, gamma, beta = plan.reads(*map(staging.rows, (x, residual, gamma, beta)))
-    y, total, codes, scales, rstd = plan.writes(*map(staging.rows, (y, total, codes, scales, rstd)))
+    schedule = Schedule(x)
+    x, residual, gamma, beta = schedule.reads(*map(staging.rows, (x, residual, gamma, beta)))
+    y, total, codes, scales, rstd = schedule.writes(*map(staging.rows, (y, total, codes, scales, rstd)))
     outputs = {"y": y, "total": total, "codes": codes, "scales": scales, "rstd": rstd}
-    add_norm(plan, x=x, residual=residual, gamma=gamma, beta=beta, **outputs, eps=eps, quantizer=quantizer)
-    return plan.finish()
+    add_norm(schedule, x=x, residual=residual, gamma=gamma, beta=beta, **outputs, eps=eps, quantizer=quantizer)
+    return schedule.finish()
 
 
 rms_norm, add_rms_norm, rms_norm_mx_quant, add_rms_norm_mx_quant = norm_forms(_prepare)

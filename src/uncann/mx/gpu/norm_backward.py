@@ -18,7 +18,7 @@ from uncann.mx.gpu.norm import load_sum
 from uncann.runtime import staging
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.launch import Tiling, matrix, power_of_two
-from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import (
     Matrix,
@@ -122,28 +122,28 @@ def rms_norm_backward(
     grad_x: Tensor,
     grad_gamma: Tensor,
 ) -> Run:
-    plan = Plan(x)
-    inputs = plan.reads(*map(staging.rows, (x, residual, gamma, rstd, grad_y, grad_residual)))
+    schedule = Schedule(x)
+    inputs = schedule.reads(*map(staging.rows, (x, residual, gamma, rstd, grad_y, grad_residual)))
     x, residual, gamma, rstd, grad_y, grad_residual = inputs
-    grad_x, grad_gamma = plan.writes(staging.rows(grad_x), staging.rows(grad_gamma))
+    grad_x, grad_gamma = schedule.writes(staging.rows(grad_x), staging.rows(grad_gamma))
     rows, width = x.shape[:-1].numel(), x.shape[-1]
 
     columns = max(power_of_two(width), 32) if width <= _LONGEST else 2048
     tiling = Tiling(max(2048 // columns, 1), columns, max(columns // 512, 4))
     resident, across = _WARPS // tiling.warps, tiling.tiles(1, width)
-    programs = resident * plan.gpu.multiprocessors if plan.gpu.architecture else 4
+    programs = resident * schedule.gpu.multiprocessors if schedule.gpu.architecture else 4
     runs = min(-(-rows // tiling.rows), max(programs // across, 1))
     element_bytes = sum(tensor.itemsize for tensor in (x, residual, grad_y, grad_residual) if tensor is not None)
-    wanted = plan.choose(_SETTINGS, rows, width, f"{element_bytes} bytes").stages
-    stages = plan.gpu.stages(wanted, resident * tiling.rows * (columns * element_bytes + rstd.itemsize))
+    wanted = schedule.choose(_SETTINGS, rows, width, f"{element_bytes} bytes").stages
+    stages = schedule.gpu.stages(wanted, resident * tiling.rows * (columns * element_bytes + rstd.itemsize))
 
-    dots = plan.scratch(rows) if across > 1 else None
-    partials = plan.scratch(runs * tiling.rows, width)
+    dots = schedule.scratch(rows) if across > 1 else None
+    partials = schedule.scratch(runs * tiling.rows, width)
     operands = {"x": matrix(x), "residual": matrix(residual), "gamma": gamma, "rstds": matrix(rstd)}
     operands |= {"grad_y": matrix(grad_y), "dots": dots, "width": width}
     if dots is not None:
-        plan.launch(_correlate, rows, tiling, **operands)
-    plan.launch(
+        schedule.launch(_correlate, rows, tiling, **operands)
+    schedule.launch(
         _backward,
         runs * across,
         tiling,
@@ -156,5 +156,5 @@ def rms_norm_backward(
         runs=runs,
         STAGES=stages,
     )
-    plan.then(_add_up, partials=partials, grad_gamma=grad_gamma)
-    return plan.finish()
+    schedule.then(_add_up, partials=partials, grad_gamma=grad_gamma)
+    return schedule.finish()

@@ -26,7 +26,7 @@ from uncann.runtime import staging
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import Tile
 from uncann.runtime.gpu.launch import Streaming, Tiling, matrix, power_of_two
-from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import Matrix, Scalar, columns_from, count_tiles, load, locate, rows_from
 
@@ -101,20 +101,26 @@ def _dequantize(
 
 
 def _launch(
-    plan: Plan, kernel: Any, settings: Settings[Streaming], fmt: str, axis: int, tensors: dict[str, Tensor], **rest: Any
+    schedule: Schedule,
+    kernel: Any,
+    settings: Settings[Streaming],
+    fmt: str,
+    axis: int,
+    tensors: dict[str, Tensor],
+    **rest: Any,
 ) -> None:
     """`tensors` are the kernel's matrices by name, with the floats first."""
     values = next(iter(tensors.values()))
     shape, down = values.shape, axis != values.ndim - 1
     if down:
         count, length, width = shape[:axis].numel(), shape[axis], shape[axis + 1 :].numel()
-        tiling = Tiling(formats.BLOCK, min(max(power_of_two(width), 16), 128 if plan.gpu.architecture else 4096), 4)
+        tiling = Tiling(formats.BLOCK, min(max(power_of_two(width), 16), 128 if schedule.gpu.architecture else 4096), 4)
     else:
         count, length, width = 1, shape[:-1].numel(), shape[-1]
-        tiling = plan.flat_tiling(settings, length, width, values.dtype, fmt)
+        tiling = schedule.flat_tiling(settings, length, width, values.dtype, fmt)
     matrices = {name: (t, math.prod(t.shape[axis + 1 :])) if down else matrix(t) for name, t in tensors.items()}
     programs = count * tiling.tiles(length, width)
-    plan.launch(kernel, programs, tiling, **matrices, length=length, width=width, DOWN=down, **rest)
+    schedule.launch(kernel, programs, tiling, **matrices, length=length, width=width, DOWN=down, **rest)
 
 
 def mx_quantize(
@@ -124,18 +130,20 @@ def mx_quantize(
         return on_rotated(mx_rotate, lambda x: mx_quantize(x, codes, scales, fmt, scale_rule, rounding, axis), x, axis)
     axis = int(axis) % x.ndim
     need = staging.rows if axis == x.ndim - 1 else staging.contiguous
-    plan = Plan(x)
-    (x,), (codes, scales) = plan.reads(need(x)), plan.writes(need(codes), need(scales))
+    schedule = Schedule(x)
+    (x,), (codes, scales) = schedule.reads(need(x)), schedule.writes(need(codes), need(scales))
     mode, codec = make_codec(fmt, scale_rule, rounding, rotate)
-    _launch(plan, _quantize, _QUANTIZE, fmt, axis, {"x": x, "codes": codes, "scales": scales}, mode=mode, CODEC=codec)
-    return plan.finish()
+    _launch(
+        schedule, _quantize, _QUANTIZE, fmt, axis, {"x": x, "codes": codes, "scales": scales}, mode=mode, CODEC=codec
+    )
+    return schedule.finish()
 
 
 def mx_dequantize(codes: Tensor, scales: Tensor, y: Tensor, fmt: str, axis: int, dtype: torch.dtype) -> Run:
     axis = int(axis) % y.ndim
     need = staging.rows if axis == y.ndim - 1 else staging.contiguous
-    plan = Plan(codes)
-    (codes, scales), (y,) = plan.reads(need(codes), need(scales)), plan.writes(need(y))
+    schedule = Schedule(codes)
+    (codes, scales), (y,) = schedule.reads(need(codes), need(scales)), schedule.writes(need(y))
     tensors, code_bytes = {"y": y, "codes": codes, "scales": scales}, codes.shape[min(axis + 1, y.ndim - 1) :].numel()
-    _launch(plan, _dequantize, _DEQUANTIZE, fmt, axis, tensors, code_bytes=code_bytes, CODEC=make_codec(fmt)[1])
-    return plan.finish()
+    _launch(schedule, _dequantize, _DEQUANTIZE, fmt, axis, tensors, code_bytes=code_bytes, CODEC=make_codec(fmt)[1])
+    return schedule.finish()

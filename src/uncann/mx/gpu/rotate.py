@@ -9,7 +9,7 @@ from uncann.runtime import staging
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import Tile, bits_of, float_of
 from uncann.runtime.gpu.launch import Streaming, matrix
-from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import Matrix, Scalar, columns_from, load, locate, rows_from, store
 
@@ -47,9 +47,9 @@ def _rotate(x: Matrix, y: Matrix, rows: Scalar, width: Scalar, ROWS: tl.constexp
 
 
 def mx_rotate(x: Tensor, y: Tensor) -> Run:
-    plan = Plan(x)
-    (x,), (y,) = plan.reads(staging.rows(x)), plan.writes(staging.rows(y))
+    schedule = Schedule(x)
+    (x,), (y,) = schedule.reads(staging.rows(x)), schedule.writes(staging.rows(y))
     rows, width = x.shape[:-1].numel(), x.shape[-1]
-    tiling = plan.flat_tiling(_SETTINGS, rows, width, x.dtype)
-    plan.launch(_rotate, tiling.tiles(rows, width), tiling, x=matrix(x), y=matrix(y), rows=rows, width=width)
-    return plan.finish()
+    tiling = schedule.flat_tiling(_SETTINGS, rows, width, x.dtype)
+    schedule.launch(_rotate, tiling.tiles(rows, width), tiling, x=matrix(x), y=matrix(y), rows=rows, width=width)
+    return schedule.finish()

@@ -11,7 +11,7 @@ from uncann.runtime import staging
 from uncann.runtime.definition import Run
 from uncann.runtime.gpu.floats import exp
 from uncann.runtime.gpu.launch import Streaming, matrix
-from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.schedule import Schedule
 from uncann.runtime.gpu.settings import Settings
 from uncann.runtime.gpu.tiles import Matrix, Scalar, columns_from, load, locate, rows_from
 
@@ -41,13 +41,13 @@ def _swiglu(
 
 
 def swiglu_mx_quant(gate: Tensor, up: Tensor, codes: Tensor, scales: Tensor, fmt: str, *options: Any) -> Run:
-    plan = Plan(gate)
-    gate, up = plan.reads(staging.rows(gate), staging.rows(up))
-    codes, scales = plan.writes(staging.rows(codes), staging.rows(scales))
+    schedule = Schedule(gate)
+    gate, up = schedule.reads(staging.rows(gate), staging.rows(up))
+    codes, scales = schedule.writes(staging.rows(codes), staging.rows(scales))
     rows, width = gate.shape[:-1].numel(), gate.shape[-1]
     mode, codec = make_codec(fmt, *options)
-    tiling = plan.flat_tiling(_SETTINGS, rows, width, gate.dtype, fmt)
-    plan.launch(
+    tiling = schedule.flat_tiling(_SETTINGS, rows, width, gate.dtype, fmt)
+    schedule.launch(
         _swiglu,
         tiling.tiles(rows, width),
         tiling,
@@ -60,4 +60,4 @@ def swiglu_mx_quant(gate: Tensor, up: Tensor, codes: Tensor, scales: Tensor, fmt
         mode=mode,
         CODEC=codec,
     )
-    return plan.finish()
+    return schedule.finish()

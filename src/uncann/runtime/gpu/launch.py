@@ -1,4 +1,4 @@
-"""What a launch is described with: its tiling, and its operands as a kernel takes them. `plan` makes the launches."""
+"""What describes a launch: its tiling, and its operands as a kernel takes them. `schedule` makes the launches."""
 
 from typing import NamedTuple
 

@@ -97,7 +97,7 @@ _forced = _Forced()
 
 @contextlib.contextmanager
 def forced(pick: Callable[[Settings[Any], str], Any] | None = None, large_tiles: bool = False) -> Iterator[None]:
-    """Plan all calls anew, with the candidate `pick(settings, shape_class)` in place of the winner.
+    """Prepare all calls anew, with the candidate `pick(settings, shape_class)` in place of the winner.
 
     The interpreter's time goes by the tile and hardly by the element, so tests of large tensors ask for `large_tiles`.
     """

@@ -1,4 +1,4 @@
-"""`Plan`: an operator's launches, worked out once for a layout, so that a call only fills in addresses."""
+"""`Schedule`: an operator's launches, worked out once for a layout, so that a call only fills in addresses."""
 
 import functools
 import operator
@@ -26,7 +26,7 @@ _Step: TypeAlias = Callable[[Sequence[Tensor], Sequence[int] | None], None]
 _ALIGNMENT = 16  # Triton compiles a kernel anew for each set of pointers that are multiples of this
 
 
-class Plan:
+class Schedule:
     """The steps of a call, on the device of `x` and its current stream, with no wait for the GPU.
 
     They are stated on *stand-ins*: meta tensors with the shapes, strides and dtypes that the kernels will see.
@@ -123,7 +123,7 @@ class Plan:
             for index, stand_in in enumerate(self._stand_ins):
                 if stand_in is value:
                     return operator.itemgetter(index)
-            raise TypeError("an operand must come from the plan's reads, writes or scratch, got another tensor")
+            raise TypeError("an operand must come from the schedule's reads, writes or scratch, got another tensor")
         if not isinstance(value, tuple) or not any(fills := [self._fill(part) for part in value]):
             return None
         if type(value) is tuple and (first := fills[0]) and not any(fills[1:]):  # a pointer and its strides

@@ -11,7 +11,7 @@ from tests.support import run_python
 from uncann.runtime import staging
 from uncann.runtime.gpu import settings
 from uncann.runtime.gpu.launch import Streaming, Tiling
-from uncann.runtime.gpu.plan import Plan
+from uncann.runtime.gpu.schedule import Schedule
 
 H100 = settings.Gpu("H100", 90, 132)
 EXAMPLE = settings.Settings("example", Streaming(1024), Streaming(2048, warps=8))
@@ -85,12 +85,12 @@ def test_operands_are_checked_by_name_while_planning():
         pass
 
     kernel.arg_names = ["x", "rows", "ROWS"]
-    plan = Plan(real := torch.ones(2, 32, device="cuda" if torch.cuda.is_available() else "cpu"))
-    (x,) = plan.reads(staging.rows(real))
+    schedule = Schedule(real := torch.ones(2, 32, device="cuda" if torch.cuda.is_available() else "cpu"))
+    (x,) = schedule.reads(staging.rows(real))
     with pytest.raises(TypeError, match="kernel lacks or does not take rows, width"):
-        plan.launch(kernel, 1, Tiling(1, 32, 1), x=x, width=32)
-    with pytest.raises(TypeError, match="must come from the plan"):
-        plan.launch(kernel, 1, Tiling(1, 32, 1), x=(x[1:], 32), rows=1)
+        schedule.launch(kernel, 1, Tiling(1, 32, 1), x=x, width=32)
+    with pytest.raises(TypeError, match="must come from the schedule"):
+        schedule.launch(kernel, 1, Tiling(1, 32, 1), x=(x[1:], 32), rows=1)
 
 
 @pytest.fixture
