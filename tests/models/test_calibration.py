@@ -149,3 +149,16 @@ def test_a_model_that_needs_more_than_text_is_refused(ids):
     with pytest.raises(ValueError, match=r"gptq cannot calibrate GPT2LMHeadModel: .* text alone .*pixel_values"):
         patch(model, GPTQ, calibration=ids)
     assert not packed_layers(model)
+
+
+def test_more_text_than_fits_in_memory_is_refused_before_it_is_written():
+    model, most = small(num_hidden_layers=1, intermediate_size=2**17), 2**24  # 4 TiB in bfloat16
+    with pytest.raises(ValueError, match=rf"calibration_tokens must be few enough for .* GiB of cpu, got {most}, "):
+        patch(model, dataclasses.replace(GPTQ, calibration_tokens=most))
+    assert not packed_layers(model)
+
+
+def test_only_the_tokens_that_are_given_must_fit_in_memory(monkeypatch):
+    monkeypatch.setattr(forward, "_memory_of", lambda device: 2**24)
+    patch(model := small(num_hidden_layers=1), dataclasses.replace(GPTQ, calibration_tokens=2**24), calibration=IDS)
+    assert packed_layers(model)

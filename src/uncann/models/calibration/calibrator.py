@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from uncann.models.calibration.forward import ForwardPass
+from uncann.models.calibration.forward import ForwardPass, check_fits
 from uncann.models.calibration.samples import Progress, from_text, silently, written_by
 from uncann.models.calibration.smoothing import Smoothing, choose_smoothing, is_smoothed
 from uncann.models.calibration.twin import make_twin, on_text_alone, run_probe
@@ -56,6 +56,8 @@ class Calibrator:
             if not all(bound.isfinite() for bound in layer.weight.aminmax()):
                 raise ValueError(f"cannot calibrate the model: {name}.weight holds a NaN or an Inf")
         twin, parts = make_twin(model, layers)
+        names = [part for names in parts.values() for part in names]
+        check_fits(twin, names, recipe.calibration_tokens if self.samples is None else self.samples.numel(), self.ranks)
         with torch.autocast(twin.device.type, enabled=False), torch.inference_mode(False), torch.no_grad():
             with on_text_alone(f"the method gptq cannot calibrate {type(model).__name__}"):
                 run_probe(twin)
@@ -66,7 +68,6 @@ class Calibrator:
                 choose = partial(choose_smoothing, twin, whole, self.samples)
                 smoothing = self.ranks.gather(lambda: choose() if self.ranks.leads else smoothing)[0]
                 smoothing.apply_to_norms(twin)
-            names = [part for names in parts.values() for part in names]
             forward = ForwardPass(twin, names, recipe, self.ranks, smoothing)
             forward.run(self.samples, self.progress)
         weights = {name: MXTensor.cat([forward.weights.pop(part) for part in parts[name]]) for name in layers}

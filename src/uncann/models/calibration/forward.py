@@ -5,9 +5,10 @@ layers before it have left it. It is quantised there and then, and returns its q
 be known of the architecture, and nothing is run twice.
 """
 
+import os
 import re
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -32,6 +33,26 @@ UNREACHED, SINGULAR = "no token reached it", "its Hessian is singular"
 def block_of(name: str) -> str:
     """The decoder layer that holds a linear layer."""
     return re.sub(r"(\.\d+)\..*", r"\1", name)
+
+
+def _memory_of(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+
+
+def check_fits(twin: Any, names: Collection[str], tokens: int, ranks: Ranks) -> None:
+    """Refuse a text whose activations cannot fit, before the model spends hours on writing it.
+
+    This is a lower bound: a layer that is not an expert holds its input and its output for all of a rank's tokens.
+    """
+    width = max((sum(twin.get_submodule(name).weight.shape) for name in set(names) - routed(twin)), default=0)
+    needed, memory = tokens // ranks.size * width * working_dtype(twin.device).itemsize, _memory_of(twin.device)
+    if needed > memory:
+        raise ValueError(
+            f"calibration_tokens must be few enough for the {memory / 2**30:.1f} GiB of {twin.device}, "
+            f"got {tokens}, which need over {needed / 2**30:.1f} GiB in one layer"
+        )
 
 
 class _Input(NamedTuple):
