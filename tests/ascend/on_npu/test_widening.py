@@ -136,7 +136,7 @@ def test_mixes_that_the_npu_refuses_too_still_fail():
         lambda: x[0].half().addmm_(x, x),
         lambda: torch.randint(0, 2, (2,), dtype=torch.float8_e4m3fn, device="npu"),
     ):
-        with pytest.raises(RuntimeError, match=r"dtype|out must be|shape|not implemented"):
+        with pytest.raises(RuntimeError, match=r"dtype|scalar type|out must be|shape|not implemented"):
             call()
 
 

@@ -71,6 +71,7 @@ def install() -> None:
 
     wrapper.__call__ = call  # type: ignore[assignment]
     torch.npu.amp.autocast.__new__ = staticmethod(_new_autocast)  # type: ignore[attr-defined]
+    private.give_traced_autocast_a_type()
     for function in (state.select, *(getattr(generators, name) for name in generators.__all__)):
         private.break_graphs_at(function)  # Dynamo would put off its effect until the graph had run
     if state.count > 1:
