@@ -1,5 +1,7 @@
 """Ascend programs that were written against the first release still work. `tests/test_release.py` has the rest."""
 
+import enum
+import importlib.util
 import inspect
 import re
 from pkgutil import resolve_name
@@ -74,8 +76,10 @@ def then_and_now(line):
         stem, _, overload = rest.partition(".")
         schema = getattr(getattr(getattr(torch.ops, namespace), stem), overload or "default")._schema
         return name + parameters_of(torch._C.parse_schema(line)), name + parameters_of(schema)
+    if name.endswith(".transfer_to_npu"):  # importing it would change the process for every later test
+        return name, importlib.util.find_spec(name).name
     value = resolve_name(name)
-    if not is_called:
+    if not is_called or isinstance(value, enum.EnumType):  # an enum's signature is Python's, and varies with it
         return name, name
     parameters = [p.replace(annotation=p.empty) for p in inspect.signature(value).parameters.values()]
     return line, name + re.sub(r"<function .*? at 0x\w+>", "...", str(inspect.Signature(parameters)))

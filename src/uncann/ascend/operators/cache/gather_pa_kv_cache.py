@@ -85,7 +85,7 @@ class GatherPaKvCache(VendorOperator):
         given.check_dtype(layouts.INDICES, "seq_lens", "seq_offset")
         given.check_rank((2,), "block_tables")
         given.check_rank((1,), "seq_lens", "seq_offset")
-        sequences = self.seq_lens.shape[0] - self.is_seq_lens_cumsum
+        sequences = self.seq_lens.shape[0] - (1 if self.is_seq_lens_cumsum else 0)
         for role in ("block_tables", "seq_offset"):
             if given[role] is not None and given[role].shape[0] < sequences:
                 expected = f"must have an entry for each of {sequences} sequences"

@@ -48,7 +48,7 @@ def _check_inputs(given: Operands, *, residual: bool) -> dict[str, Spec]:
     else:
         streams.check_streams(given, streams.EVEN_STREAMS)
         streams.check_hidden(given, 16, 16384)
-    logits = 2 * n + residual * math.prod(matrix)
+    logits = 2 * n + (math.prod(matrix) if residual else 0)
     given.check_shapes(phi=(logits, n * hidden), bias=(logits,), gamma=(n, hidden))
     specs = [collapsed(x), per_token(x, n), per_token(x, *matrix), per_token(x), per_token(x, logits), per_token(x, n)]
     return dict(zip(_RESULTS + _SAVED, specs, strict=True))
