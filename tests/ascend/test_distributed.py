@@ -102,6 +102,13 @@ def test_transfer_to_npu():
 
 
 @pytest.mark.slow
+@pytest.mark.ci
+@pytest.mark.parametrize("name", ["cuda", "npu"])
+def test_code_that_calls_its_device_by_another_name_compiles_whole(name):
+    assert "compiled" in output_of(sys.executable, PROGRAMS / "compiled_under_a_name.py", name)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("processes", [1, 2])
 def test_transformers_trainer_picks_the_npu_saves_and_resumes(processes, tmp_path):
     for name, prefix in (("npu", EMULATED), ("cpu", [])):

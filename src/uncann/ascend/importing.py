@@ -6,11 +6,11 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-_waiting: dict[str, Callable[[ModuleType], None]] = {}
+_waiting: dict[str, list[Callable[[ModuleType], None]]] = {}
 
 
 class _Loader:
-    """Runs the module's own loader, and then the callback."""
+    """Runs the module's own loader, and then the callbacks."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
@@ -21,7 +21,8 @@ class _Loader:
     def exec_module(self, module: Any) -> None:
         module.__loader__ = module.__spec__.loader = self._loader
         self._loader.exec_module(module)
-        _waiting[module.__name__](module)
+        for callback in _waiting[module.__name__]:
+            callback(module)
 
 
 class _Finder:
@@ -41,4 +42,4 @@ def after_import(name: str, callback: Callable[[ModuleType], None]) -> None:
         return
     if not _waiting:
         sys.meta_path.insert(0, _Finder)
-    _waiting[name] = callback
+    _waiting.setdefault(name, []).append(callback)

@@ -6,6 +6,8 @@ import threading
 import pytest
 import torch
 import torch.distributed as dist
+import triton
+import triton.language as tl
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -97,7 +99,16 @@ activities = [torch.profiler.ProfilerActivity.CPU, torch.profiler.ProfilerActivi
 with torch.profiler.profile(activities=activities) as profile:
     tensors[0].relu()
 assert "aten::relu" in profile.key_averages().table()
-compiled = torch.compile(lambda x: x + torch.ones(2, device="cuda") * torch.cuda.is_available())
+compiled = torch.compile(lambda x: x + torch.ones(2, device="cuda") * torch.cuda.is_available(), fullgraph=True)
 y = compiled(tensors[0])
 assert y.device.type == "npu" and y.tolist() == [2, 2]
+
+
+def _count(out, BLOCK: tl.constexpr):
+    tl.store(out + tl.arange(0, BLOCK), tl.arange(0, BLOCK))
+
+
+count = triton.autotune([triton.Config({"BLOCK": 4}, warps) for warps in (1, 2)], key=[])(triton.JITFunction(_count))
+count[(1,)](y := torch.zeros(4, dtype=torch.int32, device="cuda"))
+assert y.tolist() == [0, 1, 2, 3] and triton.runtime.driver.active.get_current_target().backend == "npu"
 print("transferred")

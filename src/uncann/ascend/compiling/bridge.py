@@ -41,17 +41,6 @@ def _adapt(module: GraphModule, arguments: dict[str, Any]) -> dict[str, Any]:
     return lowering.adapted(arguments)
 
 
-def _new_autocast(cls: type, *args: Any, **kwargs: Any) -> Any:
-    """Make `torch.autocast` itself in place of the npu's subclass, which Dynamo does not know."""
-    if torch.compiler.is_dynamo_compiling():
-        return _plain_autocast(*args, **kwargs)
-    return object.__new__(cls)
-
-
-def _plain_autocast(enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True) -> Any:
-    return torch.autocast("npu", dtype, enabled, cache_enabled)
-
-
 def _exchange_device(device: Any) -> int:
     before = state.current()
     torch.npu.set_device(device)  # type: ignore[attr-defined]
@@ -70,8 +59,6 @@ def install() -> None:
         return compile_graph(module, inputs, self.config | (kwargs.get("config_patches") or {}))
 
     wrapper.__call__ = call  # type: ignore[assignment]
-    torch.npu.amp.autocast.__new__ = staticmethod(_new_autocast)  # type: ignore[attr-defined]
-    private.give_traced_autocast_a_type()
     for function in (state.select, *(getattr(generators, name) for name in generators.__all__)):
         private.break_graphs_at(function)  # Dynamo would put off its effect until the graph had run
     if state.count > 1:

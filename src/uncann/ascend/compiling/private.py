@@ -9,7 +9,6 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from uncann.ascend.device.private import hide_code_from_dynamo
-from uncann.ascend.importing import after_import
 
 
 def add_guard(holds: Callable[[], bool], text: str) -> None:
@@ -28,16 +27,6 @@ def break_graphs_at(function: Any) -> None:
     """Mark a function as `torch.compiler.disable` does, without importing Dynamo."""
     function._torchdynamo_disable, function._torchdynamo_disable_msg = True, None
     hide_code_from_dynamo(function.__code__)
-
-
-def give_traced_autocast_a_type() -> None:
-    """Let Dynamo call `isinstance` on a `torch.autocast`, as it does on the result of any `__new__`. 2.11's cannot."""
-
-    def complete(module: Any) -> None:
-        if "python_type" not in vars(module.AutocastModeVariable):
-            module.AutocastModeVariable.python_type = lambda _: torch.autocast
-
-    after_import("torch._dynamo.variables.ctx_manager", complete)
 
 
 def infer_shapes_as_on_the_cpu() -> None:

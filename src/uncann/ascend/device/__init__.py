@@ -12,7 +12,7 @@ from uncann.ascend import settings
 
 def create() -> Any:
     """Create the device, and return `torch.npu`. A ValueError leaves PyTorch as it was."""
-    from uncann.ascend.device import alias, distributed, module, native, private
+    from uncann.ascend.device import alias, distributed, dynamo, module, native, private
 
     settings.chip(), settings.memory()
     count, backing = settings.devices(), settings.backing()
@@ -32,6 +32,8 @@ def create() -> Any:
 
         emulation.install(npu)
     distributed.install()
+    dynamo.answer("is_npu", torch.device("npu").type)
+    dynamo.trace_into(npu.amp.autocast)
     return npu
 
 

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from uncann.ascend.device import state
 from uncann.ascend.device.stand_ins import stand_in
 
-_TAKE_A_DEVICE_FIRST = {torch.device, Tensor.to, torch._C._nn._parse_to}
+_to, _parse_to = Tensor.to, torch._C._nn._parse_to
 
 
 class Rename(NamedTuple):
@@ -39,7 +39,8 @@ class _Renaming(TorchFunctionMode):
         for name in ("device", "type") if function is torch.device else ("device",):
             if name in kwargs:
                 kwargs[name] = self.rename(kwargs[name])
-        if function in _TAKE_A_DEVICE_FIRST:
+        # These take a device first. They are not in a set, because Dynamo cannot hash every function, such as `len`.
+        if function is torch.device or function is _to or function is _parse_to:
             args = [self.rename(value) for value in args]
         return function(*args, **kwargs)
 
@@ -112,8 +113,13 @@ def everywhere(rename: Rename) -> None:
 
 
 def install(module: Any, backing: str) -> None:
+    rename = Rename("npu", backing)
+
     def device_for(device: Any) -> Any:
-        return "npu" if device is None else f"npu:{state.index_of(device)}" if isinstance(device, int) else device
+        """The backing's own name for it, since the renaming mode is off while a compiler traces a method."""
+        if isinstance(device, int):
+            return rename(f"npu:{state.index_of(device)}")
+        return rename("npu" if device is None else device)
 
     def to_npu(tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
         return tensor.to(device_for(device), non_blocking=non_blocking, **options)
@@ -126,4 +132,4 @@ def install(module: Any, backing: str) -> None:
     ]
     for owner, name, value in members:
         setattr(owner, name, value)
-    everywhere(Rename("npu", backing))
+    everywhere(rename)

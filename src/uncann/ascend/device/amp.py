@@ -16,7 +16,15 @@ STATE = [
 ]
 
 
+def _plain_autocast(enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True) -> Any:
+    return torch.autocast("npu", dtype, enabled, cache_enabled)
+
+
 class autocast(torch.amp.autocast):
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """In compiled code this is `torch.autocast` itself, as Dynamo knows no subclass of it."""
+        return _plain_autocast(*args, **kwargs) if torch.compiler.is_dynamo_compiling() else object.__new__(cls)
+
     def __init__(self, enabled: bool = True, dtype: torch.dtype = torch.float16, cache_enabled: bool = True) -> None:
         super().__init__("npu", dtype, enabled, cache_enabled)
 

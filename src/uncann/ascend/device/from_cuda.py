@@ -2,25 +2,35 @@
 
 import functools
 import sys
+from types import FrameType
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
-from uncann.ascend.device import alias, amp, distributed, host, properties, typed
+from uncann.ascend.device import alias, amp, distributed, dynamo, host, properties, typed
 
 _BEYOND_THE_BACKING = ("init", "device_count", "device_of", "is_bf16_supported", "_lazy_call", *properties.__all__)
 
 
-def _is_available() -> bool:
-    """Whether CUDA seems available.
+def _is_fooled(caller: FrameType) -> bool:
+    """Whether CUDA seems to be there, to this code.
 
     It does not to PyTorch itself, whose compiler would go on to probe a GPU, unless PyTorch asks for the code that it
-    traces.
+    traces. Nor does it to Triton's drivers, of which Nvidia's would take the place of the npu's.
     """
-    caller = sys._getframe(1).f_globals.get("__name__", "")
-    return not caller.startswith("torch.") or caller.startswith("torch._dynamo.variables.")
+    module = caller.f_globals.get("__name__", "")
+    return not module.startswith(("torch.", "triton.backends.")) or module.startswith("torch._dynamo.variables.")
+
+
+def _is_available() -> bool:
+    return _is_fooled(sys._getframe(1))
+
+
+def _is_initialized() -> bool:
+    """Dynamo guards compiled code on this. A guard has no frame, so the caller is then one that never names it."""
+    return _is_fooled(caller := sys._getframe(1)) or "is_initialized" not in caller.f_code.co_names
 
 
 def _script_if_possible(script: Any) -> Any:
@@ -54,7 +64,8 @@ def install() -> None:
             setattr(torch.cuda, name, getattr(npu, name))
     torch.cuda.DoubleTensor = npu.FloatTensor  # type: ignore[attr-defined]
     torch.cuda.memory._record_memory_history = npu.memory._record_memory_history
-    torch.cuda.is_available = torch.cuda.is_initialized = _is_available
+    torch.cuda.is_available, torch.cuda.is_initialized = _is_available, _is_initialized
+    torch.version.cuda = None  # as in a build for CPUs; otherwise torchao asks for a compute capability as it loads
     for name in ("autocast", "GradScaler", "custom_fwd", "custom_bwd"):
         for owner in (torch.cuda.amp, torch.cuda.amp.autocast_mode, torch.cuda.amp.grad_scaler):
             if hasattr(owner, name):
@@ -68,6 +79,7 @@ def install() -> None:
 
     torch.Tensor.cuda = torch.nn.Module.cuda = to_npu  # type: ignore[method-assign]
     torch.Tensor.is_cuda = torch.Tensor.is_npu  # type: ignore[attr-defined]
+    dynamo.answer("is_cuda", kind)
     torch.nn.parameter.UninitializedTensorMixin._allowed_methods.append(to_npu)  # type: ignore[attr-defined]
     if kind == "npu":
         for storage in (torch.TypedStorage, torch.UntypedStorage):
